@@ -19,9 +19,7 @@ if TYPE_CHECKING:
 class Split:
     """Labelled samples, held in `array` or streamed from the files `root / ids[i]`."""
 
-    ids: (
-        np.ndarray | Strings
-    )  # [N] row numbers in the source, or paths; a subset keeps them
+    ids: np.ndarray | Strings  # [N] row numbers in the source, or paths; a subset keeps them
     labels: np.ndarray  # [N] int64
     clean_labels: np.ndarray | None = None  # [N] int64, where the true labels are known
     array: np.ndarray | None = None  # uint8 [N, H, W] or [N, H, W, 3]; float32 [N, D]

@@ -9,34 +9,35 @@ import numpy as np
 
 
 class Strings:
-    """A read-only sequence of strings, packed into one buffer.
+    """A sequence of strings, packed into one buffer.
 
     A list of str costs about 60 bytes an item on top of the text, and a forked DataLoader worker
     copies every page whose reference counts it touches. Two flat buffers stay shared.
     """
 
-    def __init__(self, items: Iterable[str]) -> None:
+    def __init__(self, items: Iterable[str] = ()) -> None:
         self._text = bytearray()
         self._ends = array("q", [0])
         for item in items:
-            # File names need not be valid UTF-8.
-            self._text += item.encode("utf-8", "surrogateescape")
-            self._ends.append(len(self._text))
+            self.append(item)
+
+    def append(self, item: str) -> None:
+        # File names need not be valid UTF-8.
+        self._text += item.encode("utf-8", "surrogateescape")
+        self._ends.append(len(self._text))
 
     def __len__(self) -> int:
         return len(self._ends) - 1
 
     def __getitem__(self, index: int | np.integer) -> str:
         row = range(len(self))[index]
-        return self._text[self._ends[row] : self._ends[row + 1]].decode(
-            "utf-8", "surrogateescape"
-        )
+        return self._text[self._ends[row] : self._ends[row + 1]].decode("utf-8", "surrogateescape")
 
     def __iter__(self) -> Iterator[str]:
         return (self[row] for row in range(len(self)))
 
     def take(self, rows: np.ndarray) -> Strings:
-        return Strings(self[row] for row in rows)
+        return Strings(self[row] for row in map(int, rows))
 
     def tolist(self) -> list[str]:
         return list(self)

@@ -1,0 +1,59 @@
+"""MNIST, Fashion-MNIST and CIFAR, read by torchvision."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import numpy as np
+
+from .split import Data, Split
+
+# Name -> (torchvision's class, the folder that it makes under its root).
+DATASETS = {
+    "mnist": ("MNIST", "MNIST"),
+    "fashion-mnist": ("FashionMNIST", "FashionMNIST"),
+    "cifar10": ("CIFAR10", "cifar-10-batches-py"),
+    "cifar100": ("CIFAR100", "cifar-100-python"),
+}
+_MARKS = ("raw", "batches.meta", "meta")  # one of these is inside that folder
+
+
+def present(source: Path) -> list[str]:
+    """The data sets in a torchvision root, or the one whose own folder this is."""
+    return [name for name in DATASETS if _root(source, name) is not None]
+
+
+def _root(source: Path, name: str) -> Path | None:
+    folder = DATASETS[name][1]
+    source = source.absolute()
+    for root in [source, source.parent] if source.name == folder else [source]:
+        if any((root / folder / mark).exists() for mark in _MARKS):
+            return root
+    return None
+
+
+def load_torchvision(source: Path, name: str, download: bool) -> Data:
+    from torchvision import datasets
+
+    root = _root(source, name)
+    if root is None and not download:
+        raise ValueError(
+            f"{source} has no {DATASETS[name][1]} folder; --dataset-download fetches it"
+        )
+    # CIFAR's files are pickles. torchvision opens them only if they have the published checksums.
+    reader = getattr(datasets, DATASETS[name][0])
+    try:
+        parts = [reader(root or source, train=train, download=download) for train in (True, False)]
+    except RuntimeError as error:
+        cause = error if download else "files are missing, or are not the published ones"
+        raise ValueError(f"cannot read {name} in {source}: {cause}") from error
+    train, test = (
+        Split(
+            np.arange(len(part)),
+            np.asarray(part.targets).astype(np.int64),
+            array=np.ascontiguousarray(part.data),
+        )
+        for part in parts
+    )
+    classes = [str(digit) for digit in range(10)] if name == "mnist" else list(parts[0].classes)
+    return Data(train, classes, name, {"test": test})

@@ -1,0 +1,119 @@
+"""WebVision 1.0, whole or as its first 50 Google classes, and ImageNet's validation set."""
+
+from __future__ import annotations
+
+from itertools import chain, compress
+from pathlib import Path
+
+import numpy as np
+
+from .files import contents
+from .folders import scan_classes
+from .labels import Labels, from_array
+from .lists import listed_split
+from .split import Data, Split
+from .strings import Strings
+from .tables import read_table
+
+MINI_CLASSES = 50
+
+
+def is_webvision(root: Path) -> bool:
+    return any((root / "info").glob("train_filelist*.txt"))
+
+
+def load_webvision(root: Path, mini: bool, imagenet: Path | None) -> Data:
+    info = root / "info"
+    # Where info/ has train_filelist_all.txt too, it repeats the other two.
+    lists = [info / f"train_filelist_{source}.txt" for source in ("google", "flickr")]
+    lists = lists[:1] if mini else [path for path in lists if path.exists()]
+    parts = [_read_list(path, mini) for path in lists or [info / "train_filelist_all.txt"]]
+    for paths, _ in parts:
+        if paths and not (folder := root / paths[0].partition("/")[0]).is_dir():
+            hint = "" if mini else "; the 50-class subset (webvision-mini) needs only google/"
+            raise ValueError(f"{info} lists images in {folder}, which is missing{hint}")
+    labels = np.concatenate([labels for _, labels in parts])
+    train = Split(Strings(chain(*(paths for paths, _ in parts))), labels, root=root)
+
+    tests = {}
+    if (listing := info / "val_filelist.txt").exists():
+        folders = [root / name for name in ("val_images_256", "val_images", "val")]
+        if not (found := [folder for folder in folders if folder.is_dir()]):
+            raise ValueError(f"{listing} lists images in {folders[0]}, which is missing")
+        tests["test"] = Split(*_read_list(listing, mini), root=found[0])
+
+    count = 1 + max(int(split.labels.max(initial=0)) for split in (train, *tests.values()))
+    names = _synsets(info)[: MINI_CLASSES if mini else None]
+    if names and len(names) < count:
+        raise ValueError(f"{info}: the lists use label {count - 1}, which synsets.txt lacks")
+    classes = names or [str(label) for label in range(count)]
+    if imagenet is None and (root / "imagenet" / "val").is_dir():
+        imagenet = root / "imagenet"
+    if imagenet is not None:
+        tests["imagenet"] = _imagenet(imagenet, _synsets(info), len(classes))
+    return Data(train, classes, "webvision-mini" if mini else "webvision", tests)
+
+
+def _read_list(path: Path, mini: bool) -> tuple[Strings, np.ndarray]:
+    table = read_table(path, paths=True)
+    assert table.keys is not None
+    if not all(name.isdecimal() for name in table.labels.classes):
+        raise ValueError(f"{path}: WebVision's labels are class numbers from 0")
+    labels = np.array(table.labels.classes, np.int64)[table.labels.indices]
+    if not mini:
+        return table.keys, labels
+    keep = labels < MINI_CLASSES
+    return Strings(compress(table.keys, keep)), labels[keep]
+
+
+def _synsets(info: Path) -> list[str]:
+    """Names such as "n01440764 tench", in the order of the labels."""
+    if not (path := info / "synsets.txt").exists():
+        return []
+    lines = path.read_text("utf-8-sig").splitlines()
+    return [line.partition(",")[0].strip() for line in lines if line.strip()]
+
+
+def _imagenet(source: Path, synsets: list[str], count: int) -> Split:
+    """The validation images of the first `count` classes."""
+    if not synsets:
+        raise ValueError(
+            "ImageNet's classes are matched through info/synsets.txt, which is missing"
+        )
+    if source.is_file():
+        table = read_table(source, paths=True)
+        labels = table.labels
+        split = listed_split(source, table, labels.indices)
+    else:
+        folder = source / "val" if (source / "val").is_dir() else source
+        paths, labels = _devkit_labels(folder) if contents(folder)[1] else scan_classes(folder)
+        split = Split(paths, labels.indices, root=folder)
+    if all(name.isdecimal() for name in labels.classes):
+        known = [str(label) for label in range(len(synsets))]
+    else:
+        known = [name.split()[0] for name in synsets]
+    indices = labels.within(known, source)
+    return Split(split.ids, indices, root=split.root).subset(indices < count)
+
+
+def _devkit_labels(folder: Path) -> tuple[Strings, Labels]:
+    """The images as ImageNet ships them: in one folder, with labels in the development kit."""
+    from scipy.io import loadmat
+
+    kits = [above / "ILSVRC2012_devkit_t12" / "data" for above in (folder, folder.parent)]
+    if not (found := [kit for kit in kits if kit.is_dir()]):
+        raise ValueError(
+            f"{folder} has no class folders: unpack ILSVRC2012_devkit_t12 beside it, for the labels"
+        )
+    # The kit numbers the classes in an order of its own.
+    synsets = loadmat(found[0] / "meta.mat", squeeze_me=True)["synsets"]
+    wnids = {int(synset[0]): str(synset[1]) for synset in synsets}
+    truth = (found[0] / "ILSVRC2012_validation_ground_truth.txt").read_text("ascii").split()
+    by_name = {f"ILSVRC2012_val_{i:08d}": wnids[int(n)] for i, n in enumerate(truth, 1)}
+    names = contents(folder)[1]
+    labels = [by_name.get(Path(name).stem) for name in names]
+    if None in labels:
+        raise ValueError(
+            f"{folder / names[labels.index(None)]} is not in ImageNet's validation set"
+        )
+    return Strings(names), from_array(np.array(labels), str(folder))

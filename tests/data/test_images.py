@@ -1,0 +1,74 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from student_ext.data import UnreadableImage
+from student_ext.data.images import read_image
+
+RED = Image.new("RGB", (16, 8), (200, 30, 30))
+CLEAR = Image.new("P", (16, 8), 0)
+CLEAR.info["transparency"] = 0
+
+
+@pytest.mark.parametrize(
+    ("image", "name", "colour"),
+    [
+        (Image.new("L", (16, 8), 90), "grey.jpg", (90, 90, 90)),
+        (Image.new("1", (16, 8), 1), "bits.png", (255, 255, 255)),
+        (RED.convert("CMYK"), "cmyk.jpg", (200, 30, 30)),
+        (RED.quantize(4), "palette.gif", (200, 30, 30)),
+        (CLEAR, "clear.png", (255, 255, 255)),
+        (Image.new("RGBA", (16, 8), (0, 0, 0, 128)), "alpha.png", (127, 127, 127)),
+        (Image.new("LA", (16, 8), (0, 0)), "grey-alpha.png", (255, 255, 255)),
+        (Image.new("I;16", (16, 8), 90 * 257), "deep.png", (90, 90, 90)),
+        (Image.new("I;16", (16, 8), 90 * 257), "deep.tif", (90, 90, 90)),
+        (Image.new("F", (16, 8), 0.2), "float.tif", (51, 51, 51)),
+        (RED, "red.webp", (200, 30, 30)),
+    ],
+)
+def test_modes(tmp_path, image, name, colour):
+    image.save(tmp_path / name)
+    got = read_image((tmp_path / name).rename(tmp_path / "any suffix.jpg"))
+    assert (got.mode, got.size) == ("RGB", (16, 8))
+    assert np.abs(np.asarray(got) - np.array(colour)).max() <= 3
+
+
+@pytest.mark.parametrize("name", ["photo.jpg", "photo.tif"])
+def test_exif_rotation(tmp_path, name):
+    image = Image.new("RGB", (32, 16))
+    image.paste("white", (0, 0, 16, 16))
+    exif = Image.Exif()
+    exif[0x0112] = 6  # the left of the stored picture is its top
+    image.save(tmp_path / name, exif=exif)
+    got = np.asarray(read_image(tmp_path / name))
+    assert got.shape == (32, 16, 3)
+    assert got[:14].min() > 240 and got[18:].max() < 15
+
+
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF")
+def test_broken_exif(tmp_path):
+    RED.save(tmp_path / "a.png", exif=b"Exif\0\0not a TIFF header")
+    assert read_image(tmp_path / "a.png").getpixel((0, 0)) == (200, 30, 30)
+
+
+@pytest.mark.parametrize(
+    ("name", "share", "readable"),
+    [("a.jpg", 0.999, True), ("a.jpg", 0.97, True), ("a.jpg", 0.5, False), ("a.png", 0.5, False)],
+)
+def test_truncated_files(tmp_path, name, share, readable):
+    path = tmp_path / name
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (256, 32, 3), np.uint8)).save(path)
+    whole, blob = np.asarray(read_image(path)), path.read_bytes()
+    path.write_bytes(blob[: int(len(blob) * share)])
+    if readable:
+        assert np.array_equal(np.asarray(read_image(path))[:200], whole[:200])
+    else:
+        with pytest.raises(UnreadableImage, match="truncated"):
+            read_image(path)
+
+
+@pytest.mark.parametrize("content", [b"", b"<html>", b"\xff\xd8\xff\xe0", b"P5 99999 99999 255 "])
+def test_files_without_a_picture(tmp_path, content):
+    (tmp_path / "a.jpg").write_bytes(content)
+    with pytest.raises(UnreadableImage, match=r"a\.jpg"):
+        read_image(tmp_path / "a.jpg")

@@ -1,0 +1,250 @@
+import os
+import pickle
+import shutil
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+
+from student_ext.data import drop_unreadable, find_images, load
+from tests import layouts
+from tests.layouts import label_of, save_image
+
+
+def assert_paired(data):
+    """Every picture is the one that was drawn for its label."""
+    for split in (data.train, *data.tests.values()):
+        assert len(split) > 0
+        assert [label_of(split.image(i)) for i in range(len(split))] == split.labels.tolist()
+
+
+def test_class_folders(tmp_path):
+    data = load(layouts.class_folders(tmp_path))
+    assert (data.kind, data.classes) == ("folder", ["bird", "cat", "dog"])
+    assert (len(data.train), len(data.tests["test"])) == (18, 6)
+    assert_paired(data)
+
+
+def test_stray_files_are_no_class_and_no_sample(tmp_path):
+    clean = load(layouts.class_folders(tmp_path, test=0))
+    for name in (".ipynb_checkpoints/a.png", "__MACOSX/cat/a.png", "cat/@eaDir/a.png", "logo.png"):
+        save_image(tmp_path / name, 0)
+    (tmp_path / "notes").mkdir()
+    for name in (".DS_Store", "cat/.DS_Store", "cat/._0.png", "cat/Thumbs.db", "notes/a.txt"):
+        (tmp_path / name).write_text("x")
+    (tmp_path / "dog" / "loop").symlink_to(tmp_path)
+    data = load(tmp_path)
+    assert (data.classes, data.train.ids.tolist()) == (clean.classes, clean.train.ids.tolist())
+
+
+def test_ids_survive_a_move_a_new_file_and_a_subset(tmp_path):
+    before = load(layouts.class_folders(tmp_path / "a")).train
+    ids = before.ids.tolist()
+    shutil.move(tmp_path / "a", tmp_path / "b")
+    save_image(tmp_path / "b/train/bird/deep/er.JPG", 0)
+    after = load(tmp_path / "b").train
+    assert set(after.ids) == {*ids, "bird/deep/er.JPG"}
+    assert before.subset([7, 2]).ids.tolist() == [ids[7], ids[2]]
+    assert len(before.subset([])) == 0
+
+
+def test_a_class_may_be_called_train(tmp_path):
+    data = load(layouts.class_folders(tmp_path, ("bus", "train"), test=0))
+    assert (data.classes, data.tests) == (["bus", "train"], {})
+
+
+def test_numbered_folders_are_in_numeric_order(tmp_path):
+    names = [str(label) for label in range(12)]
+    data = load(layouts.class_folders(tmp_path, names, per_class=1, test=0))
+    assert data.classes == names
+    assert_paired(data)
+
+
+def test_test_labels_go_by_name(tmp_path):
+    layouts.class_folders(tmp_path)
+    shutil.copytree(tmp_path / "test", tmp_path / "val")
+    shutil.rmtree(tmp_path / "test/bird")
+    data = load(tmp_path)
+    assert list(data.tests) == ["test", "val"]
+    assert_paired(data)
+    assert_paired(load(tmp_path / "train", test=tmp_path / "test"))
+    save_image(tmp_path / "test/Cat/0.png", 1)
+    with pytest.raises(ValueError, match="no class 'Cat'"):
+        load(tmp_path)
+
+
+def test_flat_train_and_test_are_not_two_classes(tmp_path):
+    layouts.class_folders(tmp_path, ("train", "test"), test=0)
+    with pytest.raises(ValueError, match="no class folders"):
+        load(tmp_path)
+
+
+def test_list_with_a_split_column(tmp_path):
+    data = load(layouts.image_list(tmp_path))
+    assert (data.kind, len(data.train), len(data.tests["test"])) == ("list", 18, 6)
+    assert_paired(data)
+
+
+@pytest.mark.parametrize("prefix", ["", "images/", "images\\", "{root}/images/"])
+def test_list_paths(tmp_path, prefix):
+    for label in range(2):
+        save_image(tmp_path / f"images/my photo {label}.jpg", label)
+    prefix = prefix.format(root=tmp_path)
+    (tmp_path / "train.txt").write_text(f"{prefix}my photo 0.jpg 0\n{prefix}my photo 1.jpg 1\n")
+    (tmp_path / "test.txt").write_text(f"{prefix}my photo 1.jpg 1\n")
+    assert_paired(load(tmp_path / "train.txt", test=tmp_path / "test.txt"))
+
+
+def test_list_whose_images_are_elsewhere(tmp_path):
+    (tmp_path / "train.txt").write_text("gone/a.jpg 0\ngone/b.jpg 1\n")
+    with pytest.raises(ValueError, match=r"line 1 points to .*gone/a\.jpg"):
+        load(tmp_path / "train.txt")
+
+
+def test_unreadable_files_are_listed(tmp_path):
+    source = layouts.image_list(tmp_path)
+    (tmp_path / "images/1.jpg").write_text("<html>404</html>")
+    (tmp_path / "images/9.jpg").unlink()
+    kept, dropped = drop_unreadable(load(source).train)
+    assert dropped == [
+        ("images/1.jpg", "not an image, or in an unknown format"),
+        ("images/9.jpg", "No such file or directory"),
+    ]
+    assert [label_of(kept.image(i)) for i in range(16)] == kept.labels.tolist()
+
+
+def test_find_images(tmp_path):
+    layouts.class_folders(tmp_path, per_class=1, test=0)
+    assert find_images(tmp_path).ids.tolist() == ["bird/0.png", "cat/0.png", "dog/0.png"]
+    assert label_of(find_images(tmp_path / "dog/0.png").image(0)) == 2
+
+
+@pytest.mark.parametrize("flat", [False, True])
+@pytest.mark.parametrize(
+    ("dataset", "sizes"), [(None, [60, 40, 5, 5]), ("webvision-mini", [50, 12, 3, 3])]
+)
+def test_webvision(tmp_path, dataset, sizes, flat):
+    imagenet = layouts.imagenet_val(tmp_path / "imagenet", flat=flat)
+    data = load(layouts.webvision(tmp_path / "web"), dataset=dataset, test=imagenet)
+    assert list(data.tests) == ["test", "imagenet"]
+    assert [len(part) for part in (data.classes, data.train, *data.tests.values())] == sizes
+    assert data.classes[1] == "n01440765 kind 1"
+    assert_paired(data)
+
+
+def test_webvision_without_flickr_images(tmp_path):
+    shutil.rmtree(layouts.webvision(tmp_path) / "flickr")
+    with pytest.raises(ValueError, match="flickr, which is missing"):
+        load(tmp_path)
+    layouts.imagenet_val(tmp_path / "imagenet")
+    assert list(load(tmp_path, dataset="webvision-mini").tests) == ["test", "imagenet"]
+
+
+def test_real_webvision_lists(tmp_path, shared_data):
+    for name in ("info", "google", "val_images_256"):
+        (tmp_path / name).mkdir()
+    want = []
+    for name in ("train_filelist_google.txt", "val_filelist.txt"):
+        text = shared_data(f"webvision/{name}").read_text()
+        (tmp_path / "info" / name).write_text(text)
+        want.append([(path, int(label)) for path, label in map(str.split, text.splitlines())])
+    data = load(tmp_path)
+    got = [list(zip(s.ids, s.labels, strict=True)) for s in (data.train, data.tests["test"])]
+    assert got == want
+
+
+def test_paths_take_little_memory(tmp_path):
+    count = 20_000
+    (tmp_path / "info").mkdir()
+    (tmp_path / "google").mkdir()
+    lines = (f"google/q{i % 1000:04d}/{i:014d}.jpg {i % 1000}\n" for i in range(count))
+    (tmp_path / "info/train_filelist_google.txt").write_text("".join(lines))
+    tracemalloc.start()
+    data = load(tmp_path)
+    blocks = len(tracemalloc.take_snapshot().traces)
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held / count < 70  # 31 bytes of path, an offset and a label
+    assert (
+        blocks < count / 4
+    )  # no object a sample, whose reference count a forked worker would write
+    assert pickle.loads(pickle.dumps(data.train)).ids[-1] == "google/q0999/00000000019999.jpg"
+
+
+def test_animal10n(tmp_path):
+    (layouts.animal10n(tmp_path) / "training/.DS_Store").write_text("x")
+    data = load(tmp_path)
+    assert (data.kind, len(data.classes), len(data.train)) == ("animal10n", 10, 20)
+    assert_paired(data)
+
+
+def test_mnist_and_fashion_mnist(tmp_path):
+    layouts.mnist(layouts.mnist(tmp_path), "FashionMNIST")
+    with pytest.raises(ValueError, match="mnist and fashion-mnist"):
+        load(tmp_path)
+    data = load(tmp_path, dataset="mnist")
+    assert data.train.array.shape == (40, 28, 28)
+    assert (data.train.array[:, 5, 5] == 25 * data.train.labels).all()
+    assert load(tmp_path / "FashionMNIST").classes[1] == "Trouser"
+
+
+@pytest.mark.parametrize("suffix", [".pt", ".npy"])
+@pytest.mark.parametrize(("classes", "key"), [(10, ":worse_label"), (100, "")])
+def test_cifar_and_cifar_n(tmp_path, monkeypatch, classes, key, suffix):
+    clean = load(layouts.cifar(tmp_path, classes, monkeypatch))
+    assert clean.kind == f"cifar{classes}"
+    assert_paired(clean)
+    path = layouts.cifar_n(tmp_path / f"human{suffix}", classes)
+    train = load(tmp_path, labels=f"{path}{key}").train
+    assert np.array_equal(train.clean_labels, clean.train.labels)
+    assert np.flatnonzero(train.labels != train.clean_labels).tolist() == list(range(0, 100, 4))
+
+
+def test_cifar_n_errors(tmp_path, monkeypatch):
+    layouts.cifar(tmp_path, 10, monkeypatch)
+    with pytest.raises(ValueError, match="aggre_label, worse_label"):
+        load(tmp_path, labels=str(layouts.cifar_n(tmp_path / "human.pt")))
+    shuffled = np.arange(100)[::-1] % 10
+    np.save(tmp_path / "ordered.npy", {"clean_label": shuffled, "worse_label": shuffled})
+    with pytest.raises(ValueError, match="TensorFlow"):
+        load(tmp_path, labels=str(tmp_path / "ordered.npy"))
+
+
+class MakesFolder:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def test_no_file_is_unpickled_freely(tmp_path, monkeypatch):
+    layouts.cifar(tmp_path, 10, monkeypatch)
+    content = {"clean_label": MakesFolder(tmp_path / "made")}
+    torch.save(content, tmp_path / "labels.pt")
+    np.save(tmp_path / "labels.npy", content)
+    np.savez(tmp_path / "data.npz", x_train=content, y_train=content)
+    for name in ("labels.pt", "labels.npy"):
+        with pytest.raises(ValueError, match="plain arrays"):
+            load(tmp_path, labels=str(tmp_path / name))
+    with pytest.raises(ValueError, match="plain arrays"):
+        load(tmp_path / "data.npz")
+    (tmp_path / "cifar-10-batches-py/data_batch_1").write_bytes(pickle.dumps(content))
+    with pytest.raises(ValueError, match="not the published ones"):
+        load(tmp_path)
+    assert not (tmp_path / "made").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "one class, 'cat'"),
+        ({"dataset": "svhn"}, "unknown dataset 'svhn'"),
+        ({"dataset": "cifar10"}, "no cifar-10-batches-py folder"),
+        ({"labels": "human.pt"}, "only lists and CIFAR"),
+    ],
+)
+def test_bad_requests(tmp_path, options, message):
+    with pytest.raises(ValueError, match=message):
+        load(layouts.class_folders(tmp_path, ["cat"], per_class=1, test=0), **options)
