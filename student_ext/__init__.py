@@ -1,0 +1,15 @@
+"""The Student (LT) loss: a classification head for noisy labels."""
+
+from student_ext import bases, regularizers
+from student_ext.functional import base_loss, student_loss
+from student_ext.head import StudentLoss
+from student_ext.targets import MixedTarget
+
+__all__ = [
+    "MixedTarget",
+    "StudentLoss",
+    "base_loss",
+    "bases",
+    "regularizers",
+    "student_loss",
+]

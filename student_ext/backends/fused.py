@@ -1,0 +1,109 @@
+"""From the public options to calls of a fused backend."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from student_ext import bases, precision, predict
+from student_ext.backends import interface, ops
+from student_ext.backends.interface import Inputs, Spec
+from student_ext.options import REDUCTIONS, Options
+from student_ext.regularizers import Confidence
+from student_ext.targets import Target
+
+
+class Classes(NamedTuple):
+    means: Tensor  # [K, D]
+    dof: Tensor  # [K]
+    raw: bool  # dof is the head's r; the kernels derive n, which saves launches both ways
+    weight: Tensor | None  # [K], in the accumulator's dtype
+
+    def n(self, options: Options) -> Tensor:
+        if not self.raw:
+            return self.dof
+        return options.dof_from(self.dof.to(precision.accumulator(self.dof)))
+
+
+def student_loss(
+    backend: str, features: Tensor, classes: Classes, target: Target, options: Options
+) -> Tensor:
+    inputs, spec = describe(features, classes, target, options, classes.means.shape[0])
+    if options.regularizer is None:
+        return ops.run(backend, inputs, spec)
+    losses = ops.run(backend, inputs, spec._replace(reduction=0))
+    regularizer = options.regularizer
+    if isinstance(regularizer, Confidence):
+        labels = target.strongest(options.ignore_index)
+        inputs, spec = margin_free(inputs, spec, labels, interface.CONFIDENCE)
+        extra = ops.run(backend, inputs, spec._replace(a=float(regularizer.threshold)))
+    else:
+        # The warm-up term is cross-entropy towards the runner-up, times a constant.
+        p, top = predict.topk(features, classes.means, classes.n(options), 2, options)
+        alpha = (regularizer.threshold - p[:, 1] / p[:, 0]).clamp(min=0)
+        inputs, spec = margin_free(inputs, spec, top[:, 1], bases.FUSED.index(bases.CE))
+        extra = alpha * ops.run(backend, inputs, spec._replace(ignore_index=-1))
+    return target.reduce(losses + regularizer.weight * extra, classes.weight, options)
+
+
+def label_rank(
+    backend: str, features: Tensor, classes: Classes, labels: Tensor, options: Options
+) -> Tensor:
+    plain = Options(
+        form=options.form, ignore_index=options.ignore_index, workspace=options.workspace
+    )
+    inputs, spec = describe(features, classes, Target(labels, None), plain, classes.means.shape[0])
+    return ops.run(backend, *margin_free(inputs, spec, labels, interface.RANK))
+
+
+def describe(
+    features: Tensor, classes: Classes, target: Target, options: Options, num_classes: int
+) -> tuple[Inputs, Spec]:
+    """The loss without its regulariser, as the kernels take it."""
+    means, dof, raw, class_weight = classes
+    labels, weights = target
+    wide = precision.accumulator(features, means, dof)
+    if labels is not None and weights is not None:
+        weights = weights.to(wide)
+    base = options.base_for(num_classes)
+    term = bases.FUSED.index(type(base))
+    inputs = Inputs(
+        features.contiguous(),
+        means.contiguous(),
+        (dof if dof.dtype == wide else dof.to(wide)).contiguous(),
+        None if labels is None else labels.contiguous(),
+        None if weights is None else weights.contiguous(),
+        None if class_weight is None else class_weight.contiguous(),
+        bases.JNPL.uniforms(features) if term == interface.JNPL else None,
+    )
+    bounded = options.form == "bounded"
+    raw_rule = interface.DOF_SQUARE if bounded else interface.DOF_ABS
+    trains = features.requires_grad or means.requires_grad or dof.requires_grad
+    a, b = base.weights()
+    spec = Spec(
+        term=term,
+        bounded=int(bounded),
+        dof_rule=raw_rule if raw else interface.DOF_ITSELF,
+        reduction=REDUCTIONS.index(options.reduction),
+        ignore_index=int(options.ignore_index),
+        half=int(wide == torch.float32 and precision.wants_half(features)),
+        keep=int(trains and torch.is_grad_enabled()),
+        workspace=int(options.workspace),
+        a=float(a),
+        b=float(b),
+        scale=options.scale,
+        margin=float(options.margin),
+        center_weight=float(options.center_weight),
+        smoothing=float(options.label_smoothing),
+    )
+    return inputs, spec
+
+
+def margin_free(inputs: Inputs, spec: Spec, labels: Tensor, term: int) -> tuple[Inputs, Spec]:
+    """A pass over softmax(z) with plain `labels`, which gives one value for each row."""
+    return (
+        Inputs(inputs.features, inputs.means, inputs.dof, labels.contiguous(), None, None, None),
+        spec._replace(
+            term=term, bounded=0, reduction=0, margin=0.0, center_weight=0.0, smoothing=0.0
+        ),
+    )

@@ -1,0 +1,139 @@
+"""The fused backends as custom ops, with their autograd."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from student_ext import backends
+from student_ext.backends.interface import INTEGERS, Inputs, Spec
+
+
+def run(backend: str, inputs: Inputs, spec: Spec) -> Tensor:
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+        return forward(*op_arguments(backend, inputs, spec))[0]
+    # Nothing is tracing, and a custom op's Python dispatch costs more than a small head's kernels.
+    if spec.keep:
+        return _Direct.apply(backend, spec, *inputs)
+    return _forward(backend, inputs, spec)[0]
+
+
+def op_arguments(backend: str, inputs: Inputs, spec: Spec) -> tuple[Any, ...]:
+    numbers = list(spec)
+    return (*inputs, backend, numbers[:INTEGERS], numbers[INTEGERS:])
+
+
+def _spec(integers: Sequence[int], reals: Sequence[float]) -> Spec:
+    return Spec._make([*integers, *reals])
+
+
+def _forward(backend: str, inputs: Inputs, spec: Spec) -> list[Tensor]:
+    kernels = backends.kernels(backend)
+    outputs = kernels.allocate(inputs, spec)
+    kernels.forward(inputs, outputs, spec, None)
+    return outputs
+
+
+def refuse_second_derivative(backend: str) -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            f"backend {backend!r} has first derivatives only; create_graph=True needs "
+            'backend="eager"'
+        )
+
+
+class _Direct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, backend: str, spec: Spec, *inputs: Any) -> Tensor:
+        loss, *saved = _forward(backend, Inputs(*inputs), spec)
+        ctx.save_for_backward(*inputs, *saved)
+        ctx.call = backend, spec
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        backend, spec = ctx.call
+        refuse_second_derivative(backend)
+        tensors = ctx.saved_tensors
+        inputs, saved = Inputs(*tensors[:7]), list(tensors[7:])
+        needs = ctx.needs_input_grad[2:5]
+        kernels = backends.kernels(backend)
+        gradients = kernels.backward(grad.contiguous(), inputs, saved, spec, needs, None)
+        return None, None, *gradients, None, None, None, None
+
+
+@torch.library.custom_op("student_ext::forward", mutates_args=())
+def forward(
+    features: Tensor,
+    means: Tensor,
+    dof: Tensor,
+    labels: Tensor | None,
+    weights: Tensor | None,
+    class_weight: Tensor | None,
+    uniforms: Tensor | None,
+    backend: str,
+    integers: list[int],
+    reals: list[float],
+) -> list[Tensor]:
+    """The loss, followed by what the backward pass needs."""
+    inputs = _contiguous((features, means, dof, labels, weights, class_weight, uniforms))
+    return _forward(backend, inputs, _spec(integers, reals))
+
+
+@torch.library.custom_op("student_ext::backward", mutates_args=())
+def backward(
+    grad: Tensor,
+    inputs: list[Tensor | None],
+    saved: list[Tensor],
+    needs: list[bool],
+    backend: str,
+    integers: list[int],
+    reals: list[float],
+) -> list[Tensor]:
+    """The gradients that `needs` asks for, among those of the features, means and dof."""
+    gradients = backends.kernels(backend).backward(
+        grad.contiguous(),
+        _contiguous(inputs),
+        [tensor.contiguous() for tensor in saved],
+        _spec(integers, reals),
+        (needs[0], needs[1], needs[2]),
+        None,
+    )
+    return [gradient for gradient in gradients if gradient is not None]
+
+
+def _contiguous(tensors: Sequence[Tensor | None]) -> Inputs:
+    return Inputs._make(None if tensor is None else tensor.contiguous() for tensor in tensors)
+
+
+@forward.register_fake
+def _fake_forward(*arguments: Any) -> list[Tensor]:
+    *inputs, backend, integers, reals = arguments
+    return backends.kernels(backend).allocate(Inputs(*inputs), _spec(integers, reals))
+
+
+@backward.register_fake
+def _fake_backward(
+    grad: Tensor, inputs: list[Tensor], saved: list[Tensor], needs: list[bool], *_: Any
+) -> list[Tensor]:
+    return [inputs[i].new_empty(inputs[i].shape) for i in range(3) if needs[i]]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:7], *output[1:])
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+    ctx.call = inputs[7:]
+
+
+def _differentiate(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
+    refuse_second_derivative(ctx.call[0])
+    if grads[0] is None:
+        return (None,) * 10
+    tensors, needs = list(ctx.saved_tensors), list(ctx.needs_input_grad[:3])
+    gradients = iter(backward(grads[0], tensors[:7], tensors[7:], needs, *ctx.call))
+    return *(next(gradients) if need else None for need in needs), *(None,) * 7
+
+
+forward.register_autograd(_differentiate, setup_context=_save)

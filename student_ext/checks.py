@@ -1,0 +1,103 @@
+"""Checks of user input. Every error names the argument and its value."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from student_ext.precision import FLOATS
+
+
+def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, but is {value!r}")
+
+
+def check_number(
+    name: str,
+    value: float,
+    *,
+    high: float = math.inf,
+    open_low: bool = False,
+    open_high: bool = False,
+) -> None:
+    """Require a finite number from 0 to `high`."""
+    if isinstance(value, bool | str | Tensor) or not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a number, but is {value!r}")
+    open_high = open_high or high == math.inf
+    above = value > 0 if open_low else value >= 0
+    below = value < high if open_high else value <= high
+    if not (above and below):
+        interval = f"{'(' if open_low else '['}0, {high:g}{')' if open_high else ']'}"
+        raise ValueError(f"{name} must lie in {interval}, but is {value!r}")
+
+
+def check_integer(name: str, value: int, low: float = -math.inf) -> None:
+    if isinstance(value, bool | Tensor) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, but is {value!r}")
+    if value < low:
+        raise ValueError(f"{name} must be at least {low}, but is {value}")
+
+
+def check_tensor(name: str, value: Tensor, device: torch.device | None = None) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, but is a {type(value).__name__}")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} is on {value.device}, but the other inputs are on {device}")
+
+
+def check_floats(name: str, value: Tensor, device: torch.device | None = None) -> None:
+    check_tensor(name, value, device)
+    if value.dtype not in FLOATS:
+        raise TypeError(f"{name} must be float64, float32, float16 or bfloat16, not {value.dtype}")
+
+
+def check_per_class(name: str, value: Tensor, classes: int, device: torch.device) -> None:
+    check_floats(name, value, device)
+    if value.shape != (classes,):
+        raise ValueError(f"{name} must have shape ({classes},), but has {tuple(value.shape)}")
+
+
+def check_means(means: Tensor) -> None:
+    check_floats("means", means)
+    if means.ndim != 2 or means.shape[0] < 2 or means.shape[1] < 1:
+        raise ValueError(
+            f"means must have shape [K, D] with at least 2 classes, but has {tuple(means.shape)}"
+        )
+
+
+def check_features(features: Tensor, means: Tensor) -> None:
+    check_floats("features", features, means.device)
+    if features.ndim < 2 or features.shape[-1] != means.shape[1]:
+        raise ValueError(
+            f"features must have shape [B, ..., {means.shape[1]}] to match the means, "
+            f"but has {tuple(features.shape)}"
+        )
+
+
+def can_read(tensor: Tensor) -> bool:
+    """Whether the values can be looked at without waiting on a GPU or breaking a trace."""
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return False
+    return type(tensor) in (Tensor, torch.nn.Parameter) and not (tensor.is_cuda or tensor.is_meta)
+
+
+def check_dof(dof: Tensor) -> None:
+    if can_read(dof) and (dof <= 0).any():
+        raise ValueError(f"dof must be positive, but holds {dof[dof <= 0][0].item()}")
+
+
+def checked_labels(labels: Tensor, classes: int, ignore_index: int) -> Tensor:
+    """The labels, once each is a class or ignored. On a GPU a bad one is a device-side assert."""
+    bad = ((labels < 0) | (labels >= classes)) & (labels != ignore_index)
+    if can_read(labels):
+        if bad.any():
+            raise ValueError(
+                f"target holds the label {labels[bad][0].item()}, which is outside "
+                f"[0, {classes}) and is not ignore_index ({ignore_index})"
+            )
+        return labels
+    if torch._C._are_functorch_transforms_active():
+        return labels  # vmap has no assert; the indexing that follows has its own
+    torch._assert_async(~bad.any(), "target holds a label outside [0, num_classes)")
+    return labels.masked_fill(bad, 0)

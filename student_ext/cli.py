@@ -1,0 +1,50 @@
+"""The `student-ext` command."""
+
+import importlib.metadata
+from typing import Any
+
+import click
+import torch
+
+from student_ext import backends, precision
+from student_ext.audit.cli import audit
+from student_ext.train.cli import demo, grid, predict, train
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        """Report what a user can fix in one line, with no traceback."""
+        try:
+            return super().invoke(ctx)
+        except ModuleNotFoundError as error:
+            raise click.ClickException(
+                f'{error}. In the project\'s folder, run: pip install ".[train]"'
+            ) from error
+        except (ValueError, OSError) as error:
+            raise click.ClickException(str(error)) from error
+
+
+@click.group(cls=_Commands, commands=[demo, train, predict, grid, audit])
+@click.version_option(package_name="student-ext")
+def main() -> None:
+    """Train classifiers on noisy labels with the Student loss, and find the wrong labels."""
+
+
+@main.command()
+def info() -> None:
+    """List the backends, and say why any is missing."""
+    click.echo(
+        f"student-ext {importlib.metadata.version('student-ext')}, torch {torch.__version__}"
+    )
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU is visible"
+    products = "bf16" if precision.cpu_has_bf16() else "float32 (no bf16 instructions)"
+    details = {
+        "cpu": f"{torch.get_num_threads()} threads; products under autocast: {products}",
+        "cuda": gpu,
+    }
+    for device_type, detail in details.items():
+        click.echo(f"\n{device_type}: {detail}")
+        for backend in ("eager", "native", "triton"):
+            reason = backends.why_missing(backend, device_type)
+            click.echo(f"  {backend:<7} {f'missing: {reason}' if reason else 'available'}")
+        click.echo(f"  auto    takes {backends.fastest(device_type, torch.float32)}")

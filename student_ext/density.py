@@ -1,0 +1,67 @@
+"""Distances on the unit sphere and the Student log-density, accurate in float32 for any n."""
+
+import math
+
+import torch
+from torch import Tensor
+
+# Stirling's series: lgamma(x) = (x - 1/2) ln x - x + ln(2 pi) / 2 + sum_j c_j / x^(2j + 1).
+_STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360)
+_SHIFT = 8  # from here up, the series is good to 1e-14
+
+
+def unit(rows: Tensor) -> Tensor:
+    """Rows scaled to length 1. A zero row stays zero and gets no gradient."""
+    square = rows.square().sum(-1, keepdim=True)
+    zero = square == 0
+    return rows * square.masked_fill(zero, 1).rsqrt().masked_fill(zero, 0)
+
+
+def paired_distances(unit_features: Tensor, unit_means: Tensor, scale: float) -> Tensor:
+    """s (1 - cos) of each row with its own mean, from the difference: exact near cos = 1."""
+    either_zero = (unit_features == 0).all(-1) | (unit_means == 0).all(-1)
+    by_cosine = 1 - (unit_features * unit_means).sum(-1)
+    by_difference = (unit_features - unit_means).square().sum(-1) / 2
+    return scale * torch.where(either_zero, by_cosine, by_difference)
+
+
+def distances(features: Tensor, means: Tensor, scale: float) -> Tensor:
+    """d = s (1 - cos) from every row to every mean, [B, K], exact for the nearest mean."""
+    features, means = unit(features), unit(means)
+    cos = features @ means.T
+    nearest = cos.argmax(1)
+    exact = paired_distances(features, means.index_select(0, nearest), scale)
+    return (scale * (1 - cos)).scatter(1, nearest[:, None], exact[:, None])
+
+
+def log_density(d: Tensor, dof: Tensor, dim: int) -> Tensor:
+    """z = log_peak(n) - ((n + L) / 2) log1p(d / n), with L = ln D."""
+    # n enters only through 1 / n, so autograd never subtracts two nearly equal terms.
+    return log_peak(dof, dim) - d * (0.5 + math.log(dim) / 2 / dof) * _log1p_ratio(d / dof)
+
+
+def log_peak(dof: Tensor, dim: int) -> Tensor:
+    """lgamma((n + L) / 2) - lgamma(n / 2) - (L / 2) ln n, by a series: the lgammas cancel."""
+    x, delta = dof / 2, math.log(dim) / 2
+    shifted = x + _SHIFT
+    step = delta / shifted
+    stirling = delta * (_log1p_ratio(step) - 1) + (delta - 0.5) * step.log1p()
+    stirling = stirling + (_stirling_tail(shifted + delta) - _stirling_tail(shifted))
+    steps = x[..., None] + torch.arange(_SHIFT, dtype=x.dtype, device=x.device)
+    unshift = delta * (_SHIFT / x).log1p() - (delta / steps).log1p().sum(-1)
+    return stirling + unshift - delta * math.log(2)
+
+
+def _stirling_tail(x: Tensor) -> Tensor:
+    inverse_square = x.square().reciprocal()
+    total = torch.zeros_like(x)
+    for coefficient in reversed(_STIRLING):
+        total = total * inverse_square + coefficient
+    return total / x
+
+
+def _log1p_ratio(u: Tensor) -> Tensor:
+    """log1p(u) / u. Near 0 a Pade approximant takes over, whose derivative does not cancel."""
+    small = u < 2 * torch.finfo(u.dtype).eps ** (1 / 3)
+    safe = u.masked_fill(small, 1)
+    return torch.where(small, 0.25 + 1.125 / (1.5 + u), safe.log1p() / safe)

@@ -1,0 +1,158 @@
+"""The Student loss as a module, which replaces a linear layer and its cross-entropy."""
+
+import torch
+from torch import Tensor
+
+from student_ext import backends, bases, calibration, checks, density, functional, predict
+from student_ext.backends import fused
+from student_ext.options import WORKSPACE, Options
+from student_ext.regularizers import Regularizer
+from student_ext.state import HeadState
+from student_ext.targets import MixedTarget, Target
+
+
+class StudentLoss(HeadState):
+    """Class means with Student-t densities around them, and the loss that trains them.
+
+    Args:
+        num_classes: K, at least 2.
+        dim: D, the width of the features.
+        base: a name in `bases.NAMES`, for weights that suit K and the form; a `bases` object; or
+            a function from log-probabilities [B, K] to losses [B, K], which runs eagerly.
+        margin: how much the distance to the labelled class is stretched, in the loss only.
+        center_weight: the weight of that distance as a term of its own.
+        form: "bounded", as in the authors' code, or "paper", as in the printed equations.
+        weight, label_smoothing, ignore_index, reduction: as in `F.cross_entropy`.
+        backend: "eager", "triton", "native", or "auto" for the fastest one present.
+        workspace: the bytes that a fused backend may spend on [B, classes] tiles.
+        regularizer: `regularizers.Confidence()` or `regularizers.WarmupConfidence()`.
+    """
+
+    def __init__(
+        self,
+        num_classes: int,
+        dim: int,
+        base: bases.BaseLike = "ce",
+        margin: float = 0.1,
+        center_weight: float = 0.05,
+        form: str = "bounded",
+        weight: Tensor | None = None,
+        label_smoothing: float = 0.0,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        backend: str = "auto",
+        *,
+        workspace: int = WORKSPACE,
+        regularizer: Regularizer | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        options = Options(
+            base=base,
+            margin=margin,
+            center_weight=center_weight,
+            form=form,
+            label_smoothing=label_smoothing,
+            ignore_index=ignore_index,
+            reduction=reduction,
+            backend=backend,
+            workspace=workspace,
+            regularizer=regularizer,
+        )
+        super().__init__(num_classes, num_classes, dim, options, weight, device, dtype)
+
+    def forward(self, features: Tensor, target: Tensor | MixedTarget) -> Tensor:
+        """The loss of `features` [..., D] for labels [...], weights [..., K] or a MixedTarget."""
+        return functional.evaluate(features, self._classes(), target, self.options)
+
+    def backend_for(self, features: Tensor) -> str:
+        """The backend that `forward` would run on these features."""
+        return backends.choose(self.options, self._rows(features))
+
+    def logits(self, features: Tensor) -> Tensor:
+        """z [..., K], without margin or temperature."""
+        checks.check_features(features, self.means)
+        return predict.logits(features, self.means, self.dof, self.options.scale)
+
+    def probabilities(self, features: Tensor) -> Tensor:
+        """softmax(z / temperature), [..., K]."""
+        return (self.logits(features) / self.temperature).softmax(-1)
+
+    @torch.no_grad()
+    def topk(self, features: Tensor, k: int = 1) -> tuple[Tensor, Tensor]:
+        """The k largest probabilities and their classes, both [..., k], with no [B, K] tensor."""
+        checks.check_integer("k", k, 1)
+        if k > self.num_classes:
+            raise ValueError(f"k must be at most num_classes ({self.num_classes}), but is {k}")
+        rows = self._rows(features)
+        p, classes = predict.topk(rows, self.means, self.dof, k, self.options, self.temperature)
+        return p.view(*features.shape[:-1], k), classes.view(*features.shape[:-1], k)
+
+    def center_distance(self, features: Tensor, target: Tensor | MixedTarget) -> Tensor:
+        """d_y [...], the distance to the mean of the strongest label; 0 in ignored rows."""
+        rows = self._rows(features)
+        labels = Target.parse(target, features, self.num_classes).strongest(self.ignore_index)
+        labels, ignored = self._known(labels)
+        d = predict.center_distance(rows, self.means[labels], self.options.scale)
+        return d.masked_fill(ignored, 0).view(features.shape[:-1])
+
+    @torch.no_grad()
+    def label_rank(self, features: Tensor, labels: Tensor) -> Tensor:
+        """How many classes beat the label, int64 [...]: 0 is top-1, and ignored rows give 0."""
+        rows, labels = self._rows(features), Target.parse_labels(labels, features)
+        backend = backends.choose(Options(backend=self.backend), rows)
+        if backend == "eager":
+            labels, ignored = self._known(labels)
+            rank = predict.label_rank(rows, self.means, self.dof, labels, self.options)
+            rank = rank.masked_fill(ignored, 0)
+        else:
+            rank = fused.label_rank(backend, rows, self._classes(), labels, self.options).long()
+        return rank.view(features.shape[:-1])
+
+    @torch.no_grad()
+    def calibrate(self, features: Tensor, labels: Tensor) -> float:
+        """Fit the temperature on held-out data, store it, and return it."""
+        rows, labels = self._labelled_rows(features, labels)
+        temperature = calibration.fit_temperature(rows, self.means, self.dof, labels, self.options)
+        self.temperature.fill_(temperature)
+        return temperature
+
+    @torch.no_grad()
+    def init_from_linear(self, weight: Tensor | torch.nn.Linear) -> None:
+        """Point the means along the rows of a linear layer's weight [K, D]."""
+        if isinstance(weight, torch.nn.Linear):
+            weight = weight.weight
+        checks.check_floats("weight", weight)
+        if weight.shape != self.means.shape:
+            raise ValueError(
+                f"weight must have shape {tuple(self.means.shape)}, but has {tuple(weight.shape)}"
+            )
+        self.means.copy_(weight)
+
+    @torch.no_grad()
+    def init_from_features(self, features: Tensor, labels: Tensor) -> None:
+        """Point each mean along its class's average unit feature. Absent classes keep theirs."""
+        rows, labels = self._labelled_rows(features, labels)
+        if not rows.isfinite().all():
+            raise ValueError("features hold NaN or inf")
+        present, index = labels.unique(return_inverse=True)
+        rows = density.unit(rows.to(torch.promote_types(rows.dtype, torch.float32)))
+        sums = rows.new_zeros(len(present), self.dim).index_add_(0, index, rows)
+        self.means[present] = density.unit(sums).to(self.means.dtype)
+
+    def _rows(self, features: Tensor) -> Tensor:
+        checks.check_features(features, self.means)
+        return features.flatten(0, -2)
+
+    def _known(self, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Labels that are safe to index with, and where they were ignored."""
+        labels = checks.checked_labels(labels, self.num_classes, self.ignore_index)
+        ignored = labels == self.ignore_index
+        return labels.masked_fill(ignored, 0), ignored
+
+    def _labelled_rows(self, features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        rows = self._rows(features)
+        labels, ignored = self._known(Target.parse_labels(labels, features))
+        if ignored.all():
+            raise ValueError(f"none of the {len(labels)} rows has a label")
+        return rows[~ignored], labels[~ignored]

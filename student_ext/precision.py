@@ -1,0 +1,37 @@
+"""Which number formats the sums and the matrix products use."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+
+_CPU_HAS_BF16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def cpu_has_bf16() -> bool:
+    """Without bf16 instructions, a bf16 product is many times slower than a float32 one."""
+    return _CPU_HAS_BF16
+
+
+def accumulator(*tensors: Tensor) -> torch.dtype:
+    """The dtype of every sum, and of the loss."""
+    for tensor in tensors:
+        if tensor.dtype == torch.float64:
+            return torch.float64
+    return torch.float32
+
+
+def wants_half(features: Tensor) -> bool:
+    """Whether the caller has asked for half-precision products, by dtype or by autocast."""
+    return features.dtype.itemsize == 2 or torch.is_autocast_enabled(
+        "cuda" if features.is_cuda else "cpu"
+    )
+
+
+def no_autocast(tensor: Tensor) -> AbstractContextManager[object]:
+    kind = tensor.device.type
+    if kind != "meta" and torch.is_autocast_enabled(kind):
+        return torch.autocast(kind, enabled=False)
+    return nullcontext()
