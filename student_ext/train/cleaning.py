@@ -1,0 +1,81 @@
+"""What an epoch trains on: Self-Filtering's selection, and the corrections on top of it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from student_ext.data import Split
+from student_ext.selection import SelfFilter
+
+from .settings import Settings
+from .world import World
+
+_NONE = -1
+
+
+class Cleaner:
+    def __init__(self, settings: Settings, split: Split, classes: int) -> None:
+        self.settings, self.split = settings, split
+        self.filter = SelfFilter(
+            split.labels, classes, warmup=settings.select_after, window=settings.window
+        )
+        self.corrections = np.full(len(split), _NONE)
+        self._guesses: list[tuple[np.ndarray, np.ndarray]] = []  # rows, and their confident classes
+
+    def watches(self, epoch: int) -> bool:
+        """Whether the predictions after this epoch, counted from 1, reach any selection."""
+        settings = self.settings
+        return (
+            settings.filters and settings.select_after - settings.window < epoch < settings.epochs
+        )
+
+    def observe(self, head: Any, rows: np.ndarray, features: Tensor, labels: Tensor) -> None:
+        self.filter.update_ranks(rows, head.label_rank(features, labels))
+        if self.settings.relabel:
+            confidence, predicted = (best[:, 0].cpu().numpy() for best in head.topk(features, 1))
+            confident = confidence >= self.settings.threshold
+            self._guesses.append((rows[confident], predicted[confident]))
+
+    def end_epoch(self, world: World) -> None:
+        kept = self.filter.end_epoch()
+        self.corrections.fill(_NONE)  # made afresh, so a wrong correction does not stick
+        for guesses in world.gather(self._guesses):
+            for rows, predicted in guesses:
+                self.corrections[rows] = predicted
+        self.corrections[kept] = _NONE
+        self._guesses = []
+
+    def labels(self) -> np.ndarray:
+        return np.where(self.corrections == _NONE, self.split.labels, self.corrections)
+
+    def labelled(self) -> np.ndarray:
+        return self.filter.kept | (self.corrections != _NONE)
+
+    def figures(self) -> dict[str, float]:
+        """Of the current selection; its quality, in percent, where the true labels are known."""
+        kept, clean = self.filter.kept, self.split.clean_labels
+        relabelled = self.corrections != _NONE
+        figures: dict[str, float] = {"kept": int(kept.sum())}
+        if self.settings.relabel:
+            figures["relabelled"] = int(relabelled.sum())
+        if clean is not None:
+            right = self.split.labels == clean
+            hits = 100 * int((kept & right).sum())
+            figures["selection_precision"] = hits / int(kept.sum())
+            figures["selection_recall"] = hits / max(1, int(right.sum()))
+            figures["selection_f1"] = 2 * hits / int(kept.sum() + right.sum())
+            if relabelled.any():
+                correct = (self.corrections == clean)[relabelled]
+                figures["relabel_accuracy"] = 100 * float(correct.mean())
+        return figures
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"filter": self.filter.state_dict(), "corrections": torch.tensor(self.corrections)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.filter.load_state_dict(state["filter"])
+        self.corrections = state["corrections"].numpy().copy()

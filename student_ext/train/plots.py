@@ -1,0 +1,99 @@
+"""The pictures of a run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from torch import Tensor
+
+_CURVES = {
+    "train_accuracy": "training set, against the given labels",
+    "test_accuracy": "test set",
+    "imagenet_accuracy": "ImageNet validation set",
+}
+_SELECTION = {f"selection_{name.lower()}": name for name in ("precision", "recall", "F1")}
+
+
+def _plain(name: str) -> str:
+    """A class name as matplotlib should show it: not as a formula, and not hidden."""
+    return " " * name.startswith("_") + name[:30].replace("$", r"\$")
+
+
+def accuracy(history: list[dict[str, float]], right_share: float | None, path: Path) -> None:
+    frame = pd.DataFrame(history).set_index("epoch")
+    panels = [("Accuracy", _CURVES)] + [("Selection", _SELECTION)] * ("selection_f1" in frame)
+    figure = Figure((6 * len(panels), 4), layout="constrained")
+    for axes, (title, curves) in zip(
+        figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True
+    ):
+        for column, label in curves.items():
+            if column in frame:
+                axes.plot(frame[column].dropna(), ".-", label=label)
+        if curves is _CURVES and right_share is not None:
+            axes.axhline(100 * right_share, color="grey", ls="--", label="share of right labels")
+        axes.set(title=title, xlabel="epoch", ylabel="%", ylim=(0, 101))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.grid(alpha=0.3)
+        axes.legend()
+    figure.savefig(path, dpi=120)
+
+
+def features(
+    points: np.ndarray, labels: np.ndarray, wrong: np.ndarray, names: Sequence[str], path: Path
+) -> None:
+    """Features of up to ten classes: as they are in two dimensions, else through t-SNE."""
+    title = "Training features"
+    if points.shape[1] != 2:
+        from sklearn.manifold import TSNE
+
+        perplexity = min(30, (len(points) - 1) / 3)
+        tsne = TSNE(perplexity=perplexity, metric="cosine", init="random", random_state=0)
+        points = tsne.set_params(max_iter=400).fit_transform(points)
+        title += " (t-SNE of their directions)"
+    figure = Figure((7, 5.5), layout="constrained")
+    axes = figure.subplots()
+    for position, label in enumerate(np.unique(labels)):
+        style = {"color": f"C{position}", "alpha": 0.7}
+        axes.scatter(*points[(labels == label) & ~wrong].T, 12, label=_plain(names[label]), **style)
+        axes.scatter(*points[(labels == label) & wrong].T, 16, marker="x", linewidths=0.8, **style)
+    if wrong.any():
+        axes.scatter([], [], 16, marker="x", color="black", label="mislabelled")
+    axes.set(title=title, aspect="equal", adjustable="datalim")
+    figure.legend(title="true class" if wrong.any() else "label", loc="outside right center")
+    figure.savefig(path, dpi=120)
+
+
+def distances(values: np.ndarray, wrong: np.ndarray, path: Path) -> None:
+    figure = Figure((6, 4), layout="constrained")
+    axes = figure.subplots()
+    bins = np.histogram_bin_edges(values, 60).tolist()
+    axes.hist(values[~wrong], bins, alpha=0.7, label="clean")
+    if wrong.any():
+        axes.hist(values[wrong], bins, alpha=0.7, label="mislabelled")
+        axes.legend()
+    axes.set(title="Center distances", xlabel="distance to the label's mean", ylabel="samples")
+    figure.savefig(path, dpi=120)
+
+
+def heat_maps(images: Tensor, heat: Tensor, names: Sequence[str], path: Path) -> None:
+    """Each image [C, H, W], in [0, 1], under its predicted class and above its heat map."""
+    columns = min(8, len(images))
+    rows = 2 * -(-len(images) // columns)
+    figure = Figure((1.5 * columns, 1.65 * rows), layout="constrained")
+    grid = figure.subplots(rows, columns, squeeze=False)
+    for axes in grid.flat:
+        axes.set_axis_off()
+    pictures = images.expand(-1, 3, -1, -1).permute(0, 2, 3, 1).cpu()
+    for index, (picture, name) in enumerate(zip(pictures, names, strict=True)):
+        row, column = divmod(index, columns)
+        above, below = grid[2 * row : 2 * row + 2, column]
+        above.set_title(_plain(name), fontsize=9)
+        above.imshow(picture)
+        below.imshow(picture)
+        below.imshow(heat[index].cpu(), cmap="jet", alpha=0.5, vmin=0, vmax=1)
+    figure.savefig(path, dpi=120)

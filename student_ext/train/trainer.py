@@ -1,0 +1,205 @@
+"""One epoch of training, and the look at the model that follows it."""
+
+from __future__ import annotations
+
+import time
+from collections import ChainMap
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from student_ext import regularizers
+from student_ext.audit import LabelScores
+from student_ext.data import Data
+
+from . import augment
+from .cleaning import Cleaner
+from .feed import Feed
+from .heads import IGNORE
+from .inputs import Inputs
+from .network import Network
+from .optimiser import Optimiser
+from .semi import find_term
+from .settings import Settings
+from .temperature import fit_through_noise
+from .world import World
+
+Figures = dict[str, float]
+_PROBE = 2000  # training samples behind the temperature and the training accuracy
+_AUDITS = 10  # evenly spaced passes over the training set that the label scores average
+
+
+class Trainer:
+    def __init__(
+        self, settings: Settings, data: Data, inputs: Inputs, world: World, workers: int
+    ) -> None:
+        self.settings, self.data, self.inputs, self.world = settings, data, inputs, world
+        torch.manual_seed(settings.seed)
+        self.network = Network(settings, inputs, len(data.classes), world.device)
+        if world.size > 1:
+            self.network.replicate("backbone", "head")
+        self.optimiser = Optimiser(self.network, settings)
+        self.cleaner = Cleaner(settings, data.train, len(data.classes))
+        self.scores = LabelScores(data.train.labels) if settings.head == "student" else None
+        self.term = find_term(settings.semi_term) if settings.semi else None
+        splits = {"train": data.train, **data.tests}
+        self.feeds = {name: Feed(s, inputs, world.device, workers) for name, s in splits.items()}
+        self.history: list[Figures] = []
+
+    def epoch(self, on_step: Callable[[float, int], None]) -> Figures:
+        """Train one more epoch. `on_step` gets the epochs done and the samples of that step."""
+        figures: Figures = {"epoch": len(self.history) + 1}
+        if self.settings.filters:
+            figures |= self.cleaner.figures()
+        figures |= self._train(on_step)
+        figures |= self._review()
+        self.history.append(figures)
+        for feed in self.feeds.values():
+            feed.unreadable = dict(ChainMap(*self.world.gather(feed.unreadable)))
+        return figures
+
+    def _train(self, on_step: Callable[[float, int], None]) -> Figures:
+        settings, world, network, done = self.settings, self.world, self.network, len(self.history)
+        # Every draw follows from the epoch, so a resumed run needs no generator's state.
+        seeds = np.random.SeedSequence([settings.seed, done, world.rank])
+        torch.manual_seed(int(seeds.generate_state(1)[0]))
+        shuffle = np.random.default_rng([settings.seed, done]).permutation
+
+        labels, labelled = self.cleaner.labels(), self.cleaner.labelled()
+        rows, dropped = shuffle(np.flatnonzero(labelled)), shuffle(np.flatnonzero(~labelled))
+        size = max(2, min(settings.batch_size, len(rows) // world.size))
+        steps = -(-len(rows) // (size * world.size))
+        unlabelled = self._views(dropped, steps, size) if self.term and len(dropped) else None
+
+        network.train()
+        network.head.regularizer = self._regularizer(done)
+        sums, started = torch.zeros(2, device=world.device), time.perf_counter()
+        for step, (part, x, readable) in enumerate(self._views(rows, steps, size)):
+            now = done + step / steps
+            if settings.head == "student":
+                network.head.form = "paper" if now < settings.paper_epochs else settings.form
+            target = torch.as_tensor(np.where(readable, labels[part], IGNORE), device=world.device)
+            loss = network.loss(*augment.mix(x, target, settings))
+            if self.term and unlabelled:
+                weak = next(unlabelled)[1]
+                term, used = self.term(network, weak, augment.strong(weak), settings.threshold)
+                loss = loss + settings.semi_weight * term
+                sums[1] += used
+            self.optimiser.step(loss, now)
+            sums[0] += loss.detach()
+            on_step(done + (step + 1) / steps, size * world.size)
+
+        mean_loss, mean_used = np.mean(world.gather((sums / steps).tolist()), 0).tolist()
+        if not np.isfinite(mean_loss):
+            raise ValueError(f"the loss became {mean_loss} in epoch {done + 1}; try a lower --lr")
+        speed = steps * size * world.size / (time.perf_counter() - started)
+        figures = {"loss": mean_loss, "samples_per_second": speed}
+        return figures | ({"pseudo_labelled": 100 * mean_used} if unlabelled else {})
+
+    def _views(
+        self, rows: np.ndarray, steps: int, size: int
+    ) -> Iterator[tuple[np.ndarray, Tensor, np.ndarray]]:
+        """Augmented batches. Rows repeat to fill the last, so all ranks' means weigh the same."""
+        feed, kind = self.feeds["train"], self.settings.augment
+        mine = self.world.share(np.resize(rows, steps * size * self.world.size))
+        for part, x, readable in feed.batches(mine, size, random_crop=kind != "none"):
+            yield part, augment.weak(x, kind, feed.crops), readable
+
+    def _regularizer(self, done: int) -> Any:
+        settings = self.settings
+        kind, weight = (
+            (regularizers.WarmupConfidence, settings.warmup_reg_weight)
+            if done < settings.select_after
+            else (regularizers.Confidence, settings.reg_weight)
+        )
+        return kind(threshold=settings.reg_threshold, weight=weight) if weight else None
+
+    def features(self, split: str, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor, Tensor]]:
+        """Batches of the readable among these rows: their rows, features and given labels."""
+        feed = self.feeds[split]
+        self.network.eval()
+        for part, x in feed.readable_batches(rows, self.settings.batch_size):
+            with torch.no_grad():
+                features = self.network.features(x)
+            yield part, features, torch.as_tensor(feed.split.labels[part], device=x.device)
+
+    def probe(
+        self, split: str, count: int = _PROBE, among: np.ndarray | None = None
+    ) -> tuple[np.ndarray, Tensor, Tensor]:
+        """The same for a fixed sample of a split, in one piece."""
+        among = np.arange(len(self.feeds[split].split)) if among is None else among
+        batches = list(self.features(split, np.random.default_rng(0).permutation(among)[:count]))
+        if not batches:
+            raise ValueError(f"found no readable image in the {split} set")
+        parts, features, labels = zip(*batches, strict=True)
+        return np.concatenate(parts), torch.cat(features), torch.cat(labels)
+
+    def _share(self, split: str) -> np.ndarray:
+        return self.world.share(np.arange(len(self.feeds[split].split)))
+
+    @torch.no_grad()
+    def _review(self) -> Figures:
+        settings, head, epoch = self.settings, self.network.predictor, len(self.history) + 1
+        self.world.copy_buffers_from_main(self.network.backbone)
+        tested = epoch % settings.val_interval == 0 or epoch == settings.epochs
+        figures: Figures = {}
+        if tested or (epoch >= settings.select_after and (settings.semi or settings.relabel)):
+            _, features, labels = self.probe("train")
+            figures["temperature"] = fit_through_noise(head, features, labels)
+            if tested:
+                right = head.label_rank(features, labels) == 0
+                figures["train_accuracy"] = 100 * float(right.double().mean())
+        self._survey(head, epoch)
+        if tested:
+            for name in self.data.tests:
+                figures |= self._test(head, name)
+        return figures
+
+    def _survey(self, head: Any, epoch: int) -> None:
+        """A pass over all training samples, without augmentation, for selection and the audit."""
+        epochs, watched = self.settings.epochs, self.cleaner.watches(epoch)
+        due = epoch * _AUDITS // epochs > (epoch - 1) * _AUDITS // epochs
+        scores = self.scores if due else None
+        if watched or scores:
+            for rows, features, labels in self.features("train", self._share("train")):
+                if watched:
+                    self.cleaner.observe(head, rows, features, labels)
+                if scores:
+                    scores.update(rows, features, head)
+        if scores:
+            scores.end_epoch()
+        if self.settings.filters:
+            self.cleaner.end_epoch(self.world)
+
+    def _test(self, head: Any, name: str) -> Figures:
+        counts = torch.zeros(3, dtype=torch.int64, device=self.world.device)
+        for rows, features, labels in self.features(name, self._share(name)):
+            hits = head.topk(features, min(5, self.network.classes))[1] == labels[:, None]
+            counts += torch.stack([counts.new_tensor(len(rows)), hits[:, 0].sum(), hits.sum()])
+        total, top1, top5 = np.sum(self.world.gather(counts.tolist()), 0).tolist()
+        if not total:
+            raise ValueError(f"found no readable image in the {name} set")
+        return {f"{name}_accuracy": 100 * top1 / total, f"{name}_top5": 100 * top5 / total}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "history": self.history,
+            "network": self.network.state_dict(),
+            "optimiser": self.optimiser.state_dict(),
+            "cleaner": self.cleaner.state_dict(),
+            "scores": self.scores and self.scores.state_dict(),
+            "unreadable": {name: feed.unreadable for name, feed in self.feeds.items()},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.history = state["history"]
+        self.network.load_state_dict(state["network"])
+        self.optimiser.load_state_dict(state["optimiser"])
+        self.cleaner.load_state_dict(state["cleaner"])
+        if self.scores:
+            self.scores.load_state_dict(state["scores"])
+        for name, feed in self.feeds.items():
+            feed.unreadable = state["unreadable"].get(name, {})
