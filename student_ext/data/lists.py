@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from itertools import islice
 from pathlib import Path
 
@@ -41,13 +42,18 @@ def list_split(path: Path, classes: list[str]) -> Split:
 
 def listed_split(path: Path, table: Table, labels: np.ndarray) -> Split:
     assert table.keys is not None
-    paths = Strings(key.replace("\\", "/") for key in table.keys)
-    probes = list(islice(paths, _PROBES))
-    folder = path.absolute().parent
-    roots = (folder, folder / path.stem, folder / "images", folder.parent, Path.cwd())
-    found = [sum((root / probe).is_file() for probe in probes) for root in roots]
-    if not any(found):
-        raise ValueError(
-            f"{path}: no image was found; line {table.lines[0]} points to {folder / probes[0]}"
-        )
-    return Split(paths, labels, root=roots[found.index(max(found))])
+    paths, root = locate(table.keys, path)
+    if root is None:
+        first = path.absolute().parent / paths[0]
+        raise ValueError(f"{path}: no image was found; line {table.lines[0]} points to {first}")
+    return Split(paths, labels, root=root)
+
+
+def locate(keys: Strings, listing: Path, root: Path | None = None) -> tuple[Strings, Path | None]:
+    """The keys as paths, and the folder that holds most of them: `root`, or one near the list."""
+    paths = Strings(key.replace("\\", "/") for key in keys)
+    folder = listing.absolute().parent
+    nearby = [folder, folder / listing.stem, folder / "images", folder.parent, Path.cwd()]
+    roots = [root] if root else nearby
+    found = [sum(os.path.isfile(r / path) for path in islice(paths, _PROBES)) for r in roots]
+    return paths, roots[found.index(max(found))] if any(found) else None

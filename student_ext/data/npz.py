@@ -7,7 +7,6 @@ from pathlib import Path
 from zipfile import BadZipFile
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from .labels import from_array, whole_number
 from .split import Data, Split
@@ -51,13 +50,11 @@ def _read(path: Path) -> dict[str, np.ndarray]:
     return arrays
 
 
-def as_vectors(values: ArrayLike, source: str) -> np.ndarray:
-    """Finite float32 features [N, D]."""
-    array = np.asarray(values)
+def checked_vectors(array: np.ndarray, source: str) -> np.ndarray:
+    """`array` itself, if it holds finite features [N, D]."""
     if array.ndim != 2 or not array.size or array.dtype.kind not in "biuf":
         raise ValueError(f"{source}: expected numbers [N, D], got {array.dtype} {array.shape}")
-    with np.errstate(over="ignore"):
-        return _finite(array.astype(np.float32, copy=False), source)
+    return _finite(array, source)
 
 
 def _finite(array: np.ndarray, source: str) -> np.ndarray:
@@ -75,7 +72,10 @@ def _samples(arrays: dict[str, np.ndarray], path: Path) -> dict[str, np.ndarray]
     if (test := arrays.get("x_test", train)).shape[1:] != train.shape[1:]:
         raise ValueError(f"{path}: x_train has shape {train.shape}, but x_test {test.shape}")
     if train.ndim <= 2:
-        return {key: as_vectors(array, f"{path}: {key}") for key, array in arrays.items()}
+        return {
+            key: checked_vectors(array, f"{path}: {key}").astype(np.float32, copy=False)
+            for key, array in arrays.items()
+        }
     images = {key: _channels_last(array, f"{path}: {key}") for key, array in arrays.items()}
     low, high = float(train.min()), float(train.max())
     if low >= 0 and high <= 255:

@@ -1,0 +1,134 @@
+"""Each label's margin over its rival, averaged over the epochs, in O(N) memory.
+
+    margin = cos_y - cos of the best other class      how well the label fits
+    lead   = cos of the best class - of the second    how clear the sample is, whatever its label
+
+A model fits wrong labels late, so the average remembers what the last epoch has forgotten.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from student_ext.data.strings import Strings
+
+from .issues import LabelIssues
+
+if TYPE_CHECKING:
+    from student_ext import StudentLoss
+    from student_ext.distributed import ShardedStudentLoss
+
+FORMAT = 1
+
+
+class LabelScores:
+    """Scores the given `labels` [N] while a Student head trains, sharded or not."""
+
+    def __init__(self, labels: Tensor | ArrayLike) -> None:
+        self.labels = torch.as_tensor(labels).long().cpu().clone()
+        if self.labels.ndim != 1:
+            raise ValueError(f"labels must have shape [N], but have {tuple(self.labels.shape)}")
+        count = len(self.labels)
+        self._sums = torch.zeros(count, 3)  # margin, lead, epochs seen
+        self._rivals = torch.full((count,), -1)
+        # This epoch's share stays on the features' device, so that no step waits for it.
+        self._epoch = torch.zeros(count, 3), self._rivals.clone(), self.labels
+
+    @torch.no_grad()
+    def update(
+        self, rows: Tensor | ArrayLike, features: Tensor, head: StudentLoss | ShardedStudentLoss
+    ) -> None:
+        """Record the `features` [B, D] of the samples at positions `rows` [B], for this epoch."""
+        # Not inference tensors, which could not be changed outside that mode.
+        with torch.inference_mode(False):
+            values, rivals, labels = (part.to(features.device) for part in self._epoch)
+        self._epoch = values, rivals, labels
+        rows = torch.as_tensor(rows).to(features.device, torch.int64, non_blocking=True)
+        if rows.shape != features.shape[:1]:
+            raise ValueError(f"rows has shape {tuple(rows.shape)}, for {len(features)} features")
+        given = labels[rows]
+        first, second = head.topk(features, 2)[1].unbind(1)
+        d_given, d_first, d_second = (
+            head.center_distance(features, classes).float() / head.options.scale
+            for classes in (given, first, second)
+        )
+        margin = torch.where(first == given, d_second, d_first) - d_given
+        found = torch.stack([margin, d_second - d_first, torch.ones_like(margin)], 1)
+        # A step that overflowed in half precision counts as not seen.
+        values[rows] = torch.where(margin.isfinite()[:, None], found, 0)
+        rivals[rows] = torch.where(first == given, second, first)
+
+    def end_epoch(self, merge: bool = True) -> None:
+        """Add this epoch to the averages. With `merge`, every rank must call it."""
+        values, rivals, _ = self._epoch
+        if merge and dist.is_available() and dist.is_initialized():
+            if dist.get_backend() == "nccl":
+                values, rivals = values.cuda(), rivals.cuda()
+            dist.all_reduce(values)
+            dist.all_reduce(rivals, dist.ReduceOp.MAX)
+        seen = values[:, 2:].cpu()
+        self._sums += values.cpu() / seen.clamp(min=1)
+        self._rivals.copy_(torch.where(seen[:, 0] > 0, rivals.cpu(), self._rivals))
+        self._epoch[0].zero_()
+        self._epoch[1].fill_(-1)
+
+    def issues(
+        self, classes: Sequence[str], ids: np.ndarray | Strings | None = None
+    ) -> LabelIssues:
+        """The verdict on every label. A sample that was never seen is not flagged."""
+        epochs = self._sums[:, 2].numpy()
+        if not (seen := epochs > 0).any():
+            raise ValueError("no label has a score: call update, then end_epoch")
+        margin, lead = self._sums[:, :2].numpy().T / np.maximum(epochs, 1)
+        given = self.labels.numpy()
+        predicted = np.where(margin < 0, self._rivals.numpy(), given)
+        flagged = np.zeros(len(given), bool)
+        flagged[seen] = flag(margin[seen], lead[seen], predicted[seen])
+        return LabelIssues(
+            ids=np.arange(len(given)) if ids is None else ids,
+            is_label_issue=flagged,
+            label_quality=(0.5 + margin.astype(np.float64) / 4).clip(0, 1),
+            given_label=given,
+            predicted_label=predicted,
+            classes=list(classes),
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        """The finished epochs."""
+        return {"format": FORMAT, "sums": self._sums.clone(), "rivals": self._rivals.clone()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state.get("format") != FORMAT:
+            raise ValueError(f"the label scores have format {state.get('format')}, not {FORMAT}")
+        if len(state["sums"]) != len(self.labels):
+            raise ValueError(
+                f"the scores are of {len(state['sums'])} labels, not {len(self.labels)}"
+            )
+        self._sums.copy_(state["sums"])
+        self._rivals.copy_(state["rivals"])
+
+
+def flag(margin: np.ndarray, lead: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+    """Which labels to call wrong: the worst margins below zero, as many as the noise explains.
+
+    A negative margin is either a wrong label or the model's mistake. On the clearer half of each
+    class the model is rarely mistaken, so the share of negative margins there measures the noise.
+    """
+    order = np.lexsort((-lead, predicted))
+    sizes = np.bincount(predicted)
+    place = np.arange(len(order)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    clear = order[2 * place < np.repeat(sizes, sizes)]
+    wrong = int((margin[clear] < 0).sum())
+    # Two standard errors more, so that a handful of wrong labels is not cut short. And the odds
+    # rather than the rate, since people err more on the unclear half.
+    odds = (wrong + 2 * wrong**0.5) / max(1, len(clear) - wrong)
+    flagged = np.zeros(len(margin), bool)
+    flagged[np.argsort(margin, kind="stable")[: round(odds * len(margin))]] = True
+    return flagged & (margin < 0)
