@@ -3,10 +3,12 @@
 from student_ext import bases, regularizers
 from student_ext.functional import base_loss, student_loss
 from student_ext.head import StudentLoss
+from student_ext.selection import SelfFilter
 from student_ext.targets import MixedTarget
 
 __all__ = [
     "MixedTarget",
+    "SelfFilter",
     "StudentLoss",
     "base_loss",
     "bases",

@@ -1,0 +1,129 @@
+// Rows of a matrix of any dtype, read and written as vectors of the accumulator T.
+#pragma once
+
+#include <torch/headeronly/util/BFloat16.h>
+#include <torch/headeronly/util/Half.h>
+
+#include <vector>
+
+#include "cpu/parallel.h"
+#include "problem.h"
+
+namespace student::cpu {
+
+// Sums run in this many independent lanes, so their order is the same for every vector width.
+constexpr int kLanes = 16;
+
+template <class Use>
+inline void with_elements(void* data, Dtype dtype, Use use) {
+  switch (dtype) {
+    case Dtype::kF64:
+      return use(static_cast<double*>(data));
+    case Dtype::kF32:
+      return use(static_cast<float*>(data));
+    case Dtype::kF16:
+      return use(static_cast<torch::headeronly::Half*>(data));
+    case Dtype::kBF16:
+      return use(static_cast<torch::headeronly::BFloat16*>(data));
+  }
+}
+
+template <class T>
+inline void copy_from(const Matrix& matrix, int64_t row, int64_t column, int64_t count, T* out) {
+  with_elements(matrix.at(row, column), matrix.dtype, [&](const auto* in) {
+    STUDENT_SIMD for (int64_t c = 0; c < count; ++c) out[c] = T(in[c]);
+  });
+}
+
+template <class T>
+inline void copy_to(const Matrix& matrix, int64_t row, int64_t column, int64_t count, const T* in) {
+  with_elements(matrix.at(row, column), matrix.dtype, [&](auto* out) {
+    STUDENT_SIMD for (int64_t c = 0; c < count; ++c) out[c] = in[c];
+  });
+}
+
+// One row at a time of one matrix: in place if it holds T, else through a buffer.
+template <class T>
+class RowBuffer {
+ public:
+  RowBuffer(const Matrix& matrix, int64_t width)
+      : matrix_(matrix), buffer_(matrix.data && matrix.dtype != kDtype<T> ? width : 0) {}
+
+  T* blank(int64_t row) {
+    return buffer_.empty() ? static_cast<T*>(matrix_.data) + row * matrix_.pitch : buffer_.data();
+  }
+
+  T* read(int64_t row) {
+    if (!buffer_.empty()) copy_from(matrix_, row, 0, buffer_.size(), buffer_.data());
+    return blank(row);
+  }
+
+  // Stores what was written to blank(row).
+  void commit(int64_t row) {
+    if (!buffer_.empty()) copy_to(matrix_, row, 0, buffer_.size(), buffer_.data());
+  }
+
+ private:
+  Matrix matrix_;
+  std::vector<T> buffer_;
+};
+
+template <int kCount, class T>
+STUDENT_INLINE T add_lanes(const T* lanes) {
+  if constexpr (kCount == 1) {
+    return lanes[0];
+  } else {
+    T half[kCount / 2];
+    STUDENT_SIMD for (int l = 0; l < kCount / 2; ++l) half[l] = lanes[l] + lanes[l + kCount / 2];
+    return add_lanes<kCount / 2>(half);
+  }
+}
+
+template <int kCount, class T>
+STUDENT_INLINE T max_lanes(const T* lanes) {
+  if constexpr (kCount == 1) {
+    return lanes[0];
+  } else {
+    T half[kCount / 2];
+    STUDENT_SIMD for (int l = 0; l < kCount / 2; ++l) {
+      half[l] = at_least(lanes[l], lanes[l + kCount / 2]);
+    }
+    return max_lanes<kCount / 2>(half);
+  }
+}
+
+// The sum of term(c) over [0, count).
+template <class T, class Of>
+inline T sum(int64_t count, Of term) {
+  constexpr int kWide = 2 * kLanes;  // enough to hide the latency of the additions
+  T lanes[kWide] = {};
+  int64_t c = 0;
+  for (; c + kWide <= count; c += kWide) {
+    STUDENT_SIMD for (int l = 0; l < kWide; ++l) lanes[l] += term(c + l);
+  }
+  T total = add_lanes<kWide>(lanes);
+  for (; c < count; ++c) total += term(c);
+  return total;
+}
+
+template <class T>
+inline T dot(const T* a, const T* b, int64_t count) {
+  return sum<T>(count, [=](int64_t c) { return a[c] * b[c]; });
+}
+
+// The lowest index of the largest value.
+template <class T>
+inline int64_t argmax(const T* values, int64_t count) {
+  constexpr int64_t kBlock = 16 * kLanes;
+  int64_t best = 0;
+  for (int64_t first = 0; first < count; first += kBlock) {
+    const int64_t end = std::min(first + kBlock, count);
+    const T bar = values[best];
+    int higher = 0;
+    for (int64_t c = first; c < end; ++c) higher |= values[c] > bar;
+    for (int64_t c = first; higher && c < end; ++c) best = values[c] > values[best] ? c : best;
+  }
+  return best;
+}
+
+}  // namespace student::cpu

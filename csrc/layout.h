@@ -1,0 +1,82 @@
+// Where the O(B + K) vectors lie in the state buffer, which Python allocates and saves.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <stdexcept>
+
+#include "problem.h"
+
+namespace student {
+
+constexpr int64_t kAlignment = 64;  // bytes, of each array in the buffer
+constexpr int64_t kPitch = 16;      // the rows of a tile are a multiple of this many columns
+
+// A batch smaller than this keeps each row's sums in several parts on a GPU.
+constexpr int64_t kCudaSpareRows = 1024;
+
+// Python sizes the buffer with these. It starts with the message.
+template <class T>
+struct Bytes {
+  static constexpr int64_t part = sizeof(Sums<T>) + sizeof(DenseSums<T>);  // x (B + spare rows)
+  static constexpr int64_t found = sizeof(Found<T>);                       // x B S
+  static constexpr int64_t message_fixed = 3 * kAlignment;
+  static constexpr int64_t row = sizeof(Row<T>);         // x B
+  static constexpr int64_t slot = sizeof(Slot<T>);       // x B S
+  static constexpr int64_t per_class = 5 * sizeof(T);    // x K
+  static constexpr int64_t fixed = 8 * kAlignment;
+};
+
+class Carver {
+ public:
+  Carver(void* data, int64_t bytes) : data_(static_cast<char*>(data)), bytes_(bytes) {}
+
+  template <class Record>
+  Record* take(int64_t count) {
+    const int64_t start = round_up(used_, kAlignment);
+    used_ = start + count * sizeof(Record);
+    if (used_ > bytes_) throw std::invalid_argument("the state buffer is too small");
+    return reinterpret_cast<Record*>(data_ + start);
+  }
+
+ private:
+  char* data_;
+  int64_t bytes_, used_ = 0;
+};
+
+template <class T>
+Message<T> carve_message(const Problem<T>& p, Carver& carver) {
+  return {carver.take<Sums<T>>(p.parts * p.batch), carver.take<DenseSums<T>>(p.parts * p.batch),
+          carver.take<Found<T>>(p.batch * p.slots)};
+}
+
+// Completes a problem whose spec, sizes and inputs are set, as a problem of one rank.
+template <class T>
+void lay_out(Problem<T>& p, Carver state, int64_t spare_rows) {
+  p.slots = p.given + (p.spec.term == Term::kJNPL);
+  p.delta = T(std::log(double(p.dim)) / 2);
+  // From `total`, not `classes`: all ranks must agree.
+  const int64_t most = 1 + spare_rows / std::max<int64_t>(p.batch, 1);
+  p.parts = int(std::min({most, ceil_div(p.total, 2048), int64_t{64}}));
+
+  p.peers = p.own = carve_message(p, state);
+  p.peer_stride = 0;
+  p.ranks = 1;
+  p.totals = state.take<Totals<T>>(1);
+  p.row = state.take<Row<T>>(p.batch);
+  p.slot = state.take<Slot<T>>(p.batch * p.slots);
+  for (T** vector : {&p.inv_norm, &p.peak, &p.power, &p.inv_dof, &p.peak_slope}) {
+    *vector = state.take<T>(p.classes);
+  }
+}
+
+// Makes the later stages read the gathered messages [ranks, stride bytes] instead of their own.
+template <class T>
+void attach_peers(Problem<T>& p, void* messages, int ranks, int64_t stride) {
+  Carver first(messages, stride);
+  p.peers = carve_message(p, first);
+  p.peer_stride = stride;
+  p.ranks = ranks;
+}
+
+}  // namespace student

@@ -1,0 +1,119 @@
+// The base losses as functions of ln p_k, with their slopes. student_ext/bases.py defines them.
+#pragma once
+
+#include "math/elementary.h"
+
+namespace student {
+
+// The order of bases.FUSED, then the two passes of backends/interface.py.
+enum class Term : int { kCE, kGCE, kSCE, kMAE, kFocal, kAPL, kJS, kJNPL, kConfidence, kRank };
+
+template <class T>
+struct BaseLoss {
+  T value;
+  T slope;   // in ln p_k
+  T spread;  // in sum_j ln p_j
+};
+
+template <class T>
+struct BaseInput {
+  T log_p, sum_log_p;
+  T a, b;  // Base.weights()
+
+  STUDENT_INLINE T p() const { return exp_(log_p); }
+  STUDENT_INLINE T rest() const { return at_least(-expm1_(log_p), T(0)); }  // 1 - p
+};
+
+struct CE {
+  template <class T>
+  STUDENT_INLINE BaseLoss<T> operator()(BaseInput<T> x) const {
+    return {-x.log_p, -1, 0};
+  }
+};
+
+struct GCE {
+  template <class T>
+  STUDENT_INLINE BaseLoss<T> operator()(BaseInput<T> x) const {
+    return {-expm1_(x.a * x.log_p) * (1 / x.a), -exp_(x.a * x.log_p), 0};
+  }
+};
+
+struct SCE {
+  template <class T>
+  STUDENT_INLINE BaseLoss<T> operator()(BaseInput<T> x) const {
+    return {-x.a * x.log_p + x.b * x.rest(), -x.a - x.b * x.p(), 0};
+  }
+};
+
+struct MAE {
+  template <class T>
+  STUDENT_INLINE BaseLoss<T> operator()(BaseInput<T> x) const {
+    return {x.a * x.rest(), -x.a * x.p(), 0};
+  }
+};
+
+struct Focal {
+  template <class T>
+  STUDENT_INLINE BaseLoss<T> operator()(BaseInput<T> x) const {
+    const T rest = at_least(x.rest(), T(1e-30)), surprise = at_least(-x.log_p, T(0));
+    const T focus = exp_(x.a * log_(rest));
+    return {focus * surprise, -focus * (1 + x.a * x.p() * surprise / rest), 0};
+  }
+};
+
+struct APL {
+  template <class T>
+  STUDENT_INLINE BaseLoss<T> operator()(BaseInput<T> x) const {
+    const T inverse = 1 / x.sum_log_p, active = x.a * inverse * x.log_p;
+    return {active + x.b * x.rest(), x.a * inverse - x.b * x.p(), -active * inverse};
+  }
+};
+
+struct JS {
+  template <class T>
+  STUDENT_INLINE BaseLoss<T> operator()(BaseInput<T> x) const {
+    x.log_p = at_least(x.log_p, T(-40));
+    const T p = x.p(), rest = x.rest(), gap = log1p_(x.a * rest / p);  // ln m_y - ln p_y
+    const T value = rest - (x.a * x.log_p + (p + x.a * rest) * gap) * (1 / ((1 - x.a) * x.b));
+    return {value, -p * (1 + gap * (1 / x.b)), 0};
+  }
+};
+
+// JNPL belongs to the row, not to a column: see add_jnpl in rows.h.
+struct NoColumnLoss {
+  template <class T>
+  STUDENT_INLINE BaseLoss<T> operator()(BaseInput<T>) const {
+    return {0, 0, 0};
+  }
+};
+
+// Calls `use` with the base loss as a type, which keeps the switch out of any loop inside it.
+template <class Use>
+STUDENT_INLINE auto with_base(Term term, Use use) {
+  switch (term) {
+    case Term::kCE:
+    case Term::kConfidence:
+      return use(CE{});
+    case Term::kGCE:
+      return use(GCE{});
+    case Term::kSCE:
+      return use(SCE{});
+    case Term::kMAE:
+      return use(MAE{});
+    case Term::kFocal:
+      return use(Focal{});
+    case Term::kAPL:
+      return use(APL{});
+    case Term::kJS:
+      return use(JS{});
+    default:
+      return use(NoColumnLoss{});
+  }
+}
+
+template <class T>
+STUDENT_INLINE BaseLoss<T> base_loss(Term term, BaseInput<T> x) {
+  return with_base(term, [x](auto base) { return base(x); });
+}
+
+}  // namespace student

@@ -1,0 +1,36 @@
+// student_ext._native. Importing it registers the ops; it also tells Python how to size buffers.
+#include <Python.h>
+
+#include "layout.h"
+
+namespace {
+
+template <class T>
+PyObject* bytes_of() {
+  using Bytes = student::Bytes<T>;
+  using Long = long long;
+  return Py_BuildValue("LLLLLLL", Long{Bytes::part}, Long{Bytes::found}, Long{Bytes::message_fixed},
+                       Long{Bytes::row}, Long{Bytes::slot}, Long{Bytes::per_class},
+                       Long{Bytes::fixed});
+}
+
+bool add(PyObject* module, const char* name, PyObject* value) {
+  const int status = PyModule_AddObjectRef(module, name, value);
+  Py_XDECREF(value);
+  return status == 0;
+}
+
+}  // namespace
+
+PyMODINIT_FUNC PyInit__native() {
+  static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", nullptr, -1, nullptr};
+  PyObject* module = PyModule_Create(&definition);
+  if (module && add(module, "FLOAT_BYTES", bytes_of<float>()) &&
+      add(module, "DOUBLE_BYTES", bytes_of<double>()) &&
+      add(module, "PITCH", PyLong_FromLongLong(student::kPitch)) &&
+      add(module, "CUDA_SPARE_ROWS", PyLong_FromLongLong(student::kCudaSpareRows))) {
+    return module;
+  }
+  Py_XDECREF(module);
+  return nullptr;
+}

@@ -1,0 +1,149 @@
+// The order of work, the same on the CPU and on a GPU. No [B, K] tensor exists beyond `kept`.
+//
+//   forward   prepare;  each chunk: cos = x mu', sweep;  [settle;  each chunk: weigh];  close
+//   backward  each chunk: G = tile(cos), dx += G mu, dmu = G' x, collect;  finish
+//
+// A chunk whose cosines were not kept computes them again.
+#pragma once
+
+#include "layout.h"
+
+namespace student {
+
+// A matrix of `rows` x `columns`, or its transpose.
+struct Operand {
+  Matrix matrix;
+  int64_t rows, columns;
+  bool transposed;
+};
+
+// What the kernels need from the framework.
+class Runtime {
+ public:
+  virtual ~Runtime() = default;
+  virtual void* allocate(int64_t bytes) = 0;  // lasts as long as the runtime
+  virtual void multiply(const Operand& out, const Operand& a, const Operand& b) = 0;
+};
+
+template <class T>
+class Kernels {
+ public:
+  virtual ~Kernels() = default;
+
+  // The most classes in a chunk that still pays, whatever the workspace.
+  virtual int64_t widest_chunk(const Problem<T>& p) const = 0;
+
+  // Unit rows, class terms, slots and their Found records, and empty sums.
+  virtual void prepare(const Problem<T>& p) = 0;
+  virtual void sweep(const Problem<T>& p, const Chunk& chunk) = 0;  // adds to own.sums
+  virtual void settle(const Problem<T>& p) = 0;                     // settle_row
+  virtual void weigh(const Problem<T>& p, const Chunk& chunk) = 0;  // adds to own.dense
+  virtual void close(const Problem<T>& p) = 0;                      // close_row and the reduction
+
+  virtual void tile(const Problem<T>& p, const Gradients<T>& g, const Chunk& chunk) = 0;
+  // Takes in the chunk's two products.
+  virtual void collect(const Problem<T>& p, const Gradients<T>& g, const Chunk& chunk) = 0;
+  // After this the gradients are complete, with the slots and the normalisation in them.
+  virtual void finish(const Problem<T>& p, const Gradients<T>& g) = 0;
+};
+
+// Ranks exchange their messages between the stages. One rank alone runs them all in one call.
+enum Stage : int { kSweep = 1, kWeigh = 2, kClose = 4 };
+
+template <class T>
+class Pipeline {
+ public:
+  // `scratch` is the part of the workspace that the kept cosines may not use, in bytes.
+  Pipeline(const Problem<T>& p, Kernels<T>& kernels, Runtime& runtime, int64_t scratch)
+      : p_(p), kernels_(kernels), runtime_(runtime) {
+    // A class costs a column of cosines, a column of the tile, and a row of mean_part.
+    const int64_t product = size_of(p.product), operand = size_of(p.unit_features.dtype);
+    const int64_t fits = scratch / (p.batch * (product + operand) + p.dim * product);
+    const int64_t most = std::max(std::min(fits, kernels.widest_chunk(p)) / kPitch, int64_t{1});
+    const int64_t steps = ceil_div(p.classes, kPitch);
+    width_ = ceil_div(steps, ceil_div(steps, most)) * kPitch;  // even, with no sliver at the end
+  }
+
+  void forward(int stages) {
+    if (stages & kSweep) {
+      kernels_.prepare(p_);
+      if (p_.spec.term != Term::kRank) {
+        for_each_chunk(false, [&](const Chunk& chunk) { kernels_.sweep(p_, chunk); });
+      }
+    }
+    if ((stages & kWeigh) && p_.weighs()) {
+      kernels_.settle(p_);
+      const bool swept = p_.spec.term != Term::kRank;
+      for_each_chunk(swept, [&](const Chunk& chunk) { kernels_.weigh(p_, chunk); });
+    }
+    if (stages & kClose) kernels_.close(p_);
+  }
+
+  // `g` comes with the upstream gradient and the outputs set.
+  void backward(Gradients<T> g) {
+    const int64_t batch = p_.batch, dim = p_.dim;
+    g.tile = matrix(batch, width_, p_.unit_features.dtype);
+    Matrix feature_part{}, mean_part{};
+    if (g.features.data) {
+      g.feature_sum = g.features.dtype == kDtype<T> ? g.features : matrix(batch, dim, kDtype<T>);
+    }
+    for_each_chunk(true, [&](const Chunk& chunk) {
+      g.tile.pitch = chunk.cosines.pitch;
+      kernels_.tile(p_, g, chunk);
+      if (g.features.data) {
+        const bool direct = chunk.first == 0 && p_.product == kDtype<T>;
+        if (!direct && !feature_part.data) feature_part = matrix(batch, dim, p_.product);
+        g.feature_part = feature_part;
+        runtime_.multiply({direct ? g.feature_sum : feature_part, batch, dim, false},
+                          {g.tile, batch, chunk.width, false}, means_of(chunk, false));
+      }
+      if (g.means.data) {
+        const bool direct = g.means.dtype == p_.product;
+        if (!direct && !mean_part.data) mean_part = matrix(width_, dim, p_.product);
+        g.mean_part = direct ? g.means.from_row(chunk.first) : mean_part;
+        runtime_.multiply({g.mean_part, chunk.width, dim, false},
+                          {g.tile, batch, chunk.width, true}, features());
+      }
+      kernels_.collect(p_, g, chunk);
+    });
+    kernels_.finish(p_, g);
+  }
+
+ private:
+  Matrix matrix(int64_t rows, int64_t columns, Dtype dtype) {
+    return {runtime_.allocate(rows * columns * size_of(dtype)), dtype, columns};
+  }
+
+  Operand features() const { return {p_.unit_features, p_.batch, p_.dim, false}; }
+
+  Operand means_of(const Chunk& chunk, bool transposed) const {
+    return {p_.operand_means.from_row(chunk.first), chunk.width, p_.dim, transposed};
+  }
+
+  // `swept`: an earlier pass has filled the kept cosines.
+  template <class Use>
+  void for_each_chunk(bool swept, Use use) {
+    for (int64_t first = 0; first < p_.classes;) {
+      const bool kept = first < p_.kept_classes;
+      const int64_t end = kept ? std::min(p_.kept_classes, p_.classes) : p_.classes;
+      const int64_t width = std::min(width_, end - first);
+      if (!kept && !recomputed_) recomputed_ = matrix(p_.batch, width_, p_.product).data;
+      void* data = kept ? Matrix{p_.kept, p_.product, p_.batch}.at(first) : recomputed_;
+      const Chunk chunk{first, width, {data, p_.product, round_up(width, kPitch)}};
+      if (!(kept && swept)) {
+        runtime_.multiply({chunk.cosines, p_.batch, width, false}, features(),
+                          means_of(chunk, true));
+      }
+      use(chunk);
+      first += width;
+    }
+  }
+
+  const Problem<T>& p_;
+  Kernels<T>& kernels_;
+  Runtime& runtime_;
+  int64_t width_;
+  void* recomputed_ = nullptr;
+};
+
+}  // namespace student

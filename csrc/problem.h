@@ -1,0 +1,186 @@
+// One call of the loss as plain pointers and numbers. Nothing here depends on torch or a device.
+//
+// Each row has a few *slots*: its labels (for a dense target, the strongest one) and JNPL's drawn
+// class. Slots are computed exactly, from the difference of two unit rows. All other columns, the
+// *rest*, come from a matrix product and are only ever seen one chunk of classes at a time.
+#pragma once
+
+#include "math/bases.h"
+#include "math/density.h"
+#include "math/sums.h"
+
+namespace student {
+
+enum class Dtype : int { kF64, kF32, kF16, kBF16 };
+enum class DofRule : int { kItself, kSquare, kAbs };
+enum class Reduction : int { kNone, kSum, kMean };
+
+STUDENT_INLINE int64_t size_of(Dtype dtype) {
+  return dtype == Dtype::kF64 ? 8 : dtype == Dtype::kF32 ? 4 : 2;
+}
+
+template <class T>
+constexpr Dtype kDtype = sizeof(T) == 8 ? Dtype::kF64 : Dtype::kF32;
+
+STUDENT_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+STUDENT_INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+// Row-major. A null `data` means that the matrix is absent or not wanted.
+struct Matrix {
+  void* data;
+  Dtype dtype;
+  int64_t pitch;
+
+  STUDENT_INLINE void* at(int64_t row, int64_t column = 0) const {
+    return static_cast<char*>(data) + (row * pitch + column) * size_of(dtype);
+  }
+  STUDENT_INLINE Matrix from_row(int64_t row) const { return {at(row), dtype, pitch}; }
+};
+
+// The fields of Spec in student_ext/backends/interface.py. T is the accumulator.
+template <class T>
+struct Spec {
+  Term term;
+  bool bounded;
+  DofRule dof_rule;
+  Reduction reduction;
+  int64_t ignore_index;
+  T a, b, scale, margin, center_weight, smoothing;
+};
+
+template <class T>
+struct Slot {
+  int64_t label;  // among all classes; -1 if the slot is ignored, or merged into an earlier one
+  T target;       // t
+  T weight;       // w t
+  T distance, z;
+  T grad;  // d(row's loss)/dz
+};
+
+// What only the rank that holds a slot's class knows. The other ranks leave zeros.
+template <class T>
+struct Found {
+  T distance, z, class_weight;
+};
+
+template <class T>
+struct Row {
+  int32_t counted;  // an ignored row gets inv_norm = 0, a zero unit row, and no gradient
+  int32_t drawn;    // the slot of JNPL's class c
+  T inv_norm;
+
+  // The posterior. For a column of the rest, f = exp(z - top), v = gain * f, and
+  // ln p = (bounded ? v : z - top) - log_norm.
+  T top, gain, log_norm, sum_log_p;
+  T label_z;     // of slot 0
+  T lead_above;  // a column of the rest with f above this leads the row; see rows.h
+
+  // The row's loss, its share of the mean's denominator, and d(loss)/dz in the rest: see rest_grad.
+  T loss, share;
+  T coefficient[kPowers<T> + 1];
+  T lead_grad;
+  T boost;  // JNPL's addend in column boost_class, which is -1 if there is none
+  T bound;  // about the largest |d(loss)/dz| in the rest, to scale fp16 tiles
+  int64_t boost_class;
+};
+
+template <class T>
+struct Totals {
+  T factor;  // what the reduction multiplies each row's loss by
+  T bound;   // the largest Row::bound
+  uint32_t ticket;
+};
+
+// What a rank tells the others.
+template <class T>
+struct Message {
+  Sums<T>* sums;        // [parts, B]
+  DenseSums<T>* dense;  // [parts, B]
+  Found<T>* found;      // [B, S]
+};
+
+template <class T>
+struct Problem {
+  Spec<T> spec;
+  int64_t batch, classes, dim;  // B; the K held here; D
+  int64_t offset, total;        // the classes held here start at `offset` of `total`
+  int given, slots;             // T labels a row in the target, and S slots
+  int parts;                    // a row's sums may be kept in several parts, to fill a GPU
+  T delta;                      // L / 2
+
+  Matrix features, means;  // [B, D], [K, D]
+  Matrix dense;            // [B, K], a dense target
+  const T* dof;            // [K]
+  const int64_t* labels;   // [B, T]
+  const T* weights;        // [B, T]; absent for plain labels
+  const T* class_weight;   // [K]
+  const float* uniforms;   // [B, 2]
+  T* loss;                 // [B] or one number
+
+  // The products' operands. `operand_means` is `means` itself, and the sweeps then divide by the
+  // norms; or, when the dtypes differ, a copy with unit rows.
+  Matrix unit_features, operand_means;
+  Dtype product;  // of the products' results
+  void* kept;     // the cosines of the first `kept_classes` classes, chunk after chunk
+  int64_t kept_classes;
+
+  Totals<T>* totals;
+  Row<T>* row;    // [B]
+  Slot<T>* slot;  // [B, S]
+  T *inv_norm, *peak, *power, *inv_dof, *peak_slope;  // [K] each
+  Message<T> own;
+  Message<T> peers;  // rank 0's; the others follow `peer_stride` bytes apart
+  int64_t peer_stride;
+  int ranks;
+
+  STUDENT_INLINE bool copies_means() const { return operand_means.data != means.data; }
+  STUDENT_INLINE T to_cosine(int64_t k) const { return copies_means() ? T(1) : inv_norm[k]; }
+  STUDENT_INLINE ClassTerms<T> terms(int64_t k) const {
+    return {peak[k], power[k], inv_dof[k], peak_slope[k]};
+  }
+  STUDENT_INLINE T weight_of(int64_t k) const { return class_weight ? class_weight[k] : T(1); }
+  STUDENT_INLINE bool holds(int64_t label) const {
+    return label >= offset && label < offset + classes;
+  }
+  STUDENT_INLINE T smoothed(T t) const {
+    return (1 - spec.smoothing) * t + spec.smoothing / T(total);
+  }
+  // Whether the rest carries weight, which takes the second sweep.
+  STUDENT_INLINE bool weighs() const {
+    return dense.data || spec.smoothing > 0 || spec.term >= Term::kConfidence;
+  }
+};
+
+template <class T>
+STUDENT_INLINE ValueAndSlope<T> dof_from_raw(DofRule rule, T r) {
+  const T sign = T(r > 0) - T(r < 0);
+  const T n = rule == DofRule::kSquare ? r * r + T(0.1) : r * sign + T(0.1);
+  const T slope = rule == DofRule::kSquare ? 2 * r : sign;
+  const T given = r > 0 ? r : T(NAN);  // a GPU cannot raise, so n <= 0 must reach the loss
+  return {rule == DofRule::kItself ? given : n, rule == DofRule::kItself ? T(1) : slope};
+}
+
+// Classes [first, first + width) of those held here.
+struct Chunk {
+  int64_t first, width;
+  Matrix cosines;  // [B, width]; times Problem::to_cosine
+};
+
+// The backward pass. The gradients are in their inputs' dtypes, and absent when not needed.
+template <class T>
+struct Gradients {
+  const T* upstream;  // shaped as the loss
+  Matrix features, means;
+  T* dof;
+
+  Matrix tile;          // [B, chunk]: d(loss)/d(Chunk::cosines) in the rest, and 0 in the slots
+  Matrix feature_sum;   // [B, D] of T: tile * operand_means, summed over the chunks so far
+  Matrix feature_part;  // [B, D]: this chunk's addend, unless it went straight to feature_sum
+  Matrix mean_part;     // [chunk, D]: tile' * unit_features; may be the chunk's rows of `means`
+
+  STUDENT_INLINE T of_row(const Problem<T>& p, int64_t i) const {
+    return p.spec.reduction == Reduction::kNone ? upstream[i] : upstream[0] * p.totals->factor;
+  }
+};
+
+}  // namespace student

@@ -1,0 +1,116 @@
+"""The formulas of docs/loss.md, typed in as printed. In float64 they need no numerical care.
+
+Nothing here is shared with the package, so that a mistake in `eager` cannot hide.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+
+from student_ext import MixedTarget, bases, regularizers
+
+A = -math.log(1e-4)
+
+
+def unit(rows):
+    norm = rows.norm(dim=-1, keepdim=True)
+    return torch.where(norm > 0, rows / torch.where(norm > 0, norm, 1), 0)
+
+
+def log_density(d, n, dim):
+    big_l = math.log(dim)
+    constant = torch.lgamma((n + big_l) / 2) - torch.lgamma(n / 2) - big_l / 2 * n.log()
+    return constant - (n + big_l) / 2 * torch.log1p(d / n)
+
+
+def distances(x, means, form):
+    return (1 if form == "bounded" else 2) * (1 - unit(x) @ unit(means).T)
+
+
+def logits(x, means, n, form="bounded"):
+    x, means, n = (tensor.detach().cpu().double() for tensor in (x, means, n))
+    return log_density(distances(x, means, form), n, x.shape[-1])
+
+
+def dense(target, classes, ignore_index):
+    """t, and which rows count."""
+    if isinstance(target, MixedTarget):
+        labels, weights = target
+    elif target.is_floating_point():
+        return target.double(), torch.ones(len(target), dtype=torch.bool)
+    else:
+        labels, weights = target[:, None], torch.ones(len(target), 1)
+    live = labels != ignore_index
+    return (F.one_hot(labels.long() * live, classes) * (weights.double() * live)[..., None]).sum(
+        1
+    ), live.any(1)
+
+
+def jensen_shannon(p, pi):
+    m = pi + (1 - pi) * p
+    from_p = p * (p / m).log() - (1 - p) * math.log(1 - pi)
+    return (-pi * m.log() + (1 - pi) * from_p) / (-(1 - pi) * math.log(1 - pi))
+
+
+def jnpl(p, t, weight, uniforms):
+    classes, rows = p.shape[1], []
+    for row, y, (pick, accept) in zip(p, t.argmax(1).tolist(), uniforms, strict=True):
+        c = [k for k in range(classes) if k != y][min(int(pick * (classes - 1)), classes - 2)]
+        loss = -(1 - row[c]).detach() * torch.log1p(-row[c])
+        top = row.max()
+        if (row >= 1 / classes).sum() == 1 and accept < top:
+            loss = loss - weight * math.prod(1 + top.item() ** 2**j for j in range(4)) * top.log()
+        rows.append(loss)
+    return torch.stack(rows)[:, None]
+
+
+# Adding a base loss means adding a row here.
+FORMULAS = {
+    bases.CE: lambda base, p: -p.log(),
+    bases.GCE: lambda base, p: (1 - p**base.q) / base.q,
+    bases.SCE: lambda base, p: -base.alpha * p.log() + base.beta * A * (1 - p),
+    bases.MAE: lambda base, p: base.scale * (1 - p),
+    bases.Focal: lambda base, p: -((1 - p) ** base.gamma) * p.log(),
+    bases.APL: lambda base, p: (
+        base.alpha * p.log() / p.log().sum(1, keepdim=True) + base.beta * A * (1 - p)
+    ),
+    bases.JS: lambda base, p: jensen_shannon(p, base.pi),
+}
+
+
+def regularize(regularizer, p, y):
+    if isinstance(regularizer, regularizers.Confidence):
+        alpha = (regularizer.threshold - p / p.gather(1, y[:, None])).clamp(min=0).detach()
+        return -regularizer.weight * (alpha * p.log()).mean(1)
+    first, second = p.sort(1, descending=True).values.T[:2]
+    alpha = (regularizer.threshold - second / first).clamp(min=0).detach()
+    return -regularizer.weight * alpha * second.log()
+
+
+def loss(x, means, n, target, uniforms=None, **options):
+    """`options` are the keywords of `student_loss`."""
+    get, classes = options.get, len(means)
+    form, smoothing = get("form", "bounded"), get("label_smoothing", 0.0)
+    base = bases.resolve(get("base", "ce"), classes, form)
+    w = torch.ones(classes).double() if get("weight") is None else get("weight").double()
+    t, counted = dense(target, classes, get("ignore_index", -100))
+    plain = not isinstance(target, MixedTarget) and not target.is_floating_point()
+    denominator = (t @ w).sum() if plain else counted.sum()
+    t = (1 - smoothing) * t + smoothing / classes
+
+    d = distances(x, means, form)
+    z = log_density(d * (1 + get("margin", 0.1) * t), n, x.shape[1])
+    p = (z.exp() / z.exp().norm(dim=1, keepdim=True) if form == "bounded" else z).softmax(1)
+    if isinstance(base, bases.JNPL):
+        terms = jnpl(p, t, base.weight, uniforms)
+    else:
+        terms = FORMULAS[type(base)](base, p)
+    losses = (w * t * (terms + get("center_weight", 0.05) * d)).sum(1)
+    if get("regularizer"):
+        p = log_density(d, n, x.shape[1]).softmax(1)
+        losses = losses + regularize(get("regularizer"), p, t.argmax(1))
+    losses = losses * counted
+    if get("reduction", "mean") == "mean":
+        return losses.sum() / denominator if denominator else losses.sum() * 0
+    return losses.sum() if get("reduction") == "sum" else losses

@@ -1,0 +1,1 @@
+"""Triton kernels for the Student loss, and their launchers."""
