@@ -21,7 +21,7 @@ from .scores import LabelScores
 EPOCHS = 10
 _BATCH = 256
 _FEWEST_STEPS = 8  # in an epoch: small data sets get small batches
-_LEARNING_RATE = 2e-3
+_LEARNING_RATE = 4e-3
 _HIDDEN = 256
 _MOST_COMPONENTS = 128
 _SAMPLES_A_COMPONENT = 32
@@ -53,13 +53,13 @@ def find_label_issues(
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if device.type == "cuda" and not torch.cuda.is_available():
         raise ValueError(f"device is {device}, but no GPU is visible")
-    scores = LabelScores(given.indices)
     gpus = [device] if device.type == "cuda" else []
-    with torch.random.fork_rng(gpus), torch.enable_grad():
+    with torch.random.fork_rng(gpus), torch.inference_mode(False), torch.enable_grad():
         torch.default_generator.manual_seed(seed)
         for gpu in gpus:
             with torch.cuda.device(gpu):
                 torch.cuda.manual_seed(seed)
+        scores = LabelScores(given.indices)
         _train(_Network(x).to(device), scores, len(given.classes), epochs, progress)
     return scores.issues(given.classes, names)
 

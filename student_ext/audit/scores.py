@@ -19,6 +19,7 @@ from torch import Tensor
 
 from student_ext.data.strings import Strings
 
+from .flags import flag
 from .issues import LabelIssues
 
 if TYPE_CHECKING:
@@ -113,22 +114,3 @@ class LabelScores:
             )
         self._sums.copy_(state["sums"])
         self._rivals.copy_(state["rivals"])
-
-
-def flag(margin: np.ndarray, lead: np.ndarray, predicted: np.ndarray) -> np.ndarray:
-    """Which labels to call wrong: the worst margins below zero, as many as the noise explains.
-
-    A negative margin is either a wrong label or the model's mistake. On the clearer half of each
-    class the model is rarely mistaken, so the share of negative margins there measures the noise.
-    """
-    order = np.lexsort((-lead, predicted))
-    sizes = np.bincount(predicted)
-    place = np.arange(len(order)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    clear = order[2 * place < np.repeat(sizes, sizes)]
-    wrong = int((margin[clear] < 0).sum())
-    # Two standard errors more, so that a handful of wrong labels is not cut short. And the odds
-    # rather than the rate, since people err more on the unclear half.
-    odds = (wrong + 2 * wrong**0.5) / max(1, len(clear) - wrong)
-    flagged = np.zeros(len(margin), bool)
-    flagged[np.argsort(margin, kind="stable")[: round(odds * len(margin))]] = True
-    return flagged & (margin < 0)

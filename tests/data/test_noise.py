@@ -82,7 +82,7 @@ def test_instance_noise_on_files_with_a_broken_one(tmp_path):
     assert (train.labels != train.clean_labels).mean() > 0.7
 
 
-@settings(max_examples=40, deadline=None, derandomize=True)
+@settings(max_examples=40)
 @given(
     st.sampled_from(["symmetric", "pair", "instance"]),
     st.floats(0, 1),

@@ -97,7 +97,7 @@ def test_errors_name_the_line(tmp_path, text, message):
         read(tmp_path, text)
 
 
-@settings(max_examples=60, deadline=None, derandomize=True)
+@settings(max_examples=60)
 @given(
     st.lists(st.text('ab ,;"\té豹', max_size=5).map("<{}>".format), min_size=1, max_size=6),
     st.sampled_from(",;\t"),
@@ -112,7 +112,7 @@ def test_any_names_come_back(tmp_path_factory, names, separator, quoting):
     assert [labels.classes[index] for index in labels.indices] == names
 
 
-@settings(max_examples=30, deadline=None, derandomize=True)
+@settings(max_examples=30)
 @given(st.lists(st.binary().map(lambda name: name.decode("utf-8", "surrogateescape"))))
 def test_packed_strings_hold_any_file_name(names):
     assert Strings(names).tolist() == names
