@@ -153,7 +153,7 @@ def grid(output: Path, resume: bool, **options: Any) -> None:
 
 @click.command()
 @click.option("--output", type=_PATH, help="Keep both runs here, with pictures and label report.")
-@click.option("--epochs", type=click.IntRange(1), default=100, show_default=True)
+@click.option("--epochs", type=click.IntRange(1), default=80, show_default=True)
 def demo(output: Path | None, epochs: int) -> None:
     """Compare a linear head with the Student head on digits with 40% wrong labels."""
     from .demo import compare

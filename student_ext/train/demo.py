@@ -14,12 +14,13 @@ from student_ext.data import Data, Split
 from .run import train
 from .settings import Runtime
 
-_SETTINGS = {"noise": "symmetric:0.4", "margin": 0.3}
+_SETTINGS = {"noise": "symmetric:0.4", "model": "cnn3"}
 
 
 def digits() -> Data:
     x, y = load_digits(return_X_y=True)
-    everything = Split(np.arange(len(y)), y.astype(np.int64), array=x.astype(np.float32))
+    images = (x * 255 / 16).round().astype(np.uint8).reshape(-1, 8, 8)
+    everything = Split(np.arange(len(y)), y.astype(np.int64), array=images)
     rows, held_out = train_test_split(np.arange(len(y)), stratify=y, random_state=0)
     classes = [str(digit) for digit in range(10)]
     return Data(everything.subset(rows), classes, "digits", {"test": everything.subset(held_out)})

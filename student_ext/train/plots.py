@@ -88,12 +88,12 @@ def heat_maps(images: Tensor, heat: Tensor, names: Sequence[str], path: Path) ->
     grid = figure.subplots(rows, columns, squeeze=False)
     for axes in grid.flat:
         axes.set_axis_off()
-    pictures = images.expand(-1, 3, -1, -1).permute(0, 2, 3, 1).cpu()
+    pictures = images.expand(-1, 3, -1, -1).permute(0, 2, 3, 1).cpu().numpy()
     for index, (picture, name) in enumerate(zip(pictures, names, strict=True)):
         row, column = divmod(index, columns)
         above, below = grid[2 * row : 2 * row + 2, column]
         above.set_title(_plain(name), fontsize=9)
         above.imshow(picture)
         below.imshow(picture)
-        below.imshow(heat[index].cpu(), cmap="jet", alpha=0.5, vmin=0, vmax=1)
+        below.imshow(heat[index].cpu().numpy(), cmap="jet", alpha=0.5, vmin=0, vmax=1)
     figure.savefig(path, dpi=120)

@@ -62,6 +62,7 @@ class Settings:
     clip_grad: float = _option(5.0, "Largest gradient norm; 0 is no limit.", limits=(0, INF))
     amp: bool = _option(True, "Mixed precision, where the hardware has it.")
     val_interval: int = _option(1, "Test every so many epochs, and at the end.", limits=(1, INF))
+    audit_passes: int = _option(10, "Epochs that the label scores average.", limits=(1, INF))
 
     augment: str = _option(
         "none", "[default: crop for small grey images, crop-flip for others]",

@@ -2,35 +2,34 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-_MOST_LOGITS = 2**22
+from student_ext.calibration import HIGHEST, LOWEST
+
+_BEST = 0.99  # a sample of a few thousand cannot vouch for a higher accuracy
 
 
 @torch.no_grad()
 def fit_through_noise(head: Any, features: Tensor, labels: Tensor) -> float:
-    """Fit and store the head's temperature, on labels of which an unknown share is random.
+    """Store the temperature at which the mean confidence is the estimated accuracy.
 
-    A plain fit would learn the noise: at 60% no probability would pass 0.4, and no threshold
-    would fire. So this maximises the likelihood of (1 - r) softmax(z / T)_y + r / K over T and r.
+    A likelihood would learn the noise: at 60% no probability would pass 0.4, and no threshold
+    would fire. On the clearer half of the samples the model is rarely wrong, so its agreement with
+    the labels there is the share of right labels. Agreement on all, over that share, is accuracy.
     """
-    classes = head.logits(features[:1]).shape[1]
-    rows = max(64, _MOST_LOGITS // classes)
-    logits = head.logits(features[:rows]).float()
-    logits = logits - logits.amax(1, keepdim=True)
-    labelled = logits.gather(1, labels[:rows, None])[:, 0]
-    rates = torch.linspace(0.01, 0.99, 50, device=logits.device)[:, None]
+    head.temperature.fill_(1)
+    best, classes = head.topk(features, 2)
+    agrees = (classes[:, 0] == labels).float()
+    clearer = (best[:, 1] / best[:, 0]).argsort(stable=True)[: -(-len(labels) // 2)]
+    accuracy = (agrees.mean() / agrees[clearer].mean().clamp_min(0.01)).clamp(max=_BEST)
 
-    def likelihood(temperature: Tensor) -> Tensor:
-        p = (labelled / temperature - (logits / temperature).logsumexp(1)).exp()
-        return ((1 - rates) * p + rates / classes).log().mean(1).max()
-
-    # The likelihood can have two peaks, so search a grid, then again around its best point.
-    best = logits.std(1).mean().clamp_min(1e-6)
-    for factors in (torch.logspace(-6, 2, 9, base=2), torch.logspace(-0.75, 0.75, 7, base=2)):
-        best = max(best * factors.to(best.device), key=likelihood)
-    head.temperature.fill_(best)
-    return float(best)
+    low, high = LOWEST, HIGHEST
+    for _ in range(10):  # confidence falls as the temperature rises
+        middle = math.sqrt(low * high)
+        head.temperature.fill_(middle)
+        low, high = (middle, high) if head.topk(features, 1)[0].mean() > accuracy else (low, middle)
+    return middle

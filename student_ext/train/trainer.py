@@ -29,7 +29,6 @@ from .world import World
 
 Figures = dict[str, float]
 _PROBE = 2000  # training samples behind the temperature and the training accuracy
-_AUDITS = 10  # evenly spaced passes over the training set that the label scores average
 
 
 class Trainer:
@@ -161,7 +160,8 @@ class Trainer:
     def _survey(self, head: Any, epoch: int) -> None:
         """A pass over all training samples, without augmentation, for selection and the audit."""
         epochs, watched = self.settings.epochs, self.cleaner.watches(epoch)
-        due = epoch * _AUDITS // epochs > (epoch - 1) * _AUDITS // epochs
+        passes = self.settings.audit_passes  # evenly spaced, and one at the end
+        due = epoch * passes // epochs > (epoch - 1) * passes // epochs
         scores = self.scores if due else None
         if watched or scores:
             for rows, features, labels in self.features("train", self._share("train")):

@@ -1,0 +1,116 @@
+"""Heads, augmentation, the temperature and Grad-CAM, each against an independent account."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from student_ext import MixedTarget, regularizers
+from student_ext.train import augment
+from student_ext.train.gradcam import grad_cam
+from student_ext.train.heads import build_head
+from student_ext.train.inputs import Inputs
+from student_ext.train.network import Network
+from student_ext.train.semi import fixmatch
+from student_ext.train.settings import Settings
+from student_ext.train.temperature import fit_through_noise
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def grey(side):
+    return Inputs((1, side, side), (0.0,), (1.0,))
+
+
+def test_the_gaussian_head_is_the_gm_loss():
+    options = Settings(head="gaussian", margin=0.3, center_weight=0.2, covariance=True)
+    head, x, y = build_head(options, 5, 3), torch.randn(9, 3), torch.randint(5, (9,))
+    nn.init.normal_(head.log_variance, std=0.3)
+    variance = head.log_variance.exp()
+    d = ((x[:, None] - head.means).square() / variance).sum(2) / 2
+    log_scale = variance.prod(1).sqrt().log()
+    logits = -d * (1 + 0.3 * F.one_hot(y, 5)) - log_scale
+    wanted = F.cross_entropy(logits, y) + 0.2 * (d + log_scale)[range(9), y].mean()
+    torch.testing.assert_close(head(x, y), wanted)
+    torch.testing.assert_close(head.center_distance(x, y), d[range(9), y])
+
+
+def test_the_linear_head_is_cross_entropy_plus_the_regulariser():
+    head, x = build_head(Settings(head="linear"), 5, 3), 5 * torch.randn(4, 3)
+    head.regularizer, y = regularizers.Confidence(0.9, 2.0), torch.tensor([0, 3, -100, 1])
+    logits = head.logits(x)
+    extra = 2 * regularizers.confidence(logits, y, 0.9).sum() / 3
+    assert extra > 0.1
+    torch.testing.assert_close(head(x, y), F.cross_entropy(logits, y) + extra)
+
+
+@pytest.mark.parametrize("kind", ["mixup", "cutmix"])
+def test_mixed_targets_weigh_each_label_by_its_share_of_the_pixels(kind):
+    labels = torch.tensor([3, 0, 7, 1])
+    x = labels.float()[:, None, None, None].expand(4, 1, 16, 16)
+    mixed, target = augment.mix(x, labels, Settings(**{kind: 5.0}))
+    assert isinstance(target, MixedTarget) and target.weights.min() > 0
+    torch.testing.assert_close(mixed.mean((1, 2, 3)), (target.labels * target.weights).sum(1))
+
+
+@settings(max_examples=15, deadline=None, derandomize=True)
+@given(st.sampled_from([1, 3]), st.integers(8, 40))
+def test_a_shift_is_a_crop_of_the_image_padded_with_its_edge(channels, side):
+    x = torch.randn(1, channels, side, side)
+    crops = F.pad(x, [5] * 4, "replicate").unfold(2, side, 1).unfold(3, side, 1)[0]
+    shifted = augment.shift(x.expand(8, -1, -1, -1))
+    assert all((crops == one[:, None, None]).all((0, 3, 4)).any() for one in shifted)
+    assert len(shifted.unique(dim=0)) > 1
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.6])
+def test_confidence_matches_the_true_accuracy_through_label_noise(rate):
+    head, x = build_head(Settings(head="linear"), 10, 10), 3 * torch.randn(20_000, 10)
+    truth = (head.logits(x) / 0.2).softmax(1).multinomial(1)[:, 0]
+    labels = torch.where(torch.rand(20_000) < rate, torch.randint(10, (20_000,)), truth)
+    assert fit_through_noise(head, x, labels) == pytest.approx(head.temperature.item())
+    confidence, predicted = head.topk(x, 1)
+    accuracy = (predicted[:, 0] == truth).float().mean().item()
+    assert confidence.mean().item() == pytest.approx(accuracy, abs=0.04)
+
+
+def test_fixmatch_learns_from_the_confident_samples_alone():
+    options = Settings(model="mlp", head="linear", amp=False)
+    network = Network(options, Inputs((6,), (0.0,), (1.0,)), 3, CPU).eval()
+    weak, strong = torch.randn(2, 11, 6)
+    confidence, predicted = network.head.logits(network.features(weak)).softmax(1).max(1)
+    threshold = confidence.sort().values[6:8].mean().item()
+    rows = F.cross_entropy(
+        network.head.logits(network.features(strong)), predicted, reduction="none"
+    )
+    loss, used = fixmatch(network, weak, strong, threshold)
+    assert used.item() == pytest.approx(4 / 11)
+    torch.testing.assert_close(loss, (rows * (confidence >= threshold)).mean())
+    assert fixmatch(network, weak, strong, 1.0)[0] == 0
+
+
+def test_grad_cam_lights_up_the_evidence_and_not_the_rest():
+    network = Network(Settings(model="cnn2", head="linear", amp=False), grey(16), 2, CPU)
+    find = nn.Conv2d(1, 2, 1, bias=False)  # channel 0 sees bright pixels, channel 1 dark ones
+    find.weight.data = torch.tensor([1.0, -1.0]).view(2, 1, 1, 1)
+    network.backbone = nn.Sequential(find, nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    network.head.linear = nn.Identity()
+    x = torch.zeros(1, 1, 16, 16)
+    x[..., :4, :4], x[..., 10:, 10:] = 1, -1
+    heat, predicted = grad_cam(network, x)
+    assert predicted.item() == 1
+    assert torch.equal(heat, (x[:, 0] < 0).float())
+
+
+def test_a_transformer_from_timm_takes_the_size_and_channels_of_the_data():
+    network = Network(Settings(model="test_vit", feature_dim=2), grey(32), 3, CPU)
+    x = torch.randn(2, 1, 32, 32)
+    assert network.features(x).shape == (2, 2)
+    assert grad_cam(network, x)[0].shape == (2, 32, 32)

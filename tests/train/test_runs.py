@@ -1,0 +1,206 @@
+"""`student-ext train`: what a run learns and leaves, and what it refuses."""
+
+import json
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from filelock import FileLock
+from PIL import Image
+
+from student_ext import bases
+from student_ext.train.trainer import Trainer
+from tests import layouts
+
+NOISY = "--noise symmetric:0.4 --epochs 6 -b 32"
+
+
+def checkpoint(directory):
+    state = torch.load(directory / "checkpoint.pt", weights_only=True)
+    return {key: state[key] for key in ("network", "cleaner", "scores") if state[key]}
+
+
+def test_a_run_learns_through_noise_and_finds_the_wrong_labels(train, blobs, tmp_path):
+    metrics = train(blobs, NOISY)
+    epochs = pd.read_csv(tmp_path / "run/epochs.csv")
+    assert epochs.epoch.tolist() == [1, 2, 3, 4, 5, 6]
+    assert metrics["test_accuracy"] == epochs.test_accuracy.iloc[-1] > 95
+    assert metrics["test_top5"] == 100
+    assert metrics["train_accuracy"] == pytest.approx(100 - metrics["noise_rate"], abs=5)
+    issues = pd.read_csv(tmp_path / "run/label_issues.csv")
+    assert (issues.is_label_issue == (issues.given_label != issues.id % 4)).mean() > 0.95
+    assert (tmp_path / "run/label_issues.html").exists()
+    errors = metrics["calibration_error"]
+    assert max(errors["as_saved"], errors["held_out_temperature"]) < errors["no_temperature"]
+
+
+def test_the_reported_accuracy_is_the_last_and_not_the_best(train, blobs, tmp_path):
+    metrics = train(blobs, "--head linear --noise symmetric:0.55 --epochs 25 --lr 0.01")
+    accuracies = pd.read_csv(tmp_path / "run/epochs.csv").test_accuracy
+    assert metrics["test_accuracy"] == accuracies.iloc[-1] < accuracies.max() - 5
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [f"--head linear --base {name}" for name in bases.NAMES]
+    + ["--head gaussian --covariance --mixup 1", "--base sce:6:0.1 --form paper --smoothing 0.1"],
+)
+def test_each_method_learns(train, blobs, flags):
+    assert train(blobs, "--epochs 2 -b 32", flags)["test_accuracy"] > 90
+
+
+@pytest.mark.parametrize("head", ["student", "linear", "gaussian"])
+def test_selection_keeps_the_clean_samples_and_the_thresholds_fire(train, blobs, head):
+    metrics = train(blobs, NOISY, "--select-after 2 --relabel --head", head)
+    assert metrics["selection_precision"] > 90 and metrics["selection_recall"] > 90
+    assert metrics["relabelled"] > 10 and metrics["relabel_accuracy"] > 90
+    metrics = train(blobs, NOISY, "--select-after 2 --semi --head", head, name="semi")
+    assert metrics["pseudo_labelled"] > 10 and metrics["test_accuracy"] > 90
+
+
+@pytest.mark.parametrize("flag", ["--reg-weight", "--warmup-reg-weight"])
+def test_each_regulariser_acts_in_its_own_epochs(train, blobs, tmp_path, flag):
+    common = "--epochs 2 --select-after 1 --reg-threshold 1"
+    train(blobs, common, name="plain")
+    train(blobs, common, flag, "1")
+    plain, ours = (pd.read_csv(tmp_path / name / "epochs.csv").loss for name in ("plain", "run"))
+    assert (ours[0] > plain[0]) == (flag == "--warmup-reg-weight")
+    assert (ours[1] > plain[1] + 0.3) == (flag == "--reg-weight")
+
+
+def test_another_semi_supervised_term_plugs_in(train, blobs, tmp_path, monkeypatch):
+    (tmp_path / "my_term.py").write_text(
+        "def consistency(network, weak, strong, threshold):\n"
+        "    return (network.features(weak) - network.features(strong)).square().mean(), 0.25\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    metrics = train(blobs, "--noise pair:0.2 --epochs 2 --semi --semi-term my_term:consistency")
+    assert metrics["pseudo_labelled"] == 25
+
+
+def test_sgd_starts_fast_with_many_classes(train, tmp_path):
+    rng = np.random.default_rng(0)
+    centers, y = rng.normal(size=(1000, 32)), np.arange(5000) % 1000
+    x = centers[y] + 0.3 * rng.normal(size=(5000, 32))
+    path = tmp_path / "many.npz"
+    np.savez(path, x_train=x[:4000], y_train=y[:4000], x_test=x[4000:], y_test=y[4000:])
+    flags = "--opt sgd --epochs 3 --val-interval 3"
+    slow = train(path, flags, "--paper-epochs 0", name="bounded")["test_accuracy"]
+    assert train(path, flags)["test_accuracy"] > slow + 10
+
+
+KILLED_WHILE_SAVING = """
+import os, signal, sys, torch
+from student_ext.cli import main
+save = torch.save
+def save_and_die(state, file):
+    save(state, file)
+    if len(state["history"]) == 4:
+        file.truncate(1000)
+        os.kill(os.getpid(), signal.SIGKILL)
+torch.save = save_and_die
+torch.set_num_threads(int(sys.argv[1]))
+main(sys.argv[2:])
+"""
+
+
+def test_a_killed_run_ends_where_an_unbroken_one_does(train, tmp_path):
+    data = layouts.npz(tmp_path / "images.npz", size=12)
+    flags = (
+        "--model cnn2 --base jnpl --noise symmetric:0.3 --epochs 5 -b 16 --cutmix 1 "
+        "--select-after 2 --semi --relabel --threshold 0.9"
+    )
+    command = [sys.executable, "-c", KILLED_WHILE_SAVING, str(torch.get_num_threads()), "train"]
+    command += [data, "--output", tmp_path / "killed", "--device", "cpu", *flags.split()]
+    assert subprocess.run(command, capture_output=True).returncode == -signal.SIGKILL
+    assert not (tmp_path / "killed/metrics.json").exists()
+    resumed = train(data, "--resume", name="killed")
+    assert resumed["kept"] < 60 and train(data, flags)["loss"] == resumed["loss"]
+    torch.testing.assert_close(
+        checkpoint(tmp_path / "killed"), checkpoint(tmp_path / "run"), rtol=0, atol=0
+    )
+
+
+def test_streamed_images_resume_exactly_and_broken_ones_are_listed(
+    cli, train, tmp_path, monkeypatch
+):
+    root = layouts.class_folders(tmp_path / "data", size=72)
+    (root / "train/cat/broken.jpg").write_bytes(b"<html>404</html>")
+    (root / "test/dog/empty.png").touch()
+    (root / "train/.DS_Store").touch()
+    Image.open(root / "train/dog/0.png").convert("CMYK").save(root / "train/dog/cmyk.jpg")
+    flags = "--model test_resnet --img-size 66 --epochs 2 -b 8 --mixup 0.2 -j 1"
+    metrics = train(root, flags)
+    assert (metrics["unreadable"], metrics["train_size"]) == (2, 20)
+    listed = pd.read_csv(tmp_path / "run/unreadable.csv")
+    assert [name.split("/")[-1] for name in listed.id] == ["broken.jpg", "empty.png"]
+
+    def interrupted(self, on_step, epoch=Trainer.epoch):
+        if self.history:
+            raise KeyboardInterrupt
+        return epoch(self, on_step)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "epoch", interrupted)
+        cli("train", root, "--output", tmp_path / "again", "--device cpu", flags, fails=True)
+    assert train(root, "--resume -j 1", name="again")["unreadable"] == 2
+    torch.testing.assert_close(
+        checkpoint(tmp_path / "again"), checkpoint(tmp_path / "run"), rtol=0, atol=0
+    )
+
+
+def test_no_run_is_overwritten(cli, train, blobs, tmp_path):
+    def refused(*flags, output=tmp_path / "run"):
+        return cli("train", blobs, "--output", output, *flags, fails=True)
+
+    train(blobs, "--epochs 1")
+    before = {path: path.read_bytes() for path in (tmp_path / "run").glob("[!.]*")}
+    assert "add --resume" in refused()
+    assert "--epochs 1, not 2" in refused("--resume --epochs 2")
+    assert "not empty" in refused("--resume", output=tmp_path)
+    with FileLock(tmp_path / "run/.lock"):
+        assert "another process" in refused("--resume")
+    arrays = dict(np.load(blobs))
+    np.savez(blobs, **arrays | {"x_train": arrays["x_train"][::-1]})
+    assert "data has changed" in refused("--resume")
+    assert before == {path: path.read_bytes() for path in (tmp_path / "run").glob("[!.]*")}
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        ("--margin -1", "--margin must be at least 0, got -1"),
+        ("--lr nan", "--lr must be"),
+        ("--base cce", "'cce'"),
+        ("--base gce:2", "--base gce:2: q"),
+        ("--noise symmetric:60", "60"),
+        ("--preset imagenet", "'imagenet'"),
+        ("--train-size 261", "there are 260"),
+        ("--model cnn2", "--model mlp"),
+        ("--pretrained", "no published weights"),
+        ("--select --epochs 1", "never start"),
+        ("--semi --semi-term nowhere:nothing", "--semi-term nowhere:nothing"),
+        ("--sharded", "torchrun"),
+    ],
+)
+def test_a_bad_flag_is_named_and_leaves_the_directory_free(cli, blobs, tmp_path, flags, message):
+    assert message in cli("train", blobs, "--output", tmp_path / "run", flags, fails=True)
+    assert not list((tmp_path / "run").glob("[!.]*"))
+
+
+def test_a_diverged_run_stops_and_reports_no_result(cli, blobs, tmp_path):
+    flags = "--head linear --opt sgd --lr 1e30 --clip-grad 0 -b 32"
+    assert "lower --lr" in cli("train", blobs, "--output", tmp_path / "run", flags, fails=True)
+    assert not (tmp_path / "run/metrics.json").exists()
+
+
+def test_pictures_are_drawn_whatever_the_classes_are_called(train, tmp_path):
+    root = layouts.class_folders(tmp_path / "data", classes=("$x^$", "_b", "c"), size=12)
+    train(root, "--model cnn2 --epochs 2 --noise pair:0.3 --select --plots")
+    for name in ("accuracy", "features", "center_distances", "gradcam"):
+        assert np.asarray(Image.open(tmp_path / f"run/{name}.png")).std() > 10
+    assert json.loads((tmp_path / "run/settings.json").read_text())["img_size"] == 12
