@@ -1,6 +1,7 @@
 """The Student (LT) loss: a classification head for noisy labels."""
 
 from student_ext import bases, regularizers
+from student_ext.distributed import ShardedStudentLoss
 from student_ext.functional import base_loss, student_loss
 from student_ext.head import StudentLoss
 from student_ext.selection import SelfFilter
@@ -9,6 +10,7 @@ from student_ext.targets import MixedTarget
 __all__ = [
     "MixedTarget",
     "SelfFilter",
+    "ShardedStudentLoss",
     "StudentLoss",
     "base_loss",
     "bases",

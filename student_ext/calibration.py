@@ -1,26 +1,34 @@
 """Temperature scaling (Guo et al. 2017), and the calibration error that it is judged by."""
 
 import math
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
-from student_ext import predict
 from student_ext.checks import check_integer
-from student_ext.options import Options
 
 LOWEST, HIGHEST = 0.01, 100.0  # with no mistake in the data, the best temperature would be 0
 
 
 def fit_temperature(
-    features: Tensor, means: Tensor, dof: Tensor, labels: Tensor, options: Options
+    tiles: Callable[[], Iterable[tuple[int, Tensor]]],
+    own: Tensor,
+    gather: Callable[[Tensor], Tensor],
 ) -> float:
-    """The T that minimises the cross-entropy of softmax(z / T), with no [N, K] tensor."""
-    own = predict.label_logits(features, means, dof, labels, options.scale)
+    """The T that minimises the cross-entropy of softmax(z / T), with no [N, K] tensor.
+
+    `tiles` gives z as `predict.logit_tiles` does, and `own` is z_y [N]. `gather` stacks a tensor
+    from every process that holds classes.
+    """
     # The loss is convex in 1 / T. Newton's method, held inside a bracket that it narrows.
     low, high, inverse = 1 / HIGHEST, 1 / LOWEST, 1.0
     for _ in range(50):
-        slope, curvature = _derivatives(features, means, dof, own, inverse, options)
+        sums = gather(_moments(tiles(), own, inverse))  # [processes, 4, N]
+        peaks = sums[:, :1]
+        total, first, second = (sums[:, 1:] * ((peaks - peaks.amax(0)) * inverse).exp()).sum(0)
+        mean = first / total
+        slope, curvature = mean.sum().item(), (second / total - mean.square()).sum().item()
         if not math.isfinite(slope):
             raise ValueError("features or the head's parameters hold NaN or inf")
         low, high = (low, inverse) if slope > 0 else (inverse, high)
@@ -31,13 +39,11 @@ def fit_temperature(
     return 1 / inverse
 
 
-def _derivatives(
-    features: Tensor, means: Tensor, dof: Tensor, own: Tensor, inverse: float, options: Options
-) -> tuple[float, float]:
-    """Sums over the rows of the mean and the variance of z - z_y under softmax(z / T)."""
+def _moments(tiles: Iterable[tuple[int, Tensor]], own: Tensor, inverse: float) -> Tensor:
+    """[4, N]: the peak of u = z - z_y, then sum_k u^m exp((u - peak) / T) for m = 0, 1, 2."""
     peak = torch.zeros_like(own)
     moments = own.new_zeros(3, own.shape[0])
-    for _, tile in predict.logit_tiles(features, means, dof, options):
+    for _, tile in tiles:
         tile -= own[:, None]
         previous, peak = peak, torch.maximum(peak, tile.amax(1))
         moments *= ((previous - peak) * inverse).exp()
@@ -45,8 +51,7 @@ def _derivatives(
         for moment in moments:
             moment += term.sum(1)
             term *= tile
-    mean = moments[1] / moments[0]
-    return mean.sum().item(), (moments[2] / moments[0] - mean.square()).sum().item()
+    return torch.cat([peak[None], moments])
 
 
 def calibration_error(confidence: Tensor, correct: Tensor, bins: int = 15) -> float:

@@ -3,15 +3,15 @@
 import torch
 from torch import Tensor
 
-from student_ext import backends, bases, calibration, checks, density, functional, predict
+from student_ext import backends, bases, checks, functional, predict
 from student_ext.backends import fused
+from student_ext.common import Head
 from student_ext.options import WORKSPACE, Options
 from student_ext.regularizers import Regularizer
-from student_ext.state import HeadState
 from student_ext.targets import MixedTarget, Target
 
 
-class StudentLoss(HeadState):
+class StudentLoss(Head):
     """Class means with Student-t densities around them, and the loss that trains them.
 
     Args:
@@ -59,7 +59,8 @@ class StudentLoss(HeadState):
             workspace=workspace,
             regularizer=regularizer,
         )
-        super().__init__(num_classes, num_classes, dim, options, weight, device, dtype)
+        checks.check_integer("num_classes", num_classes, 2)
+        super().__init__(num_classes, range(num_classes), dim, options, weight, device, dtype)
 
     def forward(self, features: Tensor, target: Tensor | MixedTarget) -> Tensor:
         """The loss of `features` [..., D] for labels [...], weights [..., K] or a MixedTarget."""
@@ -81,9 +82,7 @@ class StudentLoss(HeadState):
     @torch.no_grad()
     def topk(self, features: Tensor, k: int = 1) -> tuple[Tensor, Tensor]:
         """The k largest probabilities and their classes, both [..., k], with no [B, K] tensor."""
-        checks.check_integer("k", k, 1)
-        if k > self.num_classes:
-            raise ValueError(f"k must be at most num_classes ({self.num_classes}), but is {k}")
+        self._check_k(k)
         rows = self._rows(features)
         p, classes = predict.topk(rows, self.means, self.dof, k, self.options, self.temperature)
         return p.view(*features.shape[:-1], k), classes.view(*features.shape[:-1], k)
@@ -108,51 +107,3 @@ class StudentLoss(HeadState):
         else:
             rank = fused.label_rank(backend, rows, self._classes(), labels, self.options).long()
         return rank.view(features.shape[:-1])
-
-    @torch.no_grad()
-    def calibrate(self, features: Tensor, labels: Tensor) -> float:
-        """Fit the temperature on held-out data, store it, and return it."""
-        rows, labels = self._labelled_rows(features, labels)
-        temperature = calibration.fit_temperature(rows, self.means, self.dof, labels, self.options)
-        self.temperature.fill_(temperature)
-        return temperature
-
-    @torch.no_grad()
-    def init_from_linear(self, weight: Tensor | torch.nn.Linear) -> None:
-        """Point the means along the rows of a linear layer's weight [K, D]."""
-        if isinstance(weight, torch.nn.Linear):
-            weight = weight.weight
-        checks.check_floats("weight", weight)
-        if weight.shape != self.means.shape:
-            raise ValueError(
-                f"weight must have shape {tuple(self.means.shape)}, but has {tuple(weight.shape)}"
-            )
-        self.means.copy_(weight)
-
-    @torch.no_grad()
-    def init_from_features(self, features: Tensor, labels: Tensor) -> None:
-        """Point each mean along its class's average unit feature. Absent classes keep theirs."""
-        rows, labels = self._labelled_rows(features, labels)
-        if not rows.isfinite().all():
-            raise ValueError("features hold NaN or inf")
-        present, index = labels.unique(return_inverse=True)
-        rows = density.unit(rows.to(torch.promote_types(rows.dtype, torch.float32)))
-        sums = rows.new_zeros(len(present), self.dim).index_add_(0, index, rows)
-        self.means[present] = density.unit(sums).to(self.means.dtype)
-
-    def _rows(self, features: Tensor) -> Tensor:
-        checks.check_features(features, self.means)
-        return features.flatten(0, -2)
-
-    def _known(self, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """Labels that are safe to index with, and where they were ignored."""
-        labels = checks.checked_labels(labels, self.num_classes, self.ignore_index)
-        ignored = labels == self.ignore_index
-        return labels.masked_fill(ignored, 0), ignored
-
-    def _labelled_rows(self, features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        rows = self._rows(features)
-        labels, ignored = self._known(Target.parse_labels(labels, features))
-        if ignored.all():
-            raise ValueError(f"none of the {len(labels)} rows has a label")
-        return rows[~ignored], labels[~ignored]

@@ -21,7 +21,7 @@ def _option(name: str) -> Any:
 
 
 class HeadState(nn.Module):
-    """The means and degrees of freedom of `rows` classes out of `num_classes`."""
+    """The means and degrees of freedom of `classes`, out of `num_classes`."""
 
     weight: Tensor | None
     temperature: Tensor
@@ -41,7 +41,7 @@ class HeadState(nn.Module):
     def __init__(
         self,
         num_classes: int,
-        rows: int,
+        classes: range,
         dim: int,
         options: Options,
         weight: Tensor | None,
@@ -49,18 +49,20 @@ class HeadState(nn.Module):
         dtype: torch.dtype | None,
     ) -> None:
         super().__init__()
-        checks.check_integer("num_classes", num_classes, 2)
         checks.check_integer("dim", dim, 1)
         self.num_classes, self.dim, self.options = int(num_classes), int(dim), options
+        self.classes, rows = classes, len(classes)
         self.means = nn.Parameter(torch.empty(rows, dim, device=device, dtype=dtype))
         self.raw_dof = nn.Parameter(torch.empty(rows, device=device, dtype=dtype))
         self.register_buffer("temperature", torch.empty((), device=device, dtype=dtype))
         if weight is not None:
             checks.check_floats("weight", weight)
-            checks.check_per_class("weight", weight, rows, weight.device)
+            checks.check_per_class("weight", weight, num_classes, weight.device)
         # `to_empty` wipes buffers, and `reset_parameters` must bring the class weights back.
         self._given_weight = None if weight is None else weight.detach().clone()
-        self.register_buffer("weight", None if weight is None else torch.empty_like(self.raw_dof))
+        self.register_buffer(
+            "weight", None if weight is None else self.means.new_empty(len(weight))
+        )
         self.reset_parameters()
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -71,15 +73,19 @@ class HeadState(nn.Module):
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Xavier-uniform means and r, r as a [K, 1] matrix would be; temperature 1."""
+        generator = self._generator()
         for parameter, width in ((self.means, self.dim), (self.raw_dof, 1)):
             bound = math.sqrt(6 / (self.num_classes + width))
-            nn.init.uniform_(parameter, -bound, bound)
+            nn.init.uniform_(parameter, -bound, bound, generator)
         nn.init.ones_(self.temperature)
         if self.weight is None or self._given_weight is None or self.weight.is_meta:
             return
         if self._given_weight.is_meta:
             raise ValueError("weight was made on the meta device; make it with device='cpu'")
         self.weight.copy_(self._given_weight)
+
+    def _generator(self) -> torch.Generator | None:
+        return None
 
     @property
     def dof(self) -> Tensor:

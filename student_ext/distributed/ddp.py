@@ -1,0 +1,41 @@
+"""A sharded head in a model whose other parameters are the same on every rank."""
+
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from student_ext.distributed.head import ShardedStudentLoss
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def sharded_heads(model: nn.Module) -> dict[str, ShardedStudentLoss]:
+    return {name: m for name, m in model.named_modules() if isinstance(m, ShardedStudentLoss)}
+
+
+def exclude_from_ddp(model: Model) -> Model:
+    """Tell DistributedDataParallel neither to broadcast nor to average the sharded heads."""
+    names = set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+    for prefix, head in sharded_heads(model).items():
+        names.update(name for name, _ in head.named_parameters(prefix))
+        names.update(name for name, _ in head.named_buffers(prefix))
+    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, names)
+    return model
+
+
+@torch.no_grad()
+def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
+    """Clip by the norm over all shards, and return it. Torch's own sees one rank's shard only."""
+
+    def norm(parameters: list[nn.Parameter]) -> Tensor:
+        total = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
+        return total.to(next(model.parameters()).device)
+
+    heads = sharded_heads(model).values()
+    sharded = {p for head in heads for p in head.parameters()}
+    norms = [head.ranks.stack(norm([*head.parameters()])) for head in heads]
+    norms.append(norm([p for p in model.parameters() if p not in sharded])[None])
+    total = torch.cat(norms).norm()
+    nn.utils.clip_grads_with_norm_(model.parameters(), max_norm, total)
+    return total

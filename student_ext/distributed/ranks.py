@@ -1,0 +1,73 @@
+"""Which rank holds which classes, and the collectives between the ranks."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+
+class Ranks:
+    """A process group that shares `total` classes. It is the kernels' `interface.Shard`."""
+
+    def __init__(self, total: int, group: dist.ProcessGroup | None) -> None:
+        if not (dist.is_available() and dist.is_initialized()):
+            raise RuntimeError(
+                "ShardedStudentLoss needs a process group: start with torchrun, and call "
+                "torch.distributed.init_process_group() first"
+            )
+        self.total, self.group = total, group
+        self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
+        if self.rank < 0:
+            raise ValueError(f"group does not contain this process, rank {dist.get_rank()}")
+        # DTensor's split, so that checkpoints need no copy. With few classes, the last ranks
+        # hold none.
+        self.share = -(-total // self.size)
+        self.holders = -(-total // self.share)
+        first = min(self.rank * self.share, total)
+        self.classes = range(first, min(first + self.share, total))
+        self.offset = min(first, total - 1)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Ranks:
+        return self  # a process group cannot be copied
+
+    def stack(self, value: Tensor) -> Tensor:
+        """Every rank's `value`, in rank order."""
+        stacked = value.new_empty(self.size, *value.shape)
+        dist.all_gather(list(stacked.unbind()), value.contiguous(), self.group)
+        return stacked
+
+    def gather(self, message: Tensor) -> Tensor:
+        """The same, of the ranks that hold classes."""
+        return self.stack(message)[: self.holders]
+
+    def as_dtensor(self, rows: Tensor) -> DTensor:
+        """This rank's `rows`, marked as their part of a tensor with a row for every class."""
+        from torch.distributed.tensor import DeviceMesh, DTensor, Shard  # slow to import
+
+        mesh = DeviceMesh.from_group(self.group or dist.group.WORLD, rows.device.type)
+        whole = rows.new_empty(self.total, *rows.shape[1:], device="meta")
+        return DTensor.from_local(rows, mesh, [Shard(0)], shape=whole.shape, stride=whole.stride())
+
+    def own_rows(self, name: str, value: Tensor) -> Tensor:
+        """This rank's rows of a DTensor, or of an ordinary tensor that has every class."""
+        from torch.distributed.tensor import DTensor
+
+        if value.shape[:1] != (self.total,):
+            raise ValueError(
+                f"{name} must have a row for each of {self.total} classes, "
+                f"but has shape {tuple(value.shape)}"
+            )
+        if not isinstance(value, DTensor):
+            return value[self.classes.start : self.classes.stop]
+        place = value.device_mesh.size(), list(value.device_mesh.get_coordinate() or ())
+        if place != (self.size, [self.rank]):
+            raise ValueError(
+                f"{name} holds another rank's classes. Save a sharded head with "
+                "torch.distributed.checkpoint, or save the state dict of head.gather()"
+            )
+        return value.to_local()
