@@ -49,7 +49,7 @@ def log_peak(dof: Tensor, dim: int) -> Tensor:
     stirling = stirling + (_stirling_tail(shifted + delta) - _stirling_tail(shifted))
     steps = x[..., None] + torch.arange(_SHIFT, dtype=x.dtype, device=x.device)
     unshift = delta * (_SHIFT / x).log1p() - (delta / steps).log1p().sum(-1)
-    return stirling + unshift - delta * math.log(2)
+    return stirling + unshift - delta * math.log(2) + 0 * x  # an infinite n shows, as NaN
 
 
 def _stirling_tail(x: Tensor) -> Tensor:

@@ -86,7 +86,7 @@ def forward(inputs: Inputs, outputs: list[Tensor], spec: Spec, shard: Shard | No
     arguments = (*inputs, *outputs, *_numbers(inputs, spec, shard))
     try:
         _forward(*arguments, _SWEEP if shard else _SWEEP | _WEIGH | _CLOSE, None)
-    except RuntimeError:
+    except (ValueError, RuntimeError):
         # The kernels found it; this words a bad label as every other backend does.
         if inputs.labels is not None and inputs.labels.is_cpu:
             total = shard.total if shard else inputs.means.shape[0]

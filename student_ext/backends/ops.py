@@ -20,12 +20,21 @@ def run(backend: str, inputs: Inputs, spec: Spec) -> Tensor:
 
 
 def op_arguments(backend: str, inputs: Inputs, spec: Spec) -> tuple[Any, ...]:
+    from torch.fx.experimental.symbolic_shapes import has_static_value  # slow to import
+
+    # A float argument is baked into a compiled graph. Once torch.compile has seen the margin
+    # change, it travels in a CPU tensor instead, and a schedule costs no graph for each value.
+    margin = None
+    if not has_static_value(spec.margin):
+        margin = torch.ones((), dtype=torch.float64, device="cpu") * spec.margin
+        spec = spec._replace(margin=0.0)
     numbers = list(spec)
-    return (*inputs, backend, numbers[:INTEGERS], numbers[INTEGERS:])
+    return (*inputs, margin, backend, numbers[:INTEGERS], numbers[INTEGERS:])
 
 
-def _spec(integers: Sequence[int], reals: Sequence[float]) -> Spec:
-    return Spec._make([*integers, *reals])
+def _spec(integers: Sequence[int], reals: Sequence[float], margin: Tensor | None = None) -> Spec:
+    spec = Spec._make([*integers, *reals])
+    return spec if margin is None else spec._replace(margin=margin.item())
 
 
 def _forward(backend: str, inputs: Inputs, spec: Spec) -> list[Tensor]:
@@ -72,13 +81,14 @@ def forward(
     weights: Tensor | None,
     class_weight: Tensor | None,
     uniforms: Tensor | None,
+    margin: Tensor | None,
     backend: str,
     integers: list[int],
     reals: list[float],
 ) -> list[Tensor]:
     """The loss, followed by what the backward pass needs."""
     inputs = _contiguous((features, means, dof, labels, weights, class_weight, uniforms))
-    return _forward(backend, inputs, _spec(integers, reals))
+    return _forward(backend, inputs, _spec(integers, reals, margin))
 
 
 @torch.library.custom_op("student_ext::backward", mutates_args=())
@@ -87,6 +97,7 @@ def backward(
     inputs: list[Tensor | None],
     saved: list[Tensor],
     needs: list[bool],
+    margin: Tensor | None,
     backend: str,
     integers: list[int],
     reals: list[float],
@@ -96,7 +107,7 @@ def backward(
         grad.contiguous(),
         _contiguous(inputs),
         [tensor.contiguous() for tensor in saved],
-        _spec(integers, reals),
+        _spec(integers, reals, margin),
         (needs[0], needs[1], needs[2]),
         None,
     )
@@ -109,7 +120,7 @@ def _contiguous(tensors: Sequence[Tensor | None]) -> Inputs:
 
 @forward.register_fake
 def _fake_forward(*arguments: Any) -> list[Tensor]:
-    *inputs, backend, integers, reals = arguments
+    *inputs, _, backend, integers, reals = arguments
     return backends.kernels(backend).allocate(Inputs(*inputs), _spec(integers, reals))
 
 
@@ -121,19 +132,19 @@ def _fake_backward(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:7], *output[1:])
+    ctx.save_for_backward(*inputs[:8], *output[1:])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    ctx.call = inputs[7:]
+    ctx.call = inputs[8:]
 
 
 def _differentiate(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
     refuse_second_derivative(ctx.call[0])
     if grads[0] is None:
-        return (None,) * 10
+        return (None,) * 11
     tensors, needs = list(ctx.saved_tensors), list(ctx.needs_input_grad[:3])
-    gradients = iter(backward(grads[0], tensors[:7], tensors[7:], needs, *ctx.call))
-    return *(next(gradients) if need else None for need in needs), *(None,) * 7
+    gradients = iter(backward(grads[0], tensors[:7], tensors[8:], needs, tensors[7], *ctx.call))
+    return *(next(gradients) if need else None for need in needs), *(None,) * 8
 
 
 forward.register_autograd(_differentiate, setup_context=_save)
