@@ -116,7 +116,10 @@ def _train(
     device, count = network.centre.device, len(scores.labels)
     labels = scores.labels.to(device)
     blocks = torch.arange(count).split(_BLOCK)
-    head = StudentLoss(num_classes, network.dim, workspace=_WORKSPACE, device=device)
+    # Unweighted, the robust loss gives up a rare class as noise; fully balanced, it learns the
+    # wrong labels in that class.
+    weight = labels.bincount(minlength=num_classes) ** -0.5
+    head = StudentLoss(num_classes, network.dim, weight=weight, workspace=_WORKSPACE, device=device)
     with torch.no_grad():
         sums = torch.zeros_like(head.means)
         for rows in blocks:

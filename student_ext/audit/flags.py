@@ -9,10 +9,11 @@ import numpy as np
 
 _CLEAR = 1 / 3  # of each class
 _NARROW = 0.4  # of the median positive margin
+_TAIL = 3  # the most losses of right labels for each narrow loss
 
 
 def flag(margin: np.ndarray, lead: np.ndarray, predicted: np.ndarray) -> np.ndarray:
-    count = max(0, _from_clear_samples(margin, lead, predicted), _from_narrow_wins(margin))
+    count = max(0, _from_clear_samples(margin, lead, predicted), _from_close_calls(margin))
     flagged = np.zeros(len(margin), bool)
     flagged[np.argsort(margin, kind="stable")[:count]] = True
     return flagged & (margin < 0)
@@ -32,11 +33,11 @@ def _from_clear_samples(margin: np.ndarray, lead: np.ndarray, predicted: np.ndar
     return round(len(margin) * wrong / max(1, len(clear) - wrong))
 
 
-def _from_narrow_wins(margin: np.ndarray) -> int:
-    """Right labels lose about as often as they win narrowly: any further losses are noise.
+def _from_close_calls(margin: np.ndarray) -> int:
+    """Right labels lose no more often than they win narrowly, and many such losses are narrow too.
 
-    Short where classes overlap, so that narrow wins are many.
+    Any further losses are noise. Short where classes overlap, so that close calls are many.
     """
-    wins = margin[margin >= 0]
-    narrow = int((wins < _NARROW * np.median(wins)).sum()) if len(wins) else 0
-    return len(margin) - len(wins) - narrow
+    wins, losses = margin[margin >= 0], -margin[margin < 0]
+    narrow = _NARROW * np.median(wins) if len(wins) else 0
+    return len(losses) - min(int((wins < narrow).sum()), _TAIL * int((losses < narrow).sum()))

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from student_ext.data.labels import Labels, from_array
+from student_ext.data.labels import Labels, from_array, whole_number
 from student_ext.data.npz import checked_vectors
 from student_ext.data.strings import Strings
 from student_ext.data.tables import Table, read_table
@@ -24,13 +24,13 @@ def read_inputs(
 ) -> tuple[np.ndarray, Labels, Strings | None]:
     """Finite features [N, D], their labels, and their ids if they have any."""
     x_name, y_name = _name(features, "features"), _name(labels, "labels")
+    x = checked_vectors(_array(features), x_name)
     table = None
     if isinstance(labels, str | Path) and Path(labels).suffix.lower() != ".npy":
-        table = read_table(Path(labels), column=column)
+        table = _table(Path(labels), column, len(x))
     elif column is not None:
         raise ValueError(f"{y_name} is no table, so it has no column {column!r}")
     given = table.labels if table else from_array(_array(labels), y_name)
-    x = checked_vectors(_array(features), x_name)
     if len(x) != len(given):
         counts = f"{x_name} has {len(x)} rows, but {y_name} has {len(given)} labels"
         raise ValueError(f"{counts}: {_unmatched(len(x), len(given), table)}")
@@ -48,6 +48,17 @@ def read_inputs(
     return x, given, names
 
 
+def _table(path: Path, column: str | None, rows: int) -> Table:
+    table = read_table(path, column=column)
+    labels = table.labels
+    first = labels.classes[labels.indices[0]]
+    # One row too many, whose word comes nowhere else: a heading of the user's own.
+    surplus = len(labels) == rows + 1 and table.lines[0] == 1
+    if surplus and whole_number(first) is None and labels.indices[0] not in labels.indices[1:]:
+        return read_table(path, column=first)
+    return table
+
+
 def _unmatched(rows: int, labels: int, table: Table | None) -> str:
     if labels < rows:
         message = f"row {labels} (from 0) has no label"
@@ -57,9 +68,8 @@ def _unmatched(rows: int, labels: int, table: Table | None) -> str:
     if table is None:
         return f"row {rows} (from 0) has no features"
     message = f"row {rows} (from 0), on line {table.lines[rows]}, has no features"
-    if table.lines[0] == 1 and labels == rows + 1:
-        message += "; if line 1 is a header, call the column 'label'"
-    return message
+    first = table.labels.classes[table.labels.indices[0]]
+    return f"{message}; the labels start on line {table.lines[0]}, with {first!r}"
 
 
 def _name(source: object, default: str) -> str:

@@ -3,7 +3,6 @@
 from . import noise
 from .detect import DATASETS, load
 from .folders import find_images
-from .readable import drop_unreadable
 from .split import Data, Split, UnreadableImage
 
 __all__ = [
@@ -11,7 +10,6 @@ __all__ = [
     "Data",
     "Split",
     "UnreadableImage",
-    "drop_unreadable",
     "find_images",
     "load",
     "noise",

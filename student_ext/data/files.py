@@ -13,6 +13,7 @@ IMAGE_SUFFIXES = (
     *(".avif", ".heic", ".jp2", ".ppm", ".pgm", ".pbm"),
 )
 _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")  # they hold thumbnails and deleted files
+_RUN_FILES = ("settings.json", "checkpoint.pt")  # a training run's folder, whose plots are no data
 
 
 def is_image_name(name: str) -> bool:
@@ -35,7 +36,7 @@ def contents(folder: str | Path) -> tuple[list[str], list[str]]:
 
 def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
     """The images at any depth, as sorted paths relative to `folder`. Links are followed."""
-    if (real := folder.resolve()) in above:
+    if (real := folder.resolve()) in above or all((folder / name).exists() for name in _RUN_FILES):
         return
     folders, images = contents(folder)
     yield from images

@@ -37,7 +37,7 @@ class Labels:
 def encode(codes: np.ndarray, spellings: Sequence[str], where: Callable[[int], str]) -> Labels:
     """Labels for samples written as `spellings[codes[i]]`; `where(i)` places one in an error."""
     names = [unicodedata.normalize("NFC", text).strip() for text in spellings]
-    if missing := [code for code, name in enumerate(names) if _MISSING.fullmatch(name)]:
+    if missing := [code for code, name in enumerate(names) if is_missing(name)]:
         row = int(np.isin(codes, missing).argmax())
         raise ValueError(f"{where(row)}: the label is missing (found {names[codes[row]]!r})")
     numbers = [whole_number(name) for name in names]
@@ -66,6 +66,10 @@ def from_array(values: ArrayLike, source: str) -> Labels:
     distinct, codes = np.unique(array, return_inverse=True)
     spellings = [v.decode() if isinstance(v, bytes) else str(v) for v in distinct.tolist()]
     return encode(codes, spellings, lambda row: f"{source}, row {row}")
+
+
+def is_missing(text: str) -> bool:
+    return bool(_MISSING.fullmatch(text))
 
 
 def whole_number(text: str) -> int | None:

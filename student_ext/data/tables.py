@@ -7,13 +7,13 @@ import re
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from pathlib import Path
 
 import numpy as np
 
 from .files import IMAGE_SUFFIXES, is_image_name, replacing
-from .labels import Labels, encode, reject_slips, whole_number
+from .labels import Labels, encode, is_missing, reject_slips, whole_number
 from .strings import Strings
 
 # Column names, best first, without case, spaces and punctuation.
@@ -75,6 +75,9 @@ def _read(path: Path, lines: Iterable[str], layout: _Layout) -> Table:
                 f"{path}, line {number}: {len(cells)} fields where {layout.width} are expected;"
                 f" put a value that contains {layout.separator!r} in quotes"
             )
+        if len(cells) <= layout.label:
+            found = layout.separator.join(cells)[:60]
+            raise ValueError(f"{path}, line {number}: the label is missing after {found!r}")
         cells += [""] * (layout.width - len(cells))
         if "\n" in (label := cells[layout.label]):
             raise ValueError(f"{path}, line {number}: a line break or an open quote in the label")
@@ -88,6 +91,8 @@ def _read(path: Path, lines: Iterable[str], layout: _Layout) -> Table:
         numbers.append(number)
     if not codes:
         raise ValueError(f"{path} holds no labels")
+    if keys and keys[-1].lower().rstrip(":") in ("total", "grand total", "sum"):
+        raise ValueError(f"{path}, line {numbers[-1]}: a row of totals is no sample; delete it")
 
     def where(row: int) -> str:
         return f"{path}, line {numbers[row]}"
@@ -155,7 +160,8 @@ def _header(path: Path, head: list[str], paths: bool, column: str | None) -> _La
 
 def _headerless(path: Path, head: list[str], paths: bool) -> _Layout:
     """One label a line, or two fields: an id or a path, and a label."""
-    skip = int(bool(head) and head[0].lower().startswith("sep="))  # a hint for Excel
+    # Excel's separator hint, and comments as numpy.savetxt writes them.
+    skip = len(list(takewhile(lambda line: line.startswith(("sep=", "# ")), head)))
     for separator in _separators(path):
         rows = list(_rows(head[skip:], separator))
         split = [cells for _, cells in rows if len(cells) > 1]
@@ -172,11 +178,16 @@ def _headerless(path: Path, head: list[str], paths: bool) -> _Layout:
         if len(first) == 2 and _is_heading(first, split[1:], key):
             skip += number
         return _Layout(separator, skip, 2, 1 - key, key)
-    if paths and any(map(str.strip, head)):
+    return _one_column(path, head, skip, paths)
+
+
+def _one_column(path: Path, head: list[str], skip: int, paths: bool) -> _Layout:
+    rows = list(_rows(head[skip:], ","))
+    if rows and (paths or is_image_name(rows[-1][1][0])):
         raise ValueError(f"{path}: expected an image's path and its label on each line")
-    first_cells = [cells for _, cells in _rows(head[skip:], ",")]
-    if len(first_cells) == 1 and len(first_cells[0]) > 2:
-        raise ValueError(f"{path}: the labels stand in one row; write one on each line")
+    numeric = [whole_number(cells[0]) is not None for _, cells in rows]
+    if len(rows) > 1 and not numeric[0] and all(numeric[1:]) and not is_missing(rows[0][1][0]):
+        skip += rows[0][0]  # a word above numbers is their heading
     # Spreadsheets may leave a separator at the end of each line.
     trailing = [s for s in ",;" if head and all(line.rstrip().endswith(s) for line in head[skip:])]
     return _Layout(trailing[0] if trailing else "\t", skip, 1, 0, None)

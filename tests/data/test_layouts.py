@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from student_ext.data import drop_unreadable, find_images, load
+from student_ext.data import UnreadableImage, find_images, load
 from tests import layouts
 from tests.layouts import label_of, save_image
 
@@ -33,6 +33,9 @@ def test_stray_files_are_no_class_and_no_sample(tmp_path):
     (tmp_path / "notes").mkdir()
     for name in (".DS_Store", "cat/.DS_Store", "cat/._0.png", "cat/Thumbs.db", "notes/a.txt"):
         (tmp_path / name).write_text("x")
+    save_image(tmp_path / "runs/first/curves.png", 0)
+    for name in ("settings.json", "checkpoint.pt"):
+        (tmp_path / "runs/first" / name).touch()
     (tmp_path / "dog" / "loop").symlink_to(tmp_path)
     data = load(tmp_path)
     assert (data.classes, data.train.ids.tolist()) == (clean.classes, clean.train.ids.tolist())
@@ -102,16 +105,14 @@ def test_list_whose_images_are_elsewhere(tmp_path):
         load(tmp_path / "train.txt")
 
 
-def test_unreadable_files_are_listed(tmp_path):
+def test_unreadable_files_give_their_reason(tmp_path):
     source = layouts.image_list(tmp_path)
     (tmp_path / "images/1.jpg").write_text("<html>404</html>")
-    (tmp_path / "images/9.jpg").unlink()
-    kept, dropped = drop_unreadable(load(source).train)
-    assert dropped == [
-        ("images/1.jpg", "not an image, or in an unknown format"),
-        ("images/9.jpg", "No such file or directory"),
-    ]
-    assert [label_of(kept.image(i)) for i in range(16)] == kept.labels.tolist()
+    (tmp_path / "images/2.jpg").unlink()
+    train = load(source).train
+    for row, reason in ((1, "not an image"), (2, "No such file")):
+        with pytest.raises(UnreadableImage, match=f"images/{row}.jpg: {reason}"):
+            train.image(row)
 
 
 def test_find_images(tmp_path):
