@@ -27,7 +27,7 @@ def load_folders(root: Path) -> Data:
     if train is None or not (tests or contents(train)[0] or len(folders) == 1):
         train, tests = root, []
     paths, labels = scan_classes(train)
-    splits = {}
+    splits: dict[str, Split] = {}
     for folder in tests:
         if contents(folder)[0]:  # a competition's test images lie in one folder, without labels
             name = folder.name.lower() if splits else "test"

@@ -122,11 +122,11 @@ def _instance_labels(
     wrong = split.labels.copy()
     for label in np.unique(split.labels[flip]):
         rows = np.flatnonzero(flip & (split.labels == label))
-        x = np.stack([_vector(split, row) for row in rows])  # [n, F]
+        x = np.stack([_vector(split, row) for row in rows.tolist()])  # [n, F]
         if len(x) < x.shape[1]:
             # With x' = Q R, x W = R' (Q' W), and Q' W is standard normal too: n draws a class
             # instead of F, which matters with thousands of classes.
-            x = np.linalg.qr(x.T, mode="r").T
+            x = np.transpose(np.linalg.qr(x.T, mode="r"))
         scores = x @ rng.standard_normal((x.shape[1], count))
         scores[:, label] = -np.inf
         wrong[rows] = (scores + rng.gumbel(size=scores.shape)).argmax(1)
@@ -137,6 +137,6 @@ def _vector(split: Split, row: int) -> np.ndarray:
     if split.array is not None:
         return split.array[row].ravel() / (255.0 if split.has_images else 1.0)
     try:
-        return np.ravel(split.image(row).resize(_THUMBNAIL)) / 255.0
+        return np.asarray(split.image(row).resize(_THUMBNAIL)).ravel() / 255.0
     except UnreadableImage:
         return np.zeros(_THUMBNAIL[0] * _THUMBNAIL[1] * 3)

@@ -1,4 +1,5 @@
 import io
+import sys
 
 import numpy as np
 import pytest
@@ -83,7 +84,8 @@ def rank_main(rank, folder):
     dist.destroy_process_group()
 
 
-def test_ranks_merge_with_plain_and_sharded_heads(tmp_path):
+def test_ranks_merge_with_plain_and_sharded_heads(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     torch.multiprocessing.start_processes(rank_main, (tmp_path,), 2, start_method="spawn")
     for rank in range(2):
         for state in torch.load(tmp_path / f"{rank}.pt"):
