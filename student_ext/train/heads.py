@@ -99,7 +99,7 @@ class GaussianHead(LogitHead):
         return (squares * torch.exp(-self.log_variance[labels])).sum(1) / 2
 
 
-def student_options(settings: Settings) -> dict[str, Any]:
+def _student_options(settings: Settings) -> dict[str, Any]:
     return {
         "base": base_of(settings),
         "margin": settings.margin,
@@ -112,6 +112,6 @@ def student_options(settings: Settings) -> dict[str, Any]:
 
 def build_head(settings: Settings, classes: int, dim: int) -> StudentLoss | LogitHead:
     if settings.head == "student":
-        return StudentLoss(classes, dim, **student_options(settings))
+        return StudentLoss(classes, dim, **_student_options(settings))
     kind = LinearHead if settings.head == "linear" else GaussianHead
     return kind(classes, dim, base_of(settings), settings)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -35,7 +37,9 @@ class Network(nn.Module):
         self.device, self.classes = device, classes
         self.half_type = half_type(device) if settings.amp else None
         self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self._replicated: dict[str, nn.Module] = {}  # a plain dict keeps DDP out of the state dict
+        # Plain containers keep these out of the state dict.
+        self._replicated: dict[str, nn.Module] = {}
+        self._gathered: list[nn.Module] = []
 
     def replicate(self, *parts: str) -> None:
         """Average these parts' gradients over the ranks."""
@@ -46,8 +50,22 @@ class Network(nn.Module):
 
     @property
     def predictor(self) -> Any:
-        """The head that makes predictions."""
-        return self.head
+        """The head that makes predictions: inside `gathered`, one that holds all classes."""
+        return self._gathered[0] if self._gathered else self.head
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        """Lets each rank predict on its own, even if the head is sharded. Every rank enters."""
+        if hasattr(self.head, "gather"):
+            self._gathered = [self.head.gather(self.device)]
+        yield
+        self.head.temperature.copy_(self.predictor.temperature)
+        self._gathered = []
+
+    def whole_state(self) -> dict[str, Tensor]:
+        """The state dict that an unsharded network would have. Every rank calls this."""
+        with self.gathered():
+            return nn.ModuleDict({"backbone": self.backbone, "head": self.predictor}).state_dict()
 
     @property
     def backend(self) -> str | None:

@@ -6,27 +6,22 @@ import math
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
-from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from .network import Network
 from .settings import Settings
-
-
-def _norm(module: torch.nn.Module) -> Tensor:
-    return get_total_norm([p.grad for p in module.parameters() if p.grad is not None])
+from .sharding import own_moments, whole_moments
 
 
 class Optimiser:
     def __init__(self, network: Network, settings: Settings) -> None:
         self.network, self.settings = network, settings
-        self.parameters = [p for p in network.parameters() if p.requires_grad]
+        parameters = [p for p in network.parameters() if p.requires_grad]
         common: dict[str, Any] = {"lr": settings.lr, "weight_decay": settings.weight_decay}
         self.inner = (
-            torch.optim.Adam(self.parameters, fused=True, **common)
+            torch.optim.Adam(parameters, fused=True, **common)
             if settings.opt == "adam"
-            else torch.optim.SGD(self.parameters, momentum=settings.momentum, **common)
+            else torch.optim.SGD(parameters, momentum=settings.momentum, **common)
         )
         scaled = network.half_type == torch.float16
         self.scaler = torch.amp.GradScaler(network.device.type, enabled=scaled)
@@ -39,21 +34,29 @@ class Optimiser:
         self.scaler.scale(loss).backward()
         if settings.clip_grad:
             self.scaler.unscale_(self.inner)
-            clip_grads_with_norm_(self.parameters, settings.clip_grad, self._gradient_norm())
+            self._clip(settings.clip_grad)
         self.scaler.step(self.inner)
         self.scaler.update()
         self.inner.zero_grad()
 
-    def _gradient_norm(self) -> Tensor:
-        head = _norm(self.network.head).square()
-        if self.settings.sharded:  # ranks that clipped differently would drift apart
-            dist.all_reduce(head)
-        return (_norm(self.network.backbone).square() + head).sqrt()
+    def _clip(self, norm: float) -> None:
+        if self.settings.sharded:
+            from student_ext.distributed import clip_grad_norm_
+
+            clip_grad_norm_(self.network, norm)
+        else:
+            torch.nn.utils.clip_grad_norm_(self.network.parameters(), norm)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"inner": self.inner.state_dict(), "scaler": self.scaler.state_dict()}
+        inner = self.inner.state_dict()
+        if self.settings.sharded:
+            inner = whole_moments(inner, self.network.head)
+        return {"inner": inner, "scaler": self.scaler.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.inner.load_state_dict(state["inner"])
+        inner = state["inner"]
+        if self.settings.sharded:
+            inner = own_moments(inner, self.network.head)
+        self.inner.load_state_dict(inner)
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])

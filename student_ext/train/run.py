@@ -38,7 +38,8 @@ def train(
         given = world.on_main(lambda: _with_stored(absolute_paths(given), output))
         trainer = _start(given, output, runtime, world, data)
         _fit(trainer, output)
-        return write_results(trainer, output, runtime.plots) if world.main else {}
+        with trainer.network.gathered():
+            return write_results(trainer, output, runtime.plots) if world.main else {}
 
 
 def absolute_paths(given: dict[str, Any]) -> dict[str, Any]:

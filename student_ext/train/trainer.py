@@ -24,6 +24,7 @@ from .network import Network
 from .optimiser import Optimiser
 from .semi import find_term
 from .settings import Settings
+from .sharding import shard
 from .temperature import fit_through_noise
 from .world import World
 
@@ -38,7 +39,10 @@ class Trainer:
         self.settings, self.data, self.inputs, self.world = settings, data, inputs, world
         torch.manual_seed(settings.seed)
         self.network = Network(settings, inputs, len(data.classes), world.device)
-        if world.size > 1:
+        if settings.sharded:
+            self.network.head = shard(self.network.head, world)
+            self.network.replicate("backbone")
+        elif world.size > 1:
             self.network.replicate("backbone", "head")
         self.optimiser = Optimiser(self.network, settings)
         self.cleaner = Cleaner(settings, data.train, len(data.classes))
@@ -54,7 +58,8 @@ class Trainer:
         if self.settings.filters:
             figures |= self.cleaner.figures()
         figures |= self._train(on_step)
-        figures |= self._review()
+        with self.network.gathered():
+            figures |= self._review()
         self.history.append(figures)
         for feed in self.feeds.values():
             feed.unreadable = dict(ChainMap(*self.world.gather(feed.unreadable)))
@@ -187,7 +192,7 @@ class Trainer:
     def state_dict(self) -> dict[str, Any]:
         return {
             "history": self.history,
-            "network": self.network.state_dict(),
+            "network": self.network.whole_state(),
             "optimiser": self.optimiser.state_dict(),
             "cleaner": self.cleaner.state_dict(),
             "scores": self.scores and self.scores.state_dict(),

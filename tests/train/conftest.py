@@ -31,12 +31,12 @@ def train(cli, tmp_path):
     return run
 
 
-@pytest.fixture
-def blobs(tmp_path):
+@pytest.fixture(scope="session")
+def blobs(tmp_path_factory):
     """An .npz of vectors in four well separated classes."""
     rng = np.random.default_rng(0)
     centers, y = 2 * rng.normal(size=(4, 16)), np.arange(360) % 4
     x = centers[y] + rng.normal(size=(360, 16))
-    path = tmp_path / "blobs.npz"
+    path = tmp_path_factory.mktemp("data") / "blobs.npz"
     np.savez(path, x_train=x[:260], y_train=y[:260], x_test=x[260:], y_test=y[260:])
     return path

@@ -154,8 +154,8 @@ def test_streamed_images_resume_exactly_and_broken_ones_are_listed(
 
 
 def test_no_run_is_overwritten(cli, train, blobs, tmp_path):
-    def refused(*flags, output=tmp_path / "run"):
-        return cli("train", blobs, "--output", output, *flags, fails=True)
+    def refused(*flags, data=blobs, output=tmp_path / "run"):
+        return cli("train", data, "--output", output, *flags, fails=True)
 
     train(blobs, "--epochs 1")
     before = {path: path.read_bytes() for path in (tmp_path / "run").glob("[!.]*")}
@@ -165,8 +165,8 @@ def test_no_run_is_overwritten(cli, train, blobs, tmp_path):
     with FileLock(tmp_path / "run/.lock"):
         assert "another process" in refused("--resume")
     arrays = dict(np.load(blobs))
-    np.savez(blobs, **arrays | {"x_train": arrays["x_train"][::-1]})
-    assert "data has changed" in refused("--resume")
+    np.savez(tmp_path / "other.npz", **arrays | {"x_train": arrays["x_train"][::-1]})
+    assert "data has changed" in refused("--resume", data=tmp_path / "other.npz")
     assert before == {path: path.read_bytes() for path in (tmp_path / "run").glob("[!.]*")}
 
 

@@ -1,0 +1,56 @@
+"""`train` under torchrun: two real processes, on gloo over loopback."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+
+from student_ext import backends
+
+SHARDS = not backends.why_missing("native", "cpu")
+needs_native = pytest.mark.skipif(not SHARDS, reason="the sharded head needs a fused backend")
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory, blobs):
+    output = tmp_path_factory.mktemp("ranks")
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    command += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+    command += ["--local-addr", "127.0.0.1", Path(__file__).with_name("ranks.py")]
+    command += [blobs, output, "sharded" if SHARDS else "ddp"]
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    return output
+
+
+def network(directory):
+    return torch.load(directory / "checkpoint.pt", weights_only=True)["network"]
+
+
+@pytest.mark.parametrize("name, rows", [("ddp", 4), pytest.param("sharded", 2, marks=needs_native)])
+def test_the_ranks_stay_in_step_and_cover_all_samples(runs, name, rows):
+    first, second = (torch.load(runs / f"{name}.{rank}.pt") for rank in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert (first["rows"], first["plain"]) == (rows, name == "ddp")
+    metrics = json.loads((runs / name / "metrics.json").read_text())
+    assert metrics["test_accuracy"] > 95 and metrics["selection_f1"] > 90
+    issues = pd.read_csv(runs / name / "label_issues.csv")
+    assert (issues.predicted_label == issues.id % 4).mean() > 0.9
+
+
+@needs_native
+def test_the_sharded_head_takes_the_steps_of_the_replicated_one(runs):
+    sharded, replicated = network(runs / "sgd-sharded"), network(runs / "sgd-ddp")
+    torch.testing.assert_close(sharded, replicated, rtol=1e-3, atol=1e-4)
+
+
+@needs_native
+def test_a_sharded_run_resumes_exactly_and_predicts_in_one_process(cli, runs, blobs):
+    torch.testing.assert_close(network(runs / "resumed"), network(runs / "sharded"), rtol=0, atol=0)
+    assert len(cli("predict", runs / "sharded", blobs).splitlines()) == 101
