@@ -21,7 +21,7 @@ class Head(HeadState):
     def calibrate(self, features: Tensor, labels: Tensor) -> float:
         """Fit the temperature on held-out data, store it, and return it."""
         rows, held, labels = self._labelled(features, labels)
-        means, dof, options = self.means, self.dof, self.options
+        means, dof, options = self._classes().means, self.dof, self.options
         found = predict.label_logits(rows[held], means, dof, labels, options.scale)
         own = self._gather(found.new_zeros(len(rows)).masked_scatter(held, found)).sum(0)
         temperature = calibration.fit_temperature(
@@ -40,6 +40,7 @@ class Head(HeadState):
         if weight.shape != shape:
             raise ValueError(f"weight must have shape {shape}, but has {tuple(weight.shape)}")
         self.means.copy_(weight[self.classes.start : self.classes.stop])
+        self.raw_dof.fill_(self._typical_raw_dof())
 
     @torch.no_grad()
     def init_from_features(self, features: Tensor, labels: Tensor) -> None:
@@ -51,6 +52,14 @@ class Head(HeadState):
         rows = density.unit(rows[held].to(precision.accumulator(rows)))
         sums = rows.new_zeros(len(present), self.dim).index_add_(0, index, rows)
         self.means[present] = density.unit(sums).to(self.means.dtype)
+        self.raw_dof[present] = self._typical_raw_dof()
+
+    def _typical_raw_dof(self) -> Tensor:
+        """One value for the classes just set. With their random ones, the nearest mean can lose."""
+        total = self._gather(
+            self.raw_dof.abs().sum(dtype=precision.accumulator(self.raw_dof))
+        ).sum()
+        return (total / self.num_classes).to(self.raw_dof.dtype)
 
     def _gather(self, value: Tensor) -> Tensor:
         """`value` from every process that holds classes, stacked."""

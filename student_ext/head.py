@@ -64,7 +64,8 @@ class StudentLoss(Head):
 
     def forward(self, features: Tensor, target: Tensor | MixedTarget) -> Tensor:
         """The loss of `features` [..., D] for labels [...], weights [..., K] or a MixedTarget."""
-        return functional.evaluate(features, self._classes(), target, self.options)
+        options = self._current_options(may_wait=not self.training)
+        return functional.evaluate(features, self._classes(), target, options)
 
     def backend_for(self, features: Tensor) -> str:
         """The backend that `forward` would run on these features."""
@@ -73,7 +74,7 @@ class StudentLoss(Head):
     def logits(self, features: Tensor) -> Tensor:
         """z [..., K], without margin or temperature."""
         checks.check_features(features, self.means)
-        return predict.logits(features, self.means, self.dof, self.options.scale)
+        return predict.logits(features, self._classes().means, self.dof, self.options.scale)
 
     def probabilities(self, features: Tensor) -> Tensor:
         """softmax(z / temperature), [..., K]."""
@@ -83,8 +84,8 @@ class StudentLoss(Head):
     def topk(self, features: Tensor, k: int = 1) -> tuple[Tensor, Tensor]:
         """The k largest probabilities and their classes, both [..., k], with no [B, K] tensor."""
         self._check_k(k)
-        rows = self._rows(features)
-        p, classes = predict.topk(rows, self.means, self.dof, k, self.options, self.temperature)
+        rows, means = self._rows(features), self._classes().means
+        p, classes = predict.topk(rows, means, self.dof, k, self.options, self.temperature)
         return p.view(*features.shape[:-1], k), classes.view(*features.shape[:-1], k)
 
     def center_distance(self, features: Tensor, target: Tensor | MixedTarget) -> Tensor:
@@ -92,7 +93,7 @@ class StudentLoss(Head):
         rows = self._rows(features)
         labels = Target.parse(target, features, self.num_classes).strongest(self.ignore_index)
         labels, ignored = self._known(labels)
-        d = predict.center_distance(rows, self.means[labels], self.options.scale)
+        d = predict.center_distance(rows, self._classes().means[labels], self.options.scale)
         return d.masked_fill(ignored, 0).view(features.shape[:-1])
 
     @torch.no_grad()
@@ -102,7 +103,7 @@ class StudentLoss(Head):
         backend = backends.choose(Options(backend=self.backend), rows)
         if backend == "eager":
             labels, ignored = self._known(labels)
-            rank = predict.label_rank(rows, self.means, self.dof, labels, self.options)
+            rank = predict.label_rank(rows, self._classes().means, self.dof, labels, self.options)
             rank = rank.masked_fill(ignored, 0)
         else:
             rank = fused.label_rank(backend, rows, self._classes(), labels, self.options).long()

@@ -11,6 +11,7 @@ from student_ext.options import Options
 
 _ROWS = 4096  # rows at a time, so that a tile stays wide however many rows there are
 _TEMPORARIES = 6  # what callers hold beside a tile, in tiles
+_PER_CLASS = 16  # what a class costs beside its column and its mean, in rows
 
 
 def logits(features: Tensor, means: Tensor, dof: Tensor, scale: float) -> Tensor:
@@ -27,7 +28,9 @@ def logit_tiles(
     """(first class, z [B, some classes]) in class order, with no gradient."""
     dtype = precision.accumulator(features, means, dof)
     rows, dim = features.shape
-    width = max(16, options.workspace // (_TEMPORARIES * dtype.itemsize * (rows + dim)))
+    width = max(
+        16, options.workspace // (_TEMPORARIES * dtype.itemsize * (rows + dim + _PER_CLASS))
+    )
     unit_features = density.unit(features.detach().to(dtype))
     for first in range(0, means.shape[0], width):
         unit_means = density.unit(means.detach()[first : first + width].to(dtype))

@@ -1,42 +1,22 @@
-"""What every Student head holds: parameters, options, and their place in the state dict."""
+"""What every Student head holds: its parameters and buffers."""
 
 import dataclasses
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from student_ext import checks
 from student_ext.backends.fused import Classes
-from student_ext.options import FORMS, Options
-
-FORMAT_VERSION = 1
-
-_OPTIONS = frozenset(field.name for field in dataclasses.fields(Options))
+from student_ext.options import Options
+from student_ext.stored_options import StoredOptions
 
 
-def _option(name: str) -> Any:
-    return property(lambda self: getattr(self.options, name))
-
-
-class HeadState(nn.Module):
+class HeadState(StoredOptions):
     """The means and degrees of freedom of `classes`, out of `num_classes`."""
 
     weight: Tensor | None
     temperature: Tensor
-
-    # Each can be assigned between steps, and is checked then.
-    base = _option("base")
-    margin = _option("margin")
-    center_weight = _option("center_weight")
-    form = _option("form")
-    label_smoothing = _option("label_smoothing")
-    ignore_index = _option("ignore_index")
-    reduction = _option("reduction")
-    backend = _option("backend")
-    workspace = _option("workspace")
-    regularizer = _option("regularizer")
 
     def __init__(
         self,
@@ -48,12 +28,11 @@ class HeadState(nn.Module):
         device: torch.device | str | None,
         dtype: torch.dtype | None,
     ) -> None:
-        super().__init__()
+        super().__init__(options, device)
         checks.check_integer("dim", dim, 1)
-        self.num_classes, self.dim, self.options = int(num_classes), int(dim), options
-        self.classes, rows = classes, len(classes)
-        self.means = nn.Parameter(torch.empty(rows, dim, device=device, dtype=dtype))
-        self.raw_dof = nn.Parameter(torch.empty(rows, device=device, dtype=dtype))
+        self.num_classes, self.classes, self.dim = int(num_classes), classes, int(dim)
+        self.means = nn.Parameter(torch.empty(len(classes), dim, device=device, dtype=dtype))
+        self.raw_dof = nn.Parameter(torch.empty(len(classes), device=device, dtype=dtype))
         self.register_buffer("temperature", torch.empty((), device=device, dtype=dtype))
         if weight is not None:
             checks.check_floats("weight", weight)
@@ -64,11 +43,6 @@ class HeadState(nn.Module):
             "weight", None if weight is None else self.means.new_empty(len(weight))
         )
         self.reset_parameters()
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in _OPTIONS:
-            name, value = "options", dataclasses.replace(self.options, **{name: value})
-        super().__setattr__(name, value)
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -90,25 +64,10 @@ class HeadState(nn.Module):
     @property
     def dof(self) -> Tensor:
         """The degrees of freedom n, derived from `raw_dof` as the form says."""
-        return self._classes().n(self.options)
+        return Classes(self.means, _whole(self.raw_dof), True, None).n(self.options)
 
     def _classes(self) -> Classes:
-        return Classes(self.means, self.raw_dof, True, self.weight)
-
-    def get_extra_state(self) -> Tensor:
-        # A tensor, so that safetensors and EMA helpers take it. Not a buffer, which would sit on
-        # the GPU where the forward pass cannot read it without waiting.
-        return torch.tensor([FORMAT_VERSION, FORMS.index(self.form)], device="cpu")
-
-    def set_extra_state(self, state: Tensor) -> None:
-        """Take over the stored form: it says what `raw_dof` means."""
-        version, form = (round(number) for number in state.tolist()[:2])
-        if version != FORMAT_VERSION or form not in range(len(FORMS)):
-            raise ValueError(
-                f"the state dict has format version {version} and form {form}; this release "
-                f"reads version {FORMAT_VERSION}. Upgrade student-ext"
-            )
-        self.form = FORMS[form]
+        return Classes(_whole(self.means), _whole(self.raw_dof), True, self.weight)
 
     def extra_repr(self) -> str:
         changed = (
@@ -117,3 +76,13 @@ class HeadState(nn.Module):
             if getattr(self.options, field.name) != field.default
         )
         return ", ".join([str(self.num_classes), str(self.dim), *changed])
+
+
+def _whole(parameter: Tensor) -> Tensor:
+    """FSDP2 gathers parameters for `forward` alone. The other methods find them sharded."""
+    if not hasattr(parameter, "full_tensor"):
+        return parameter
+    from torch.distributed.tensor import Partial  # slow to import
+
+    averaged = [Partial("avg")] * parameter.device_mesh.ndim  # type: ignore[attr-defined]
+    return parameter.full_tensor(grad_placements=averaged)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 import torch
@@ -104,13 +103,12 @@ class ShardedStudentLoss(Head):
     @torch.no_grad()
     def gather(self, device: torch.device | str = "cpu") -> StudentLoss:
         """A plain head with all classes, on every rank. It is filled one shard at a time."""
-        options = {f.name: getattr(self.options, f.name) for f in dataclasses.fields(Options)}
         whole = StudentLoss(
-            self.num_classes, self.dim, weight=self.weight, device="meta", **options
+            self.num_classes, self.dim, weight=self.weight, device="meta", **vars(self.options)
         )
         whole.to(self.means.dtype).to_empty(device=device)
-        state = {name: value.to(device) for name, value in self.named_buffers()}
-        whole.load_state_dict({**state, "_extra_state": self.get_extra_state()}, strict=False)
+        for name, buffer in self.named_buffers():
+            whole.get_buffer(name).copy_(buffer)
         for name in _SHARDED:
             own = getattr(self, name).detach()
             for rank, rows in enumerate(getattr(whole, name).split(self.ranks.share)):

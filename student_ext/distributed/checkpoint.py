@@ -1,0 +1,131 @@
+"""Checkpoints in torch.distributed.checkpoint's format, which load on any number of ranks."""
+
+import io
+import os
+import pickle
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor, nn
+from torch.distributed.checkpoint import state_dict as states
+from torch.optim import Optimizer
+
+from student_ext.distributed.ddp import sharded_heads
+from student_ext.distributed.ranks import Ranks
+from student_ext.distributed.reader import Planner, Reader
+
+FORMAT_VERSION = 1
+
+PathLike = str | os.PathLike[str]
+
+
+def save(
+    path: PathLike, model: nn.Module, optimizer: Optimizer | None = None, extra: Any = None
+) -> None:
+    """Write a new checkpoint folder. Every rank calls this, with the same `extra`.
+
+    `extra` may hold tensors, numbers, strings and containers of them.
+    """
+    if (Path(path) / ".metadata").exists():  # written last, so an unfinished folder has none
+        raise FileExistsError(f"{path} already holds a checkpoint; save into a new folder")
+    state = {
+        "version": FORMAT_VERSION,
+        "extra": _pack(extra),
+        "model": states.get_model_state_dict(model),
+    }
+    if optimizer is not None:
+        state["optimizer"] = _optimizer_state(model, optimizer)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
+        dcp.save(state, storage_writer=dcp.FileSystemWriter(path))
+
+
+def load(path: PathLike, model: nn.Module, optimizer: Optimizer | None = None) -> Any:
+    """Fill `model`, whose head may be sharded or plain, and `optimizer`. Returns `extra`."""
+    reader = Reader(path)
+    header = _read(reader, {"version": None, "extra": None})
+    if header["version"] != FORMAT_VERSION:
+        raise ValueError(
+            f"{path} has format version {header['version']}; this release reads version "
+            f"{FORMAT_VERSION}. Upgrade student-ext"
+        )
+    extra = torch.load(io.BytesIO(header["extra"]), map_location="cpu", weights_only=True)
+    state: dict[str, Any] = {"model": states.get_model_state_dict(model)}
+    if optimizer is not None:
+        optimizer.zero_grad()  # or torch lays out no state to load into
+        state["optimizer"] = wanted = _optimizer_state(model, optimizer)
+        # A parameter that never had a gradient has no state.
+        saved = {place[2] for place in reader.places if place[:2] == ("optimizer", "state")}
+        wanted["state"] = {name: entry for name, entry in wanted["state"].items() if name in saved}
+    _read(reader, state)
+    states.set_model_state_dict(model, state["model"])
+    if optimizer is not None:
+        loaded = _convert_shards(model, optimizer, state["optimizer"], _own_rows)
+        lenient = states.StateDictOptions(strict=False)
+        states.set_optimizer_state_dict(model, optimizer, loaded, options=lenient)
+    return extra
+
+
+def _read(reader: Reader, state: dict[str, Any]) -> dict[str, Any]:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            dcp.load(state, storage_reader=reader, planner=Planner(), no_dist=True)
+    except dcp.CheckpointException as error:  # a BaseException, with a traceback for a message
+        cause = error.failures[0][0]
+        raise ValueError(f"cannot load {reader.path}: {cause}") from cause
+    return state
+
+
+def _pack(extra: Any) -> bytes:
+    buffer = io.BytesIO()
+    torch.save(extra, buffer)
+    try:
+        torch.load(io.BytesIO(buffer.getvalue()), map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise TypeError(
+            "extra may hold only tensors, numbers, strings and containers of them"
+        ) from error
+    return buffer.getvalue()
+
+
+def _optimizer_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
+    def mark(ranks: Ranks, parameter: Tensor, value: Tensor) -> Tensor:
+        if value.shape != parameter.shape:
+            raise ValueError(
+                f"{type(optimizer).__name__} keeps state of shape {tuple(value.shape)} for a shard "
+                f"of shape {tuple(parameter.shape)}; only elementwise state can be split anew"
+            )
+        return ranks.as_dtensor(value)
+
+    state = states.get_optimizer_state_dict(model, optimizer)
+    return _convert_shards(model, optimizer, state, mark)
+
+
+def _own_rows(ranks: Ranks, parameter: Tensor, value: Tensor) -> Tensor:
+    return ranks.own_rows("the optimiser's state", value)
+
+
+def _convert_shards(
+    model: nn.Module,
+    optimizer: Optimizer,
+    state: dict[str, Any],
+    convert: Callable[[Ranks, Tensor, Tensor], Tensor],
+) -> dict[str, Any]:
+    """`state`, with `convert` applied to what the optimiser keeps for a sharded head's rows."""
+    ranks = {p: head.ranks for head in sharded_heads(model).values() for p in head.parameters()}
+    entries = dict(state["state"])
+    for group, named in zip(optimizer.param_groups, state["param_groups"], strict=True):
+        for parameter, name in zip(group["params"], named["params"], strict=True):
+            if parameter in ranks and name in entries:
+                entries[name] = {
+                    key: convert(ranks[parameter], parameter, value)
+                    if isinstance(value, Tensor) and value.ndim
+                    else value
+                    for key, value in entries[name].items()
+                }
+    return {**state, "state": entries}

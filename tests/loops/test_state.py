@@ -1,0 +1,207 @@
+"""However a head is copied, stored or moved, its form stays with its parameters."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+from torch.optim import swa_utils
+
+from student_ext import StudentLoss, bases
+from tests import cases, oracle
+from tests.loops.heads import Model, head_of
+
+CASE = cases.make_case()
+WEIGHT = torch.linspace(0.5, 2, 21)
+
+
+def trained():
+    head = head_of(CASE, form="paper", weight=WEIGHT)
+    head.temperature.fill_(0.25)
+    return head
+
+
+def blank(device=None):
+    return StudentLoss(21, 24, weight=torch.ones(21), device=device)
+
+
+def assert_same(got, want):
+    assert got.form == want.form
+    assert torch.equal(got.probabilities(CASE.features), want.probabilities(CASE.features))
+    assert torch.equal(got(CASE.features, CASE.target), want(CASE.features, CASE.target))
+
+
+def through_torch_save(head):
+    file, loaded = io.BytesIO(), blank()
+    torch.save(head.state_dict(), file)
+    loaded.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    return loaded
+
+
+def through_safetensors(head):
+    safetensors, loaded = pytest.importorskip("safetensors.torch"), blank()
+    loaded.load_state_dict(safetensors.load(safetensors.save(head.state_dict())))
+    return loaded
+
+
+def assigned_on_meta(head):
+    loaded = blank("meta")
+    loaded.load_state_dict(copy.deepcopy(head.state_dict()), assign=True)
+    return loaded.to("cpu")
+
+
+def written_in_place(head):
+    loaded = blank()
+    for name, value in loaded.state_dict().items():
+        value.copy_(head.state_dict()[name])
+    return loaded
+
+
+def cast_to_half(head):
+    loaded, state = blank(), head.state_dict()
+    loaded.load_state_dict({**state, "_extra_state": state["_extra_state"].bfloat16()})
+    return loaded
+
+
+def pickled(head):
+    return pickle.loads(pickle.dumps(head))
+
+
+@pytest.mark.parametrize(
+    "route",
+    [
+        through_torch_save,
+        through_safetensors,
+        assigned_on_meta,
+        written_in_place,
+        cast_to_half,
+        pickled,
+        copy.deepcopy,
+        torch.inference_mode()(copy.deepcopy),
+    ],
+)
+def test_a_copy_is_the_same_and_independent(route):
+    head = trained()
+    other = route(head)
+    with torch.no_grad():
+        assert_same(other, head)
+    other.form = "bounded"
+    assert (head.form, other.form) == ("paper", "bounded")
+
+
+def test_format_version_1_loads():
+    state = {
+        "means": torch.tensor([[1.0, 0.0], [0.0, 2.0], [-1.0, 1.0]]),
+        "raw_dof": torch.tensor([0.5, -2.0, 3.0]),
+        "temperature": torch.tensor(0.5),
+    }
+    x = torch.tensor([[1.0, 2.0]])
+    for index, form, n in [(0, "bounded", [0.35, 4.1, 9.1]), (1, "paper", [0.6, 2.1, 3.1])]:
+        head = StudentLoss(3, 2, form=cases.FORMS[1 - index])
+        head.load_state_dict({**state, "_extra_state": torch.tensor([1, index])})
+        want = (oracle.logits(x, state["means"], torch.tensor(n), form) / 0.5).softmax(1)
+        assert head.form == form and cases.error(head.probabilities(x), want) < 1e-5
+        assert head.state_dict()["_extra_state"].tolist() == [1, index]
+
+
+@pytest.mark.parametrize("record", [[2, 0], [1, 2], [1, -1]])
+def test_an_unknown_record_is_refused(record):
+    with pytest.raises(ValueError, match="format version"):
+        blank().load_state_dict({**trained().state_dict(), "_extra_state": torch.tensor(record)})
+
+
+def test_a_state_dict_without_the_form_is_refused():
+    state = trained().state_dict()
+    del state["_extra_state"]
+    with pytest.raises(RuntimeError, match="_extra_state"):
+        blank().load_state_dict(state)
+
+
+def timm_ema(model, kind="ModelEmaV3", **options):
+    ema = getattr(pytest.importorskip("timm.utils"), kind)(model, decay=0.5, **options)
+    return ema.module, ema.update
+
+
+def torch_ema(model, **options):
+    average = swa_utils.get_ema_multi_avg_fn(0.5)
+    ema = swa_utils.AveragedModel(model, multi_avg_fn=average, **options)
+    ema.update_parameters(model)
+    return ema.module, ema.update_parameters
+
+
+@pytest.mark.parametrize(
+    "make, options",
+    [
+        (timm_ema, {}),
+        (timm_ema, {"kind": "ModelEmaV2"}),
+        (timm_ema, {"exclude_buffers": True}),
+        (torch_ema, {}),
+        (torch_ema, {"use_buffers": True, "device": "cpu"}),
+    ],
+)
+def test_an_average_follows_the_parameters_and_the_form(make, options):
+    model = Model(trained())
+    average, update = make(model, **options)
+    for form in ("bounded", "paper"):
+        model.head.form = form
+        with torch.no_grad():
+            model.head.means += 1
+            want = model.head.means + (average.head.means - model.head.means) / 4
+        update(model)
+        update(model)
+        torch.testing.assert_close(average.head.means, want)
+        z = oracle.logits(CASE.features, want, model.head.dof, form)
+        assert cases.error(average.head.logits(CASE.features), z) < 1e-5
+        assert through_torch_save(average.head).form == form
+
+
+@pytest.mark.parametrize("make", [timm_ema, torch_ema])
+def test_a_compiled_average_takes_the_form_at_eval(make):
+    model = Model(trained())
+    average, update = make(model)
+    logits = torch.compile(average.head.logits, fullgraph=True, backend="eager")
+    logits(CASE.features)
+    model.head.form = "bounded"
+    update(model)
+    update(model)
+    average.eval()
+    torch.testing.assert_close(logits(CASE.features), model.head.logits(CASE.features))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16])
+def test_to(engine, dtype):
+    head, case = trained().to(engine.device, dtype), CASE.to(engine.device)
+    head.backend = engine.backend
+    loss = head(case.features.to(dtype), case.target)
+    loss.backward()
+    assert head.form == "paper" and head.means.grad.dtype == head.weight.dtype == dtype
+    assert cases.error(loss, trained()(CASE.features, CASE.target)) < 3e-2 and engine.calls
+
+
+@pytest.mark.parametrize("by_context", [False, True])
+def test_meta_construction_equals_ordinary_construction(by_context):
+    options = {"form": "paper", "weight": WEIGHT}
+    with torch.device("meta" if by_context else "cpu"):
+        head = StudentLoss(21, 24, device=None if by_context else "meta", **options)
+    assert all(tensor.is_meta for tensor in (*head.parameters(), *head.buffers()))
+    head = copy.deepcopy(head).to_empty(device="cpu")
+    torch.manual_seed(1)
+    head.reset_parameters()
+    torch.manual_seed(1)
+    assert_same(head, StudentLoss(21, 24, **options))
+
+
+def test_the_start_is_xavier_uniform():
+    head = StudentLoss(2000, 50)
+    for parameter, width in ((head.means, 50), (head.raw_dof, 1)):
+        want = torch.nn.init.xavier_uniform_(torch.empty(2000, width))
+        assert parameter.abs().max().item() == pytest.approx(want.abs().max().item(), rel=0.01)
+
+
+def test_options_are_checked_when_assigned():
+    head = StudentLoss(5, 4)
+    head.base, head.margin = bases.GCE(0.5), 0.3
+    with pytest.raises(ValueError, match="form"):
+        head.form = "printed"
+    assert repr(head) == "StudentLoss(5, 4, base=GCE(q=0.5), margin=0.3)"
