@@ -12,8 +12,9 @@ namespace student {
 constexpr int64_t kAlignment = 64;  // bytes, of each array in the buffer
 constexpr int64_t kPitch = 16;      // the rows of a tile are a multiple of this many columns
 
-// A batch smaller than this keeps each row's sums in several parts on a GPU.
-constexpr int64_t kCudaSpareRows = 1024;
+// On a GPU a small batch keeps each row's sums in several parts, up to this many in all: one warp
+// each, and about as many as a large card runs at once.
+constexpr int64_t kCudaSpareRows = 4096;
 
 // Python sizes the buffer with these. It starts with the message.
 template <class T>
@@ -21,11 +22,19 @@ struct Bytes {
   static constexpr int64_t part = sizeof(Sums<T>) + sizeof(DenseSums<T>);  // x (B + spare rows)
   static constexpr int64_t found = sizeof(Found<T>);                       // x B S
   static constexpr int64_t message_fixed = 3 * kAlignment;
-  static constexpr int64_t row = sizeof(Row<T>);         // x B
-  static constexpr int64_t slot = sizeof(Slot<T>);       // x B S
-  static constexpr int64_t per_class = 5 * sizeof(T);    // x K
+  static constexpr int64_t row = sizeof(Row<T>);       // x B
+  static constexpr int64_t slot = sizeof(Slot<T>);     // x B S
+  static constexpr int64_t per_class = 5 * sizeof(T);  // x K
   static constexpr int64_t fixed = 8 * kAlignment;
 };
+
+// The size of the state on the CPU.
+template <class T>
+int64_t state_bytes(int64_t batch, int64_t slots, int64_t classes) {
+  using Size = Bytes<T>;
+  return batch * (Size::part + Size::row + slots * (Size::found + Size::slot)) +
+         classes * Size::per_class + Size::message_fixed + Size::fixed;
+}
 
 class Carver {
  public:
@@ -56,7 +65,7 @@ void lay_out(Problem<T>& p, Carver state, int64_t spare_rows) {
   p.slots = p.given + (p.spec.term == Term::kJNPL);
   p.delta = T(std::log(double(p.dim)) / 2);
   // From `total`, not `classes`: all ranks must agree.
-  const int64_t most = 1 + spare_rows / std::max<int64_t>(p.batch, 1);
+  const int64_t most = std::max<int64_t>(spare_rows / std::max<int64_t>(p.batch, 1), 1);
   p.parts = int(std::min({most, ceil_div(p.total, 2048), int64_t{64}}));
 
   p.peers = p.own = carve_message(p, state);

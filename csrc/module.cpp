@@ -2,6 +2,9 @@
 #include <Python.h>
 
 #include "layout.h"
+#ifdef STUDENT_WITH_CUDA
+#include "cuda/kernels.h"
+#endif
 
 namespace {
 
@@ -20,10 +23,20 @@ bool add(PyObject* module, const char* name, PyObject* value) {
   return status == 0;
 }
 
+PyMethodDef functions[] = {
+#ifdef STUDENT_WITH_CUDA
+    {"why_cuda_is_unusable",
+     [](PyObject*, PyObject*) {
+       return PyUnicode_FromString(student::cuda::why_unusable().c_str());
+     },
+     METH_NOARGS, nullptr},
+#endif
+    {}};
+
 }  // namespace
 
 PyMODINIT_FUNC PyInit__native() {
-  static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", nullptr, -1, nullptr};
+  static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", nullptr, -1, functions};
   PyObject* module = PyModule_Create(&definition);
   if (module && add(module, "FLOAT_BYTES", bytes_of<float>()) &&
       add(module, "DOUBLE_BYTES", bytes_of<double>()) &&

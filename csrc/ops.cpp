@@ -1,4 +1,4 @@
-// The two ops, from tensors to a Problem. student_ext/backends/native.py is their only caller: it
+// The ops, from tensors to a Problem. student_ext/backends/native.py is their only caller: it
 // checks the inputs and allocates the outputs.
 #include <torch/csrc/stable/accelerator.h>
 #include <torch/csrc/stable/library.h>
@@ -36,7 +36,6 @@ enum Integer {
 struct Call {
   const Tensor &features, &means, &dof;
   const MaybeTensor &labels, &weights, &class_weight, &uniforms;
-  const Tensor &state, &units, &cosines;
   const std::vector<int64_t>& integers;
   const std::vector<double>& reals;
 };
@@ -58,8 +57,17 @@ Problem<T> problem_of(const Call& call) {
     throw std::invalid_argument("the extension is out of date: install student-ext again");
   }
   Problem<T> p{};
-  p.spec = {Term(n[kTerm]), n[kBounded] != 0, DofRule(n[kDofRule]), Reduction(n[kReduction]),
-            n[kIgnoreIndex], x[0], x[1], x[2], x[3], x[4], x[5]};
+  p.spec = {Term(n[kTerm]),
+            n[kBounded] != 0,
+            DofRule(n[kDofRule]),
+            Reduction(n[kReduction]),
+            n[kIgnoreIndex],
+            x[0],
+            x[1],
+            x[2],
+            x[3],
+            x[4],
+            x[5]};
   p.batch = call.features.size(0);
   p.classes = call.means.size(0);
   p.dim = call.means.size(1);
@@ -78,22 +86,46 @@ Problem<T> problem_of(const Call& call) {
   }
   p.class_weight = data_of<T>(call.class_weight);
   p.uniforms = data_of<float>(call.uniforms);
-
-  p.unit_features = matrix_of(call.units);
-  p.operand_means = call.units.size(0) > p.batch ? p.unit_features.from_row(p.batch) : p.means;
-  p.product = dtype_of(call.cosines);
-  p.kept = call.cosines.data_ptr();
-  p.kept_classes = p.batch ? call.cosines.numel() / p.batch : 0;
-  const int64_t spare_rows = call.features.is_cuda() ? kCudaSpareRows : 0;
-  lay_out(p, Carver(call.state.data_ptr(), call.state.numel()), spare_rows);
   return p;
 }
 
+// The buffers that Python saves between the two passes.
+struct Saved {
+  const Tensor &state, &units, &cosines;
+
+  template <class T>
+  void attach(Problem<T>& p, Runtime&) const {
+    p.unit_features = matrix_of(units);
+    p.operand_means = units.size(0) > p.batch ? p.unit_features.from_row(p.batch) : p.means;
+    p.product = dtype_of(cosines);
+    p.kept = cosines.data_ptr();
+    p.kept_classes = p.batch ? cosines.numel() / p.batch : 0;
+    lay_out(p, Carver(state.data_ptr(), state.numel()), state.is_cuda() ? kCudaSpareRows : 0);
+  }
+};
+
+// The same for both passes in one call: on the CPU, with all tensors of T, and small.
+struct Temporary {
+  template <class T>
+  void attach(Problem<T>& p, Runtime& runtime) const {
+    p.kept_classes = round_up(p.classes, kPitch);
+    const int64_t state = state_bytes<T>(p.batch, p.given + 1, p.classes);
+    const int64_t bytes = state + p.batch * (p.dim + p.kept_classes) * sizeof(T) + 2 * kAlignment;
+    Carver carver(runtime.allocate(bytes), bytes);
+    p.unit_features = {carver.take<T>(p.batch * p.dim), kDtype<T>, p.dim};
+    p.operand_means = p.means;
+    p.product = kDtype<T>;
+    p.kept = carver.take<T>(p.batch * p.kept_classes);
+    lay_out(p, carver, 0);
+  }
+};
+
 // Calls use(problem, pipeline) with the call's accumulator type and the kernels of its device.
-template <class T, class Use>
-void run_as(const Call& call, Use use) {
+template <class T, class Buffers, class Use>
+void run_as(const Call& call, const Buffers& buffers, Use use) {
   Problem<T> p = problem_of<T>(call);
   TorchRuntime runtime(call.features);
+  buffers.attach(p, runtime);
   const auto run = [&](Kernels<T>&& kernels) {
     use(p, Pipeline<T>(p, kernels, runtime, call.integers[kScratch]));
   };
@@ -101,24 +133,25 @@ void run_as(const Call& call, Use use) {
   if (call.features.is_cuda()) {
     const int device = call.features.get_device_index();
     const torch::stable::accelerator::DeviceGuard guard(device);
-    return run(cuda::CudaKernels<T>(device, reinterpret_cast<void*>(call.integers[kStream]), runtime));
+    return run(
+        cuda::CudaKernels<T>(device, reinterpret_cast<void*>(call.integers[kStream]), runtime));
   }
 #endif
   run(cpu::CpuKernels<T>());
 }
 
-template <class Use>
-void run(const Call& call, Use use) {
-  dtype_of(call.dof) == Dtype::kF64 ? run_as<double>(call, use) : run_as<float>(call, use);
+template <class Buffers, class Use>
+void run(const Call& call, const Buffers& buffers, Use use) {
+  dtype_of(call.dof) == Dtype::kF64 ? run_as<double>(call, buffers, use)
+                                    : run_as<float>(call, buffers, use);
 }
 
 void forward(Tensor features, Tensor means, Tensor dof, MaybeTensor labels, MaybeTensor weights,
              MaybeTensor class_weight, MaybeTensor uniforms, Tensor loss, Tensor state,
              Tensor units, Tensor cosines, std::vector<int64_t> integers, std::vector<double> reals,
              int64_t stages, MaybeTensor peers) {
-  const Call call{features, means, dof,   labels,  weights,  class_weight,
-                  uniforms, state, units, cosines, integers, reals};
-  run(call, [&](auto& p, auto pipeline) {
+  const Call call{features, means, dof, labels, weights, class_weight, uniforms, integers, reals};
+  run(call, Saved{state, units, cosines}, [&](auto& p, auto pipeline) {
     p.loss = static_cast<decltype(p.loss)>(loss.data_ptr());
     if (peers) attach_peers(p, peers->data_ptr(), int(peers->size(0)), peers->size(1));
     pipeline.forward(int(stages));
@@ -130,12 +163,27 @@ void backward(Tensor features, Tensor means, Tensor dof, MaybeTensor labels, May
               Tensor units, Tensor cosines, std::vector<int64_t> integers,
               std::vector<double> reals, MaybeTensor features_grad, MaybeTensor means_grad,
               MaybeTensor dof_grad) {
-  const Call call{features, means, dof,   labels,  weights,  class_weight,
-                  uniforms, state, units, cosines, integers, reals};
-  run(call, [&](auto& p, auto pipeline) {
+  const Call call{features, means, dof, labels, weights, class_weight, uniforms, integers, reals};
+  run(call, Saved{state, units, cosines}, [&](auto& p, auto pipeline) {
     using T = decltype(p.delta);
     pipeline.backward({data_of<T>(upstream), matrix_of(features_grad), matrix_of(means_grad),
                        data_of<T>(dof_grad)});
+  });
+}
+
+// Both passes, for a reduced loss with an upstream gradient of 1.
+void step(Tensor features, Tensor means, Tensor dof, MaybeTensor labels, MaybeTensor weights,
+          MaybeTensor class_weight, MaybeTensor uniforms, Tensor loss,
+          std::vector<int64_t> integers, std::vector<double> reals, MaybeTensor features_grad,
+          MaybeTensor means_grad, MaybeTensor dof_grad) {
+  const Call call{features, means, dof, labels, weights, class_weight, uniforms, integers, reals};
+  run(call, Temporary{}, [&](auto& p, auto pipeline) {
+    using T = decltype(p.delta);
+    const T one = 1;
+    p.loss = data_of<T>(loss);
+    pipeline.forward(kSweep | kWeigh | kClose);
+    pipeline.backward(
+        {&one, matrix_of(features_grad), matrix_of(means_grad), data_of<T>(dof_grad)});
   });
 }
 
@@ -146,7 +194,7 @@ void implement(torch::stable::detail::StableLibrary& m) {
 
 }  // namespace
 
-#define STUDENT_INPUTS                                                          \
+#define STUDENT_INPUTS                                                           \
   "Tensor features, Tensor means, Tensor dof, Tensor? labels, Tensor? weights, " \
   "Tensor? class_weight, Tensor? uniforms, "
 
@@ -158,9 +206,15 @@ STABLE_TORCH_LIBRARY(student_ext_native, m) {
         "Tensor upstream, Tensor state, Tensor units, Tensor cosines, int[] integers, "
         "float[] reals, Tensor(a!)? features_grad, Tensor(b!)? means_grad, "
         "Tensor(c!)? dof_grad) -> ()");
+  m.def("step(" STUDENT_INPUTS
+        "Tensor(a!) loss, int[] integers, float[] reals, Tensor(b!)? features_grad, "
+        "Tensor(c!)? means_grad, Tensor(d!)? dof_grad) -> ()");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(student_ext_native, CPU, m) { implement(m); }
+STABLE_TORCH_LIBRARY_IMPL(student_ext_native, CPU, m) {
+  implement(m);
+  m.impl("step", TORCH_BOX(&step));
+}
 
 #ifdef STUDENT_WITH_CUDA
 STABLE_TORCH_LIBRARY_IMPL(student_ext_native, CUDA, m) { implement(m); }

@@ -17,6 +17,10 @@ struct Operand {
   bool transposed;
 };
 
+struct Product {
+  Operand out, a, b;
+};
+
 // What the kernels need from the framework.
 class Runtime {
  public:
@@ -33,12 +37,27 @@ class Kernels {
   // The most classes in a chunk that still pays, whatever the workspace.
   virtual int64_t widest_chunk(const Problem<T>& p) const = 0;
 
+  // At most two products, which do not depend on each other.
+  virtual void multiply(Runtime& runtime, const Product* products, int count) {
+    for (int j = 0; j < count; ++j) runtime.multiply(products[j].out, products[j].a, products[j].b);
+  }
+
   // Unit rows, class terms, slots and their Found records, and empty sums.
   virtual void prepare(const Problem<T>& p) = 0;
   virtual void sweep(const Problem<T>& p, const Chunk& chunk) = 0;  // adds to own.sums
   virtual void settle(const Problem<T>& p) = 0;                     // settle_row
   virtual void weigh(const Problem<T>& p, const Chunk& chunk) = 0;  // adds to own.dense
   virtual void close(const Problem<T>& p) = 0;                      // close_row and the reduction
+
+  // Those four steps, where one chunk holds all classes of all ranks.
+  virtual void sweep_to_close(const Problem<T>& p, const Chunk& chunk) {
+    if (p.spec.term != Term::kRank) sweep(p, chunk);
+    if (p.weighs()) {
+      settle(p);
+      weigh(p, chunk);
+    }
+    close(p);
+  }
 
   virtual void tile(const Problem<T>& p, const Gradients<T>& g, const Chunk& chunk) = 0;
   // Takes in the chunk's two products.
@@ -65,11 +84,13 @@ class Pipeline {
   }
 
   void forward(int stages) {
-    if (stages & kSweep) {
-      kernels_.prepare(p_);
-      if (p_.spec.term != Term::kRank) {
-        for_each_chunk(false, [&](const Chunk& chunk) { kernels_.sweep(p_, chunk); });
-      }
+    if (stages & kSweep) kernels_.prepare(p_);
+    const bool partly_kept = 0 < p_.kept_classes && p_.kept_classes < p_.classes;
+    if (stages == (kSweep | kWeigh | kClose) && width_ >= p_.classes && !partly_kept) {
+      return for_each_chunk(false, [&](const Chunk& chunk) { kernels_.sweep_to_close(p_, chunk); });
+    }
+    if ((stages & kSweep) && p_.spec.term != Term::kRank) {
+      for_each_chunk(false, [&](const Chunk& chunk) { kernels_.sweep(p_, chunk); });
     }
     if ((stages & kWeigh) && p_.weighs()) {
       kernels_.settle(p_);
@@ -90,20 +111,24 @@ class Pipeline {
     for_each_chunk(true, [&](const Chunk& chunk) {
       g.tile.pitch = chunk.cosines.pitch;
       kernels_.tile(p_, g, chunk);
+      Product products[2];
+      int count = 0;
       if (g.features.data) {
         const bool direct = chunk.first == 0 && p_.product == kDtype<T>;
         if (!direct && !feature_part.data) feature_part = matrix(batch, dim, p_.product);
         g.feature_part = feature_part;
-        runtime_.multiply({direct ? g.feature_sum : feature_part, batch, dim, false},
-                          {g.tile, batch, chunk.width, false}, means_of(chunk, false));
+        products[count++] = {{direct ? g.feature_sum : feature_part, batch, dim, false},
+                             {g.tile, batch, chunk.width, false},
+                             means_of(chunk, false)};
       }
       if (g.means.data) {
         const bool direct = g.means.dtype == p_.product;
         if (!direct && !mean_part.data) mean_part = matrix(width_, dim, p_.product);
         g.mean_part = direct ? g.means.from_row(chunk.first) : mean_part;
-        runtime_.multiply({g.mean_part, chunk.width, dim, false},
-                          {g.tile, batch, chunk.width, true}, features());
+        products[count++] = {
+            {g.mean_part, chunk.width, dim, false}, {g.tile, batch, chunk.width, true}, features()};
       }
+      kernels_.multiply(runtime_, products, count);
       kernels_.collect(p_, g, chunk);
     });
     kernels_.finish(p_, g);
@@ -131,8 +156,9 @@ class Pipeline {
       void* data = kept ? Matrix{p_.kept, p_.product, p_.batch}.at(first) : recomputed_;
       const Chunk chunk{first, width, {data, p_.product, round_up(width, kPitch)}};
       if (!(kept && swept)) {
-        runtime_.multiply({chunk.cosines, p_.batch, width, false}, features(),
-                          means_of(chunk, true));
+        const Product product{
+            {chunk.cosines, p_.batch, width, false}, features(), means_of(chunk, true)};
+        kernels_.multiply(runtime_, &product, 1);
       }
       use(chunk);
       first += width;

@@ -54,7 +54,8 @@ struct Slot {
   T target;       // t
   T weight;       // w t
   T distance, z;
-  T grad;  // d(row's loss)/dz
+  T grad;   // d(row's loss)/dz
+  T logit;  // Posterior::logit(z)
 };
 
 // What only the rank that holds a slot's class knows. The other ranks leave zeros.
@@ -125,8 +126,8 @@ struct Problem {
   int64_t kept_classes;
 
   Totals<T>* totals;
-  Row<T>* row;    // [B]
-  Slot<T>* slot;  // [B, S]
+  Row<T>* row;                                        // [B]
+  Slot<T>* slot;                                      // [B, S]
   T *inv_norm, *peak, *power, *inv_dof, *peak_slope;  // [K] each
   Message<T> own;
   Message<T> peers;  // rank 0's; the others follow `peer_stride` bytes apart

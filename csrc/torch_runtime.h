@@ -7,6 +7,7 @@
 #include <array>
 #include <vector>
 
+#include "cpu/small_products.h"
 #include "pipeline.h"
 
 namespace student {
@@ -36,7 +37,7 @@ class TorchRuntime final : public Runtime {
 
   void multiply(const Operand& out, const Operand& a, const Operand& b) override {
     using torch::stable::detail::from;
-    if (out.rows == 0) return;
+    if (out.rows == 0 || (device_.is_cpu() && cpu::multiply_if_small(out, a, b))) return;
     const bool widens = out.matrix.dtype != a.matrix.dtype;  // CUDA only
     const Tensor left = view(a), right = view(b), result = view(out);
     std::array<StableIValue, 4> stack{from(left), from(right)};

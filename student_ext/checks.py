@@ -83,8 +83,8 @@ def can_read(tensor: Tensor) -> bool:
 
 
 def check_dof(dof: Tensor) -> None:
-    if can_read(dof) and (dof <= 0).any():
-        raise ValueError(f"dof must be positive, but holds {dof[dof <= 0][0].item()}")
+    if can_read(dof) and (least := dof.detach().min().item()) <= 0:
+        raise ValueError(f"dof must be positive, but holds {least}")
 
 
 def checked_labels(labels: Tensor, classes: int, ignore_index: int) -> Tensor:

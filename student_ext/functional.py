@@ -1,13 +1,27 @@
 """The loss as a function: check the input once, then hand it to a backend."""
 
+import contextlib
+import functools
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from student_ext import backends, bases, checks, eager, precision
-from student_ext.backends import fused
+from student_ext.backends import fused, ops, repeat
 from student_ext.options import WORKSPACE, Options
 from student_ext.regularizers import Regularizer
 from student_ext.targets import MixedTarget, Target
+
+_shared_options = functools.lru_cache(maxsize=128, typed=True)(Options)
+
+
+def _options(**keywords: Any) -> Options:
+    """Equal keywords give the same object, by which `repeat` knows a call again."""
+    if not torch.compiler.is_compiling():
+        with contextlib.suppress(TypeError):  # unhashable, or wrong: Options will say which
+            return _shared_options(**keywords)
+    return Options(**keywords)
 
 
 def student_loss(
@@ -32,7 +46,7 @@ def student_loss(
 
     The keywords are those of `StudentLoss`.
     """
-    options = Options(
+    options = _options(
         base=base,
         margin=margin,
         center_weight=center_weight,
@@ -53,19 +67,28 @@ def student_loss(
 def evaluate(
     features: Tensor, classes: fused.Classes, target: Tensor | MixedTarget, options: Options
 ) -> Tensor:
-    means, weight = classes.means, classes.weight
+    means, dof, raw, weight = classes
+    given = repeat.as_given(features, means, dof, weight, target)
+    call = repeat.key(given, raw, options)
+    if (loss := repeat.run(call, given)) is not None:
+        return loss
+
     checks.check_features(features, means)
     if weight is not None:
         checks.check_per_class("weight", weight, means.shape[0], means.device)
-        weight = weight.detach().to(precision.accumulator(features, means, classes.dof))
+        weight = weight.detach().to(precision.accumulator(features, means, dof))
         classes = classes._replace(weight=weight)
     parsed = Target.parse(target, features, means.shape[0])
     rows = features if features.ndim == 2 else features.flatten(0, -2)
     backend = backends.choose(options, rows)
     if backend == "eager":
         loss = eager.student_loss(rows, means, classes.n(options), parsed, weight, options)
+    elif options.regularizer is not None:
+        loss = fused.regularized_loss(backend, rows, classes, parsed, options)
     else:
-        loss = fused.student_loss(backend, rows, classes, parsed, options)
+        inputs, spec = fused.describe(rows, classes, parsed, options, means.shape[0])
+        repeat.remember(call, given, backend, inputs, spec, options)
+        loss = ops.run(backend, inputs, spec)
     return loss.view(features.shape[:-1]) if options.reduction == "none" else loss
 
 

@@ -47,6 +47,7 @@ def shared_data():
 
 def _engine(name, monkeypatch):
     from student_ext import backends, eager
+    from student_ext.backends import repeat
     from tests.cases import Engine
 
     backend, device = name.split("-")
@@ -61,18 +62,23 @@ def _engine(name, monkeypatch):
         pytest.skip(reason)
     assert not reason
 
+    repeat.forget()  # tests change what the choice of backend depends on
     engine = Engine(backend, device, [])
-    owner, entry = (
-        (eager, "student_loss") if backend == "eager" else (backends.kernels(backend), "forward")
-    )
-    real = getattr(owner, entry)
+    owner = eager if backend == "eager" else backends.kernels(backend)
 
-    def counted(*arguments):
-        if not torch.compiler.is_compiling():
-            engine.calls.append(None)
-        return real(*arguments)
+    def count(entry):
+        real = getattr(owner, entry)
 
-    monkeypatch.setattr(owner, entry, counted)
+        def counted(*arguments):
+            if not torch.compiler.is_compiling():
+                engine.calls.append(entry)
+            return real(*arguments)
+
+        monkeypatch.setattr(owner, entry, counted)
+
+    for entry in ("student_loss", "forward", "step"):
+        if hasattr(owner, entry):
+            count(entry)
     return engine
 
 

@@ -1,4 +1,5 @@
 #include "cpu/kernels.h"
+#include "cpu/pages.h"
 #include "cpu/strip.h"
 #include "math/slots.h"
 
@@ -8,16 +9,13 @@ namespace {
 // A task of the tile is one strip of this many rows. Fixed, so that sums have one order.
 constexpr int64_t kGroup = 64;
 
-using ByClass = std::vector<std::pair<int64_t, int64_t>>;
-
-// Gradients of the chunk's means [begin, end): through the normalisation, plus their slots.
+// Gradients of the chunk's means [begin, end): through the normalisation, plus their pulls.
 template <class T>
 void write_means(const Problem<T>& p, const Gradients<T>& g, const Chunk& chunk,
-                 const Slopes<T>* slot_grad, const ByClass& by_class, int64_t begin, int64_t end) {
+                 const std::vector<Pull<T>>& by_class, int64_t begin, int64_t end) {
   RowBuffer<T> parts(g.mean_part, p.dim), out(g.means, p.dim);
   RowBuffer<T> means(p.means, p.dim), features(p.features, p.dim);
-  auto next = std::lower_bound(by_class.begin(), by_class.end(),
-                               ByClass::value_type{chunk.first + begin, 0});
+  auto pull = std::lower_bound(by_class.begin(), by_class.end(), Pull<T>{chunk.first + begin, 0});
   for (int64_t column = begin; column < end; ++column) {
     const int64_t k = chunk.first + column;
     const T *part = parts.read(column), *mean = means.read(k), inv_norm = p.inv_norm[k];
@@ -26,50 +24,58 @@ void write_means(const Problem<T>& p, const Gradients<T>& g, const Chunk& chunk,
     const T along = dot(part, mean, p.dim) * inv_norm * inv_norm;
     STUDENT_SIMD for (int64_t c = 0; c < p.dim; ++c) grad[c] = factor * (part[c] - along * mean[c]);
 
-    for (; next != by_class.end() && next->first == k; ++next) {
-      const int64_t i = next->second / p.slots;
-      const T *x = features.read(i), x_norm = p.row[i].inv_norm;
-      const T pull = slot_grad[next->second].distance * p.spec.scale * inv_norm;
-      const T gap = p.slot[next->second].distance / p.spec.scale;
+    for (; pull != by_class.end() && pull->column == k; ++pull) {
+      const T *x = features.read(pull->row), x_norm = p.row[pull->row].inv_norm;
+      const T strength = pull->strength * p.spec.scale * inv_norm;
+      const T gap = pull->distance / p.spec.scale;
       STUDENT_SIMD for (int64_t c = 0; c < p.dim; ++c) {
         const T unit = mean[c] * inv_norm;
-        grad[c] += pull * ((unit - x[c] * x_norm) - gap * unit);
+        grad[c] += strength * ((unit - x[c] * x_norm) - gap * unit);
       }
     }
     out.commit(k);
   }
 }
 
+// Adds a row's `count` pulls to the gradient of its unit feature.
 template <class T>
-void add_feature_part(const Problem<T>& p, const Gradients<T>& g, bool first, int64_t begin,
-                      int64_t end) {
+void pull_feature(const Problem<T>& p, const Pull<T>* pulls, int64_t count, const T* x,
+                  RowBuffer<T>& means, T* sum) {
+  for (const Pull<T>* pull = pulls; pull < pulls + count; ++pull) {
+    if (pull->column < 0) continue;
+    const T *mean = means.read(pull->column), mean_norm = p.inv_norm[pull->column];
+    const T strength = pull->strength * p.spec.scale, x_norm = p.row[pull->row].inv_norm;
+    STUDENT_SIMD for (int64_t c = 0; c < p.dim; ++c) {
+      sum[c] += strength * (x[c] * x_norm - mean[c] * mean_norm);
+    }
+  }
+}
+
+template <class T>
+void add_feature_part(const Problem<T>& p, const Gradients<T>& g, bool first,
+                      const std::vector<Pull<T>>& nearest, int64_t begin, int64_t end) {
   RowBuffer<T> parts(g.feature_part, p.dim), sums(g.feature_sum, p.dim);
+  RowBuffer<T> means(p.means, p.dim), features(p.features, p.dim);
+  const int64_t strips = nearest.size() / p.batch;
   for (int64_t i = begin; i < end; ++i) {
     T* sum = sums.blank(i);
     if (first) std::fill_n(sum, p.dim, T(0));
     const T* part = parts.read(i);
     STUDENT_SIMD for (int64_t c = 0; c < p.dim; ++c) sum[c] += part[c];
+    if (strips) pull_feature(p, &nearest[i * strips], strips, features.read(i), means, sum);
   }
 }
 
 template <class T>
-void write_features(const Problem<T>& p, const Gradients<T>& g, const Slopes<T>* slot_grad,
-                    int64_t begin, int64_t end) {
+void write_features(const Problem<T>& p, const Gradients<T>& g, const Pull<T>* slots, int64_t begin,
+                    int64_t end) {
   RowBuffer<T> sums(g.feature_sum, p.dim), out(g.features, p.dim);
   RowBuffer<T> means(p.means, p.dim), features(p.features, p.dim);
   for (int64_t i = begin; i < end; ++i) {
     T *sum = sums.blank(i), *grad = out.blank(i);
     if (p.row[i].counted) {
       const T *x = features.read(i), inv_norm = p.row[i].inv_norm;
-      for (int64_t at = i * p.slots; at < (i + 1) * p.slots; ++at) {
-        if (!p.holds(p.slot[at].label)) continue;
-        const int64_t k = p.slot[at].label - p.offset;
-        const T *mean = means.read(k), mean_norm = p.inv_norm[k];
-        const T pull = slot_grad[at].distance * p.spec.scale;
-        STUDENT_SIMD for (int64_t c = 0; c < p.dim; ++c) {
-          sum[c] += pull * (x[c] * inv_norm - mean[c] * mean_norm);
-        }
-      }
+      pull_feature(p, slots + i * p.slots, p.slots, x, means, sum);
       const T along = dot(sum, x, p.dim) * inv_norm * inv_norm;
       STUDENT_SIMD for (int64_t c = 0; c < p.dim; ++c) grad[c] = inv_norm * (sum[c] - along * x[c]);
     } else {
@@ -83,22 +89,22 @@ void write_features(const Problem<T>& p, const Gradients<T>& g, const Slopes<T>*
 
 template <class T>
 void CpuKernels<T>::begin_backward(const Problem<T>& p, const Gradients<T>& g) {
-  slot_grad_.resize(p.batch * p.slots);
+  ask_for_huge_pages(g.means.data, p.classes * p.dim * size_of(g.means.dtype));
+  slots_.resize(p.batch * p.slots);
+  slot_dof_.resize(slots_.size());
   parallel<T>(p.batch, 25 * p.slots, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
+      const T upstream = g.of_row(p, i);
       for (int64_t at = i * p.slots; at < (i + 1) * p.slots; ++at) {
-        if (!p.holds(p.slot[at].label)) continue;
-        const Slopes<T> slot = slot_slopes(p, p.slot[at]);
-        slot_grad_[at] = {slot.distance * g.of_row(p, i), slot.dof * g.of_row(p, i)};
+        const Slot<T>& slot = p.slot[at];
+        slots_[at].column = -1;
+        if (!p.holds(slot.label)) continue;
+        const Slopes<T> grad = slot_slopes(p, slot);
+        slots_[at] = {slot.label - p.offset, i, upstream * grad.distance, slot.distance};
+        slot_dof_[at] = upstream * grad.dof;
       }
     }
   });
-  if (!g.means.data) return;
-  by_class_.reserve(slot_grad_.size());
-  for (int64_t at = 0; at < p.batch * p.slots; ++at) {
-    if (p.holds(p.slot[at].label)) by_class_.emplace_back(p.slot[at].label - p.offset, at);
-  }
-  std::sort(by_class_.begin(), by_class_.end());
 }
 
 template <class T>
@@ -106,18 +112,20 @@ void CpuKernels<T>::tile(const Problem<T>& p, const Gradients<T>& g, const Chunk
   if (chunk.first == 0) begin_backward(p, g);
   const int64_t strips = ceil_div(chunk.width, kStrip), groups = ceil_div(p.batch, kGroup);
   dof_parts_.resize(groups * chunk.width);
+  if (p.product == Dtype::kBF16) nearest_.assign(p.batch * strips, {-1, 0, 0, 0});
   const int64_t cost = kGroup * (50 + chunk.width / strips);
   parallel<T>(groups * strips, cost, [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
       const int64_t group = task / strips, last = std::min((group + 1) * kGroup, p.batch);
       Strip<T> strip(p, chunk, task % strips * kStrip);
       for (int64_t i = group * kGroup; i < last; ++i) {
-        if (p.row[i].counted) {
-          strip.load(i);
-          strip.write_gradient(g.tile, g.of_row(p, i));
-        } else {
+        if (!p.row[i].counted) {
           strip.write_zeros(g.tile, i);
+          continue;
         }
+        strip.load(i);
+        const Pull<T> pull = strip.write_gradient(g.tile, g.of_row(p, i));
+        if (pull.column >= 0) nearest_[i * strips + task % strips] = pull;
       }
       strip.write_dof_gradient(dof_parts_.data() + group * chunk.width);
     }
@@ -127,14 +135,23 @@ void CpuKernels<T>::tile(const Problem<T>& p, const Gradients<T>& g, const Chunk
 template <class T>
 void CpuKernels<T>::collect(const Problem<T>& p, const Gradients<T>& g, const Chunk& chunk) {
   if (g.feature_part.data) {
-    parallel<T>(p.batch, p.dim / 8, [&](int64_t begin, int64_t end) {
-      add_feature_part(p, g, chunk.first == 0, begin, end);
+    parallel<T>(p.batch, p.dim / 4, [&](int64_t begin, int64_t end) {
+      add_feature_part(p, g, chunk.first == 0, nearest_, begin, end);
     });
   }
   if (g.means.data) {
+    by_class_.clear();
+    by_class_.reserve(slots_.size());
+    for (const auto* pulls : {&slots_, &nearest_}) {
+      for (const Pull<T>& pull : *pulls) {
+        const int64_t column = pull.column - chunk.first;
+        if (column >= 0 && column < chunk.width) by_class_.push_back(pull);
+      }
+    }
+    std::sort(by_class_.begin(), by_class_.end());
     const int64_t rows_each = 1 + p.batch * p.slots / p.total;
-    parallel<T>(chunk.width, rows_each * (10 + p.dim / 6), [&](int64_t begin, int64_t end) {
-      write_means(p, g, chunk, slot_grad_.data(), by_class_, begin, end);
+    parallel<T>(chunk.width, rows_each * (10 + p.dim / 2), [&](int64_t begin, int64_t end) {
+      write_means(p, g, chunk, by_class_, begin, end);
     });
   }
   if (g.dof) {
@@ -149,18 +166,22 @@ void CpuKernels<T>::collect(const Problem<T>& p, const Gradients<T>& g, const Ch
 template <class T>
 void CpuKernels<T>::finish(const Problem<T>& p, const Gradients<T>& g) {
   if (g.features.data) {
-    parallel<T>(p.batch, 20 + p.dim / 3, [&](int64_t begin, int64_t end) {
-      write_features(p, g, slot_grad_.data(), begin, end);
+    parallel<T>(p.batch, 20 + p.dim * 2 / 3, [&](int64_t begin, int64_t end) {
+      write_features(p, g, slots_.data(), begin, end);
     });
   }
   if (!g.dof) return;
-  for (int64_t at = 0; at < p.batch * p.slots; ++at) {
-    if (p.holds(p.slot[at].label)) g.dof[p.slot[at].label - p.offset] += slot_grad_[at].dof;
+  for (size_t at = 0; at < slots_.size(); ++at) {
+    if (slots_[at].column >= 0) g.dof[slots_[at].column] += slot_dof_[at];
   }
   for (int64_t k = 0; k < p.classes; ++k) g.dof[k] *= dof_from_raw(p.spec.dof_rule, p.dof[k]).slope;
 }
 
-template class CpuKernels<float>;
-template class CpuKernels<double>;
+#define STUDENT_INSTANTIATE(T)                                                                \
+  template void CpuKernels<T>::tile(const Problem<T>&, const Gradients<T>&, const Chunk&);    \
+  template void CpuKernels<T>::collect(const Problem<T>&, const Gradients<T>&, const Chunk&); \
+  template void CpuKernels<T>::finish(const Problem<T>&, const Gradients<T>&);
+STUDENT_INSTANTIATE(float)
+STUDENT_INSTANTIATE(double)
 
 }  // namespace student::cpu

@@ -1,6 +1,7 @@
 #include <string>
 
 #include "cpu/kernels.h"
+#include "cpu/pages.h"
 #include "cpu/strip.h"
 #include "math/slots.h"
 
@@ -113,6 +114,7 @@ void for_each_strip(const Problem<T>& p, const Chunk& chunk, Use use) {
 template <class T>
 void CpuKernels<T>::prepare(const Problem<T>& p) {
   check_labels(p);
+  ask_for_huge_pages(p.kept, p.batch * p.kept_classes * size_of(p.product));
   parallel<T>(p.classes, 10 + p.dim / 16,
               [&](int64_t begin, int64_t end) { prepare_classes(p, begin, end); });
   parallel<T>(p.batch, 50 + p.dim / 4 + (p.dense.data ? p.classes / 8 : 0),
@@ -123,7 +125,8 @@ template <class T>
 void CpuKernels<T>::sweep(const Problem<T>& p, const Chunk& chunk) {
   for_each_strip(p, chunk, [&](Strip<T>& strip, int64_t i) {
     Sums<T>& sums = p.own.sums[i];
-    sums = merge(sums, strip.sums(sums.second));
+    const Sums<T> more = strip.sums(sums.second);
+    sums = strip.is_first() ? more : merge(sums, more);
   });
 }
 
@@ -161,7 +164,13 @@ void CpuKernels<T>::close(const Problem<T>& p) {
   if (p.spec.reduction != Reduction::kNone) *p.loss = T(losses * p.totals->factor);
 }
 
-template class CpuKernels<float>;
-template class CpuKernels<double>;
+#define STUDENT_INSTANTIATE(T)                                         \
+  template void CpuKernels<T>::prepare(const Problem<T>&);             \
+  template void CpuKernels<T>::sweep(const Problem<T>&, const Chunk&); \
+  template void CpuKernels<T>::settle(const Problem<T>&);              \
+  template void CpuKernels<T>::weigh(const Problem<T>&, const Chunk&); \
+  template void CpuKernels<T>::close(const Problem<T>&);
+STUDENT_INSTANTIATE(float)
+STUDENT_INSTANTIATE(double)
 
 }  // namespace student::cpu

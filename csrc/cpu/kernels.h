@@ -1,12 +1,23 @@
 // The CPU kernels. Their results do not depend on the number of threads.
 #pragma once
 
-#include <utility>
 #include <vector>
 
 #include "pipeline.h"
 
 namespace student::cpu {
+
+// A row and a class whose gradient comes from their difference, and not through the products.
+template <class T>
+struct Pull {
+  int64_t column, row;  // the class, among those held here; -1 for no pull
+  T strength;           // d(loss)/dd, with the upstream gradient
+  T distance;
+
+  bool operator<(const Pull& other) const {
+    return column != other.column ? column < other.column : row < other.row;
+  }
+};
 
 template <class T>
 class CpuKernels final : public Kernels<T> {
@@ -32,9 +43,11 @@ class CpuKernels final : public Kernels<T> {
  private:
   void begin_backward(const Problem<T>& p, const Gradients<T>& g);
 
-  std::vector<T> dof_parts_;                           // [row groups, chunk]
-  std::vector<Slopes<T>> slot_grad_;                   // [B, S], with the upstream gradient
-  std::vector<std::pair<int64_t, int64_t>> by_class_;  // (class, slot), sorted
+  std::vector<T> dof_parts_;       // [row groups, chunk]
+  std::vector<T> slot_dof_;        // [B, S]: the slots' gradient of n
+  std::vector<Pull<T>> slots_;     // [B, S]
+  std::vector<Pull<T>> nearest_;   // [B, strips of the chunk]; with bf16 products only
+  std::vector<Pull<T>> by_class_;  // those of both that fall in the chunk, sorted
 };
 
 }  // namespace student::cpu

@@ -5,6 +5,7 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <algorithm>
+#include <type_traits>
 
 #include "math/elementary.h"
 
@@ -12,49 +13,68 @@
 
 namespace student::cpu {
 
-#if defined(__x86_64__) && defined(__GNUC__)
-// `flatten` inlines the whole body, which thereby takes on the wrapper's instruction set.
-template <class Body>
-__attribute__((target("avx512f,avx512dq,avx512bw,avx512vl,avx2,fma"), flatten)) void with_avx512(
-    const Body& body, int64_t begin, int64_t end) {
-  body(begin, end);
-}
+template <int kFloats>
+using Width = std::integral_constant<int, kFloats>;
 
-template <class Body>
-__attribute__((target("avx2,fma"), flatten)) void with_avx2(const Body& body, int64_t begin,
-                                                            int64_t end) {
-  body(begin, end);
-}
-
-template <class Body>
-void vectorised(const Body& body, int64_t begin, int64_t end) {
-  if (__builtin_cpu_supports("avx512bw")) return with_avx512(body, begin, end);
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    return with_avx2(body, begin, end);
-  }
-  body(begin, end);
-}
+#if defined(__GNUC__)
+// Inlines the whole body, which thereby takes on the wrapper's instruction set.
+#define STUDENT_FLATTEN __attribute__((flatten))
 #else
+#define STUDENT_FLATTEN
+#endif
+
 template <class Body>
-void vectorised(const Body& body, int64_t begin, int64_t end) {
-  body(begin, end);
+STUDENT_FLATTEN void with_baseline(const Body& body, int64_t begin, int64_t end) {
+  body(begin, end, Width<4>{});
+}
+
+#if defined(__x86_64__) && defined(__GNUC__)
+template <class Body>
+STUDENT_FLATTEN
+    __attribute__((target("avx512f,avx512dq,avx512bw,avx512vl,avx2,fma"))) void with_avx512(
+        const Body& body, int64_t begin, int64_t end) {
+  body(begin, end, Width<16>{});
+}
+
+template <class Body>
+STUDENT_FLATTEN __attribute__((target("avx2,fma"))) void with_avx2(const Body& body, int64_t begin,
+                                                                   int64_t end) {
+  body(begin, end, Width<8>{});
 }
 #endif
 
-// Calls body(begin, end) over [0, count). An item takes about `nanoseconds`. No result may depend
-// on how the range is cut, and the body must not throw.
+template <class Body>
+void in_threads(int64_t count, int64_t nanoseconds, const Body& body) {
+  // Less does not pay for moving the data to another core.
+  constexpr int64_t kWorthAThread = 30000;  // nanoseconds
+  const int64_t grain = std::max<int64_t>(1, kWorthAThread / std::max<int64_t>(nanoseconds, 1));
+  torch::stable::parallel_for(0, count, grain, body);
+}
+
+// Calls body(begin, end, Width) over [0, count). An item takes about `nanoseconds`. No result may
+// depend on how the range is cut, and the body must not throw.
+template <class Body>
+void parallel_by_width(int64_t count, int64_t nanoseconds, const Body& body) {
+  in_threads(count, nanoseconds, [&](int64_t begin, int64_t end) {
+#if defined(__x86_64__) && defined(__GNUC__)
+    if (__builtin_cpu_supports("avx512bw")) return with_avx512(body, begin, end);
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+      return with_avx2(body, begin, end);
+    }
+#endif
+    with_baseline(body, begin, end);
+  });
+}
+
+// The same for body(begin, end), which the compiler vectorises.
 template <class T, class Body>
 void parallel(int64_t count, int64_t nanoseconds, const Body& body) {
-  constexpr int64_t kWorthAThread = 4000;  // nanoseconds
-  const int64_t grain = std::max<int64_t>(1, kWorthAThread / std::max<int64_t>(nanoseconds, 1));
-  torch::stable::parallel_for(0, count, grain, [&](int64_t begin, int64_t end) {
-    // double goes through libm, one number at a time.
-    if constexpr (sizeof(T) == 4) {
-      vectorised(body, begin, end);
-    } else {
-      body(begin, end);
-    }
-  });
+  if constexpr (sizeof(T) == 4) {
+    parallel_by_width(count, nanoseconds,
+                      [&](int64_t begin, int64_t end, auto) { body(begin, end); });
+  } else {
+    in_threads(count, nanoseconds, body);  // double goes through libm, one number at a time
+  }
 }
 
 }  // namespace student::cpu

@@ -1,8 +1,8 @@
 // The B x K work: a strip of classes, one row at a time, in arrays that stay in the L1 cache.
 #pragma once
 
+#include "cpu/kernels.h"
 #include "cpu/vectors.h"
-#include "layout.h"
 #include "math/rows.h"
 
 namespace student::cpu {
@@ -17,6 +17,8 @@ class Strip {
   Strip(const Problem<T>& p, const Chunk& chunk, int64_t column)
       : p_(p),
         cosines_(chunk.cosines),
+        features_(p.features, p.dim),
+        means_(p.means, p.dim),
         column_(column),
         first_(chunk.first + column),
         width_(int(std::min<int64_t>(kStrip, chunk.width - column))),
@@ -35,6 +37,8 @@ class Strip {
     }
   }
 
+  bool is_first() const { return first_ == 0; }
+
   // Makes row i the current one: d and z of every column, and which columns are in the rest.
   void load(int64_t i) {
     if (row_ >= 0) mark_slots(1);
@@ -42,6 +46,7 @@ class Strip {
     mark_slots(0);
     copy_from(cosines_, i, column_, width_, cos_);
     prefetch(cosines_, i + 1, column_);
+    if (cosines_.dtype == Dtype::kBF16) refine_nearest();
     if (p_.dense.data) {
       copy_from(p_.dense, i, first_, width_, target_);
       prefetch(p_.dense, i + 1, first_);
@@ -60,66 +65,54 @@ class Strip {
   // `second_so_far` spares JNPL the search in a strip that cannot hold one of the top two.
   Sums<T> sums(T second_so_far) {
     Sums<T> out = empty_sums<T>();
-    T tops[kLanes], z_sum[kLanes] = {}, ties[kLanes] = {}, power[kPowers<T>][kLanes] = {};
-    std::fill_n(tops, kLanes, kLowest<T>);
-    in_lanes([&](int c, int l) {
-      tops[l] = at_least(tops[l], z_[c]);
-      z_sum[l] += z_[c] * in_rest_[c];
-    });
-    const T top = out.top = max_lanes<kLanes>(tops);
-    exponentiate(top);
-    in_lanes([&](int c, int l) {
-      const T f = z_[c] == top ? T(0) : f_[c], step = without_tiny(f);
-      ties[l] += z_[c] == top ? in_rest_[c] : T(0);
-      T term = f;
-      for (int j = 0; j < kPowers<T>; ++j, term *= step) power[j][l] += term;
-    });
-    out.z_sum = add_lanes<kLanes>(z_sum);
-    out.ties = add_lanes<kLanes>(ties);
-    for (int j = 0; j < kPowers<T>; ++j) out.power[j] = add_lanes<kLanes>(power[j]);
+    const T top = out.top = largest([&](int c) { return z_[c]; });
+    if (p_.spec.term == Term::kAPL) out.z_sum = total([&](int c) { return z_[c] * in_rest_[c]; });
+    out.ties = total([&](int c) { return mask(z_[c] == top, in_rest_[c]); });
+    STUDENT_SIMD for (int c = 0; c < padded_; ++c) {
+      value_[c] = mask(z_[c] != top, exp_(z_[c] - top));
+      f_[c] = without_tiny(value_[c]);
+    }
+    out.power[0] = total([&](int c) { return value_[c]; });
+    for (int j = 1; j < (p_.spec.bounded ? kPowers<T> : 2); ++j) {
+      out.power[j] = total([&](int c) { return value_[c] *= f_[c]; });
+    }
 
     if (p_.spec.term == Term::kJNPL && top > second_so_far) {
       const int best = int(std::find(z_, z_ + width_, top) - z_);
       out.top_class = p_.offset + first_ + best;
-      std::fill_n(tops, kLanes, kLowest<T>);
-      in_lanes([&](int c, int l) { tops[l] = at_least(tops[l], c == best ? kLowest<T> : z_[c]); });
-      out.second = max_lanes<kLanes>(tops);
+      out.second = largest([&](int c) { return c == best ? kLowest<T> : z_[c]; });
     }
     return out;
   }
 
+  // `peak` stays 0: no CPU tile is fp16.
   DenseSums<T> dense_sums() {
     const Row<T> row = p_.row[row_];
-    T loss[kLanes] = {};
+    DenseSums<T> out{};
     if (p_.spec.term == Term::kRank) {
-      in_lanes([&](int c, int l) { loss[l] += z_[c] <= row.label_z ? T(0) : in_rest_[c]; });
-      return {add_lanes<kLanes>(loss), 0, 0, 0, 0, 0, 0};
+      out.loss = total([&](int c) { return mask(!(z_[c] <= row.label_z), in_rest_[c]); });
+      return out;
     }
     exponentiate(row.top);
     apply_base(row);
-    T mass[kLanes] = {}, spread[kLanes] = {}, grad[kLanes] = {}, grad_v[kLanes] = {};
-    T lead[kLanes] = {};
     const T center_weight = p_.spec.center_weight;
-    in_lanes([&](int c, int l) {
-      const T g = weight_[c] * slope_[c], follower = f_[c] > row.lead_above ? T(0) : g;
-      loss[l] += weight_[c] * (value_[c] + center_weight * distance_[c]);
-      mass[l] += weight_[c];
-      spread[l] += weight_[c] * spread_[c];
-      grad[l] += follower;
-      grad_v[l] += follower * f_[c];
-      lead[l] += g - follower;
+    out.loss =
+        total([&](int c) { return weight_[c] * (value_[c] + center_weight * distance_[c]); });
+    if (p_.spec.term == Term::kJNPL) out.mass = total([&](int c) { return weight_[c]; });
+    if (p_.spec.term == Term::kAPL)
+      out.spread = total([&](int c) { return weight_[c] * spread_[c]; });
+    out.grad = total([&](int c) {
+      slope_[c] *= weight_[c];
+      return value_[c] = mask(!(f_[c] > row.lead_above), slope_[c]);
     });
-    return {add_lanes<kLanes>(loss),
-            add_lanes<kLanes>(mass),
-            add_lanes<kLanes>(spread),
-            add_lanes<kLanes>(grad),
-            add_lanes<kLanes>(grad_v) * row.gain,
-            add_lanes<kLanes>(lead),
-            0};  // no CPU tile is fp16, so `peak` has no use
+    out.grad_v = row.gain * total([&](int c) { return value_[c] * f_[c]; });
+    if (row.lead_above < 1) out.lead_grad = total([&](int c) { return slope_[c] - value_[c]; });
+    return out;
   }
 
-  // Writes the current row of the tile, and adds to the strip's gradient of n.
-  void write_gradient(const Matrix& tile, T upstream) {
+  // Writes the current row of the tile, and adds to the strip's gradient of n. Returns the
+  // refined column, if any, which the tile leaves out.
+  Pull<T> write_gradient(const Matrix& tile, T upstream) {
     const Row<T> row = p_.row[row_];
     exponentiate(row.top);
     if (p_.weighs()) apply_base(row);
@@ -141,7 +134,13 @@ class Strip {
       dof_grad_[c] += value_[c] * dz.dof;
       value_[c] = (value_[c] * dz.distance + center * weight_[c]) * (-scale * to_cosine_[c]);
     }
+    Pull<T> pull{-1, row_, 0, 0};
+    if (refined_ >= 0) {
+      pull = {first_ + refined_, row_, value_[refined_] / -scale, distance_[refined_]};
+      value_[refined_] = 0;
+    }
     copy_to(tile, row_, column_, width_, value_);
+    return pull;
   }
 
   void write_zeros(const Matrix& tile, int64_t i) const {
@@ -155,11 +154,30 @@ class Strip {
  private:
   ClassTerms<T> terms(int c) const { return {peak_[c], power_[c], inv_dof_[c], peak_slope_[c]}; }
 
-  template <class Each>
-  void in_lanes(Each each) const {
-    for (int c = 0; c < padded_; c += kLanes) {
-      STUDENT_SIMD for (int l = 0; l < kLanes; ++l) each(c + l, l);
+  template <class Of>
+  T total(Of term) const {
+    T lanes[kLanes];
+    STUDENT_SIMD for (int l = 0; l < kLanes; ++l) lanes[l] = term(l);
+    for (int c = kLanes; c < padded_; c += kLanes) {
+      STUDENT_SIMD for (int l = 0; l < kLanes; ++l) lanes[l] += term(c + l);
     }
+    return add_lanes<kLanes>(lanes);
+  }
+
+  template <class Of>
+  T largest(Of term) const {
+    T lanes[kLanes];
+    STUDENT_SIMD for (int l = 0; l < kLanes; ++l) lanes[l] = term(l);
+    for (int c = kLanes; c < padded_; c += kLanes) {
+      STUDENT_SIMD for (int l = 0; l < kLanes; ++l) lanes[l] = at_least(lanes[l], term(c + l));
+    }
+    return max_lanes<kLanes>(lanes);
+  }
+
+  // `value` or 0. A plain select is free to become a branch, and then the loop stays scalar.
+  static T mask(bool keep, T value) {
+    using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
+    return bit_cast<T>(bit_cast<Bits>(value) & -Bits(keep));
   }
 
   void mark_slots(T in_rest) {
@@ -167,6 +185,16 @@ class Strip {
       const int64_t c = p_.slot[row_ * p_.slots + j].label - p_.offset - first_;
       if (c >= 0 && c < width_) in_rest_[c] = in_rest;
     }
+  }
+
+  // Near cos = 1 the density is too steep for bf16's 8 bits. A row is that close to one mean at
+  // most, as a rule: that of its true class, when its label is wrong.
+  void refine_nearest() {
+    const int c = int(argmax(cos_, width_));
+    refined_ = cos_[c] > T(0.7) && in_rest_[c] != 0 ? c : -1;
+    if (refined_ < 0) return;
+    const T product = dot(features_.read(row_), means_.read(first_ + c), p_.dim);
+    cos_[c] = product * p_.row[row_].inv_norm * p_.inv_norm[first_ + c];
   }
 
   // A strip's rows lie too far apart for the hardware to see them coming.
@@ -214,9 +242,11 @@ class Strip {
 
   const Problem<T>& p_;
   const Matrix cosines_;
+  RowBuffer<T> features_, means_;
   const int64_t column_, first_;
   const int width_, padded_;
   int64_t row_ = -1;
+  int refined_ = -1;
 
   // Of the classes.
   alignas(64) T to_cosine_[kStrip], peak_[kStrip], power_[kStrip], inv_dof_[kStrip];

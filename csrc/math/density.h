@@ -20,8 +20,8 @@ struct ValueAndSlope {
 // The terms of Stirling's series for lgamma that fall with x; good to 1e-14 from x = 8 up.
 template <class T>
 STUDENT_INLINE ValueAndSlope<T> stirling_tail(T x) {
-  constexpr T c[] = {T(1) / 12, T(-1) / 360, T(1) / 1260, T(-1) / 1680, T(1) / 1188,
-                     T(-691) / 360360};
+  constexpr T c[] = {T(1) / 12,    T(-1) / 360, T(1) / 1260,
+                     T(-1) / 1680, T(1) / 1188, T(-691) / 360360};
   const T inverse = 1 / x, square = inverse * inverse;
   T value = 0, slope = 0;
   for (int j = 5; j >= 0; --j) {

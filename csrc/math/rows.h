@@ -60,14 +60,15 @@ STUDENT_INLINE Record merged(const Problem<T>& p, const Record* first, int64_t i
 template <class T>
 struct Posterior {
   bool bounded;
-  Sums<T> rest;      // without the leading column, ties included, in powers of v (or of p)
-  T rest_count;      // how many columns that is
-  T top;             // max z of the whole row
-  int lead_slot;     // -1 if no slot leads
+  Sums<T> rest;   // without the leading column, ties included, in powers of v (or of p)
+  T rest_count;   // how many columns that is
+  T top;          // max z of the whole row
+  int lead_slot;  // -1 if no slot leads
   bool rest_leads;
-  T norm, log_total;
+  T norm, total, log_total;  // total, the sum of exp(v), is for the bounded form
 
   STUDENT_INLINE T logit(T z) const { return bounded ? exp_(z - top) * norm : z - top; }
+  STUDENT_INLINE T top_logit() const { return bounded ? norm : T(0); }
 };
 
 // Completes row i's slots and the posterior's fields of `row`, given the merged first sweep.
@@ -75,7 +76,7 @@ template <class T>
 STUDENT_INLINE Posterior<T> settle_row(const Problem<T>& p, int64_t i, const Sums<T>& rest,
                                        Row<T>& row) {
   Slot<T>* slot = p.slot + i * p.slots;
-  Posterior<T> at{p.spec.bounded, rest, T(p.total), rest.top, -1, false, 1, 0};
+  Posterior<T> at{p.spec.bounded, rest, T(p.total), rest.top, -1, false, 1, 1, 0};
   for (int j = 0; j < p.slots; ++j) {
     if (slot[j].label < 0) continue;
     Found<T> found{0, 0, 0};
@@ -103,7 +104,8 @@ STUDENT_INLINE Posterior<T> settle_row(const Problem<T>& p, int64_t i, const Sum
   row.top = rest.top;
 
   // The sum of f^2 (of f, in the paper form), less the 1 that the top column brings.
-  const T ratio = exp_(rest.top - at.top), ties = rest.ties - T(at.lead_slot < 0);
+  const T ratio = at.lead_slot < 0 ? T(1) : exp_(rest.top - at.top);
+  const T ties = rest.ties - T(at.lead_slot < 0);
   T excess = at.bounded ? (rest.power[1] + ties) * ratio * ratio : (rest.power[0] + ties) * ratio;
   for (int j = 0; j < p.slots; ++j) {
     if (slot[j].label < 0 || j == at.lead_slot) continue;
@@ -119,16 +121,17 @@ STUDENT_INLINE Posterior<T> settle_row(const Problem<T>& p, int64_t i, const Sum
     grown += exp_coefficient<T>(j) * (T(1) / (j + 1)) * (rest.power[j] + rest.ties) * factor;
     factor *= without_tiny(row.gain);
   }
-  T logits = at.bounded ? (rest.power[0] + rest.ties) * row.gain
-                        : rest.z_sum - at.rest_count * at.top;
+  T logits =
+      at.bounded ? (rest.power[0] + rest.ties) * row.gain : rest.z_sum - at.rest_count * at.top;
   for (int j = 0; j < p.slots; ++j) {
     if (slot[j].label < 0) continue;
-    const T logit = at.logit(slot[j].z);
+    const T logit = slot[j].logit = j == at.lead_slot ? at.top_logit() : at.logit(slot[j].z);
     logits += logit;
-    grown += expm1_(logit);
+    if (at.bounded) grown += expm1_(logit);
   }
   at.rest_count -= T(at.rest_leads);
-  at.log_total = at.bounded ? log_(T(p.total) + grown) : log1p_(excess);
+  at.total = T(p.total) + grown;
+  at.log_total = at.bounded ? log_(at.total) : log1p_(excess);
   row.log_norm = at.bounded ? at.log_total : at.log_total + (at.top - rest.top);
   row.sum_log_p = logits - T(p.total) * at.log_total;
   return at;
@@ -140,7 +143,7 @@ template <class T>
 STUDENT_INLINE T add_jnpl(const Problem<T>& p, int64_t i, const Posterior<T>& at, T mass,
                           Row<T>& row) {
   Slot<T>* slot = p.slot + i * p.slots;
-  const BaseInput<T> drawn{at.logit(slot[row.drawn].z) - at.log_total, 0, 0, 0};
+  const BaseInput<T> drawn{slot[row.drawn].logit - at.log_total, 0, 0, 0};
   const T rest = at_least(drawn.rest(), T(1e-30));
   row.loss -= mass * rest * (rest > T(0.5) ? log1p_(-drawn.p()) : log_(rest));
   slot[row.drawn].grad += mass * drawn.p();
@@ -149,7 +152,7 @@ STUDENT_INLINE T add_jnpl(const Problem<T>& p, int64_t i, const Posterior<T>& at
   for (int j = 0; j < p.slots; ++j) {
     if (slot[j].label >= 0 && j != at.lead_slot) second = at_least(second, slot[j].z);
   }
-  const T log_p = at.logit(at.top) - at.log_total, p1 = exp_(log_p);
+  const T log_p = at.top_logit() - at.log_total, p1 = exp_(log_p);
   const bool alone = at.logit(second) - at.log_total < -log_(T(p.total));
   if (!(alone && T(p.uniforms[2 * i + 1]) < p1)) return 0;
   const T p2 = p1 * p1, p4 = p2 * p2;
@@ -169,12 +172,12 @@ STUDENT_INLINE void differentiate_row(const Problem<T>& p, int64_t i, const Post
   T r = dense.grad + dense.lead_grad + T(p.total) * e;
   for (int j = 0; j < p.slots; ++j) r += slot[j].grad;
   for (int j = 0; j < p.slots; ++j) {
-    if (slot[j].label >= 0) slot[j].grad += e - r * exp_(at.logit(slot[j].z) - at.log_total);
+    if (slot[j].label >= 0) slot[j].grad += e - r * exp_(slot[j].logit - at.log_total);
   }
 
   T others;  // the sum of dz outside the leading column
   if (at.bounded) {
-    const T pull = r * exp_(-at.log_total);  // R p = pull * Q(v)
+    const T pull = r / at.total;  // R p = pull * Q(v)
     T in_rest = dense.grad_v + e * at.rest.power[0], factor = row.gain;
     for (int j = 0; j < kPowers<T>; ++j) {
       in_rest -= pull * exp_coefficient<T>(j) * at.rest.power[j];
@@ -184,10 +187,10 @@ STUDENT_INLINE void differentiate_row(const Problem<T>& p, int64_t i, const Post
     T v_sum = in_rest;
     if (at.rest_leads) v_sum += row.gain * (dense.lead_grad + e - pull * exp_(row.gain));
     for (int j = 0; j < p.slots; ++j) {
-      if (slot[j].label >= 0) v_sum += at.logit(slot[j].z) * slot[j].grad;
+      if (slot[j].label >= 0) v_sum += slot[j].logit * slot[j].grad;
     }
     for (int j = 0; j < p.slots; ++j) {
-      const T v = slot[j].label < 0 ? T(0) : at.logit(slot[j].z);
+      const T v = slot[j].label < 0 ? T(0) : slot[j].logit;
       slot[j].grad = v * (slot[j].grad - v * v_sum);
     }
     row.coefficient[1] += e * row.gain;
@@ -221,7 +224,7 @@ STUDENT_INLINE void close_row(const Problem<T>& p, int64_t i, const Sums<T>& res
   for (int j = 0; j < p.slots; ++j) {
     if (slot[j].label < 0) continue;
     const T weight = p.spec.term == Term::kConfidence ? T(0) : slot[j].weight;
-    const T log_p = at.logit(slot[j].z) - at.log_total;
+    const T log_p = slot[j].logit - at.log_total;
     const BaseLoss<T> base = base_loss<T>(p.spec.term, {log_p, row.sum_log_p, p.spec.a, p.spec.b});
     row.loss += weight * (base.value + p.spec.center_weight * slot[j].distance);
     slot[j].grad = weight * base.slope;

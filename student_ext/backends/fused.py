@@ -25,12 +25,12 @@ class Classes(NamedTuple):
         return options.dof_from(self.dof.to(precision.accumulator(self.dof)))
 
 
-def student_loss(
+def regularized_loss(
     backend: str, features: Tensor, classes: Classes, target: Target, options: Options
 ) -> Tensor:
+    """The loss and its regulariser, each in a pass of its own."""
+    assert options.regularizer is not None
     inputs, spec = describe(features, classes, target, options, classes.means.shape[0])
-    if options.regularizer is None:
-        return ops.run(backend, inputs, spec)
     losses = ops.run(backend, inputs, spec._replace(reduction=0))
     regularizer = options.regularizer
     if isinstance(regularizer, Confidence):

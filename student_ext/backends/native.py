@@ -2,6 +2,7 @@
 
 import importlib
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,8 +25,10 @@ if _SKIPPED["cpu"]:
 _native = importlib.import_module("student_ext._native")
 _forward = torch.ops.student_ext_native.forward.default
 _backward = torch.ops.student_ext_native.backward.default
+_step = torch.ops.student_ext_native.step.default
 
 _SWEEP, _WEIGH, _CLOSE = 1, 2, 4  # Stage in csrc/pipeline.h
+_SMALL = 4 << 20  # B K D
 
 
 class _Bytes(NamedTuple):
@@ -49,6 +52,7 @@ def why_missing(device_type: str) -> str:
     if device_type == "cuda" and not _SKIPPED["cuda"]:
         if torch.version.hip or not torch.cuda.is_available():
             return "the CUDA kernels are built, but torch sees no NVIDIA GPU"
+        return _native.why_cuda_is_unusable()
     return _SKIPPED[device_type]
 
 
@@ -87,10 +91,7 @@ def forward(inputs: Inputs, outputs: list[Tensor], spec: Spec, shard: Shard | No
     try:
         _forward(*arguments, _SWEEP if shard else _SWEEP | _WEIGH | _CLOSE, None)
     except (ValueError, RuntimeError):
-        # The kernels found it; this words a bad label as every other backend does.
-        if inputs.labels is not None and inputs.labels.is_cpu:
-            total = shard.total if shard else inputs.means.shape[0]
-            checked_labels(inputs.labels, total, spec.ignore_index)
+        _explain_labels(inputs, spec, shard)
         raise
     if shard:
         message = outputs[1][: _message_bytes(inputs, spec)]
@@ -102,16 +103,52 @@ def forward(inputs: Inputs, outputs: list[Tensor], spec: Spec, shard: Shard | No
 def backward(
     grad: Tensor, inputs: Inputs, saved: list[Tensor], spec: Spec, needs: Needs, shard: Shard | None
 ) -> Gradients:
-    empty = inputs.features.shape[0] == 0
-    make = torch.zeros_like if empty else torch.empty_like
-    gradients = (
-        make(inputs.features) if needs[0] else None,
-        make(inputs.means) if needs[1] else None,
-        make(inputs.dof) if needs[2] else None,
-    )
-    if not empty:
-        _backward(*inputs, grad, *saved, *_numbers(inputs, spec, shard), *gradients)
+    if inputs.features.shape[0] == 0:
+        return _gradients(inputs, needs, torch.zeros_like)
+    gradients = _gradients(inputs, needs, torch.empty_like)
+    _backward(*inputs, grad, *saved, *_numbers(inputs, spec, shard), *gradients)
     return gradients
+
+
+def takes_one_step(inputs: Inputs, spec: Spec) -> bool:
+    """Whether `step` serves this call: a head so small that a second call would be felt."""
+    features, means = inputs.features, inputs.means
+    batch, (classes, dim) = features.shape[0], means.shape
+    tile = batch * (classes + _native.PITCH) * inputs.dof.element_size()
+    return (
+        features.is_cpu
+        and spec.reduction != 0
+        and features.dtype == means.dtype == inputs.dof.dtype
+        and not (spec.half and precision.cpu_has_bf16())
+        and 0 < batch * classes * dim <= _SMALL
+        and tile <= _scratch(features, spec)
+    )
+
+
+def step(inputs: Inputs, spec: Spec, needs: Needs) -> tuple[Tensor, Gradients]:
+    """The loss, and its gradients for an upstream gradient of 1."""
+    loss, gradients = inputs.dof.new_empty(()), _gradients(inputs, needs, torch.empty_like)
+    try:
+        _step(*inputs, loss, *_numbers(inputs, spec, None), *gradients)
+    except (ValueError, RuntimeError):
+        _explain_labels(inputs, spec, None)
+        raise
+    return loss, gradients
+
+
+def _gradients(inputs: Inputs, needs: Needs, like: Callable[[Tensor], Tensor]) -> Gradients:
+    return (
+        like(inputs.features) if needs[0] else None,
+        like(inputs.means) if needs[1] else None,
+        like(inputs.dof) if needs[2] else None,
+    )
+
+
+def _explain_labels(inputs: Inputs, spec: Spec, shard: Shard | None) -> None:
+    """If the kernels refused a label, say so in the words of every other backend."""
+    if inputs.labels is not None and inputs.labels.is_cpu:
+        total = shard.total if shard else inputs.means.shape[0]
+        checked_labels(inputs.labels, total, spec.ignore_index)
 
 
 def _numbers(inputs: Inputs, spec: Spec, shard: Shard | None) -> tuple[tuple[float, ...], ...]:

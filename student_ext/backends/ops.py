@@ -7,16 +7,18 @@ import torch
 from torch import Tensor
 
 from student_ext import backends
+from student_ext.backends import direct
 from student_ext.backends.interface import INTEGERS, Inputs, Spec
 
 
+def is_traced() -> bool:
+    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
+
+
 def run(backend: str, inputs: Inputs, spec: Spec) -> Tensor:
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+    if is_traced():
         return forward(*op_arguments(backend, inputs, spec))[0]
-    # Nothing is tracing, and a custom op's Python dispatch costs more than a small head's kernels.
-    if spec.keep:
-        return _Direct.apply(backend, spec, *inputs)
-    return _forward(backend, inputs, spec)[0]
+    return direct.runner(backend, inputs, spec)(backend, inputs, spec)
 
 
 def op_arguments(backend: str, inputs: Inputs, spec: Spec) -> tuple[Any, ...]:
@@ -37,41 +39,6 @@ def _spec(integers: Sequence[int], reals: Sequence[float], margin: Tensor | None
     return spec if margin is None else spec._replace(margin=margin.item())
 
 
-def _forward(backend: str, inputs: Inputs, spec: Spec) -> list[Tensor]:
-    kernels = backends.kernels(backend)
-    outputs = kernels.allocate(inputs, spec)
-    kernels.forward(inputs, outputs, spec, None)
-    return outputs
-
-
-def refuse_second_derivative(backend: str) -> None:
-    if torch.is_grad_enabled():
-        raise RuntimeError(
-            f"backend {backend!r} has first derivatives only; create_graph=True needs "
-            'backend="eager"'
-        )
-
-
-class _Direct(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, backend: str, spec: Spec, *inputs: Any) -> Tensor:
-        loss, *saved = _forward(backend, Inputs(*inputs), spec)
-        ctx.save_for_backward(*inputs, *saved)
-        ctx.call = backend, spec
-        return loss
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        backend, spec = ctx.call
-        refuse_second_derivative(backend)
-        tensors = ctx.saved_tensors
-        inputs, saved = Inputs(*tensors[:7]), list(tensors[7:])
-        needs = ctx.needs_input_grad[2:5]
-        kernels = backends.kernels(backend)
-        gradients = kernels.backward(grad.contiguous(), inputs, saved, spec, needs, None)
-        return None, None, *gradients, None, None, None, None
-
-
 @torch.library.custom_op("student_ext::forward", mutates_args=())
 def forward(
     features: Tensor,
@@ -88,7 +55,7 @@ def forward(
 ) -> list[Tensor]:
     """The loss, followed by what the backward pass needs."""
     inputs = _contiguous((features, means, dof, labels, weights, class_weight, uniforms))
-    return _forward(backend, inputs, _spec(integers, reals, margin))
+    return direct.outputs(backend, inputs, _spec(integers, reals, margin))
 
 
 @torch.library.custom_op("student_ext::backward", mutates_args=())
@@ -139,7 +106,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 
 
 def _differentiate(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
-    refuse_second_derivative(ctx.call[0])
+    direct.refuse_second_derivative(ctx.call[0])
     if grads[0] is None:
         return (None,) * 11
     tensors, needs = list(ctx.saved_tensors), list(ctx.needs_input_grad[:3])

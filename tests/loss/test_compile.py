@@ -54,7 +54,9 @@ def test_a_changing_margin(fused):
 )
 def test_other_options_with_dynamic_shapes(fused, target, options):
     head = StudentLoss(21, 24, backend=fused.backend, weight=torch.rand(21), **options)
-    compiled = torch.compile(head.to(fused.device), fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled = torch.compile(
+        head.to(fused.device), fullgraph=True, dynamic=True, backend="aot_eager"
+    )
     agree(compiled, head, make_case(target=target).to(fused.device))
 
 

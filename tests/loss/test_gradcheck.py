@@ -51,7 +51,9 @@ def test_terms_with_a_stop_gradient_match_eager(fused, form, options):
     got = run(fused, case, form=form, **options)
     leaves = case.to(fused.device).leaves()
     torch.manual_seed(7)
-    loss = student_loss(*leaves, case.to(fused.device).target, backend="eager", form=form, **options)
+    loss = student_loss(
+        *leaves, case.to(fused.device).target, backend="eager", form=form, **options
+    )
     want = (loss, *torch.autograd.grad(loss, leaves, upstream_for(loss)))
     assert max(map(error, got, want)) < 1e-9
 

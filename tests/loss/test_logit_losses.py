@@ -37,7 +37,9 @@ def test_saturated_logits_stay_finite(name):
     assert logits.grad.isfinite().all()
 
 
-@pytest.mark.parametrize("regularizer", [regularizers.Confidence(), regularizers.WarmupConfidence()])
+@pytest.mark.parametrize(
+    "regularizer", [regularizers.Confidence(), regularizers.WarmupConfidence()]
+)
 def test_regularizers(regularizer):
     logits, labels = (3 * torch.randn(9, 21)).requires_grad_(), make_case().target
     got = regularizer(logits, labels)

@@ -119,7 +119,11 @@ def test_trains_under_a_grad_scaler(engine):
 
 @pytest.mark.parametrize(
     ("features", "means"),
-    [(torch.float16, torch.bfloat16), (torch.float32, torch.float16), (torch.float32, torch.float64)],
+    [
+        (torch.float16, torch.bfloat16),
+        (torch.float32, torch.float16),
+        (torch.float32, torch.float64),
+    ],
     ids=str,
 )
 def test_any_mix_of_dtypes_under_autocast(engine, features, means):
@@ -176,7 +180,7 @@ def test_frozen_inputs(engine, only):
 @pytest.mark.parametrize("engine", ["native-cpu"], indirect=True)
 @pytest.mark.parametrize(("needs", "products"), [("111", 3), ("100", 2), ("010", 2), ("001", 1)])
 def test_native_spends_no_product_on_an_unneeded_gradient(engine, needs, products):
-    case = make_case()
+    case = make_case(rows=128, classes=256, dim=256)
     leaves = [leaf.requires_grad_(n == "1") for leaf, n in zip(case.leaves(), needs, strict=True)]
     with torch.profiler.profile() as trace:
         student_loss(*leaves, case.target, backend="native").backward()
