@@ -107,7 +107,7 @@ def train(output: Path, resume: bool, **options: Any) -> None:
 def predict(directory: Path, images: tuple[Path, ...], **options: Any) -> None:
     """Classify IMAGES with the model that `train` left in DIR.
 
-    IMAGES are image files, folders of them, or .npz archives.
+    IMAGES are image files, folders of them, .npy arrays, or .npz archives.
     """
     from student_ext.data.tables import write_csv
 

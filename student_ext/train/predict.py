@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from student_ext.data import Split, find_images, load
+from student_ext.data.npz import as_vectors
 
 from . import rundir
 from .feed import Feed
@@ -24,6 +25,21 @@ COLUMNS = ("id", "label", "probability")
 _MOST_PICTURES = 64
 
 
+def _array(source: Path) -> np.ndarray:
+    try:
+        array = np.load(source, allow_pickle=False)
+    except (ValueError, EOFError) as error:
+        raise ValueError(f"{source} is not a plain .npy array: {error}") from None
+    if array.ndim <= 2:
+        return as_vectors(array, str(source))
+    if array.dtype != np.uint8 or array.shape[3:] not in ((), (3,)):
+        raise ValueError(
+            f"{source}: images must be uint8 [N, H, W] or [N, H, W, 3], "
+            f"got {array.dtype} {list(array.shape)}"
+        )
+    return array
+
+
 def _samples(source: Path) -> tuple[Split, Path | None]:
     """The samples, and the folder that their ids are relative to."""
     if not source.exists():
@@ -31,6 +47,9 @@ def _samples(source: Path) -> tuple[Split, Path | None]:
     if source.suffix.lower() == ".npz":
         data = load(source)
         return data.tests.get("test", data.train), None
+    if source.suffix.lower() == ".npy":
+        array = _array(source)
+        return Split(np.arange(len(array)), np.full(len(array), -1), array=array), None
     split = find_images(source)
     return split, split.root
 
@@ -51,7 +70,7 @@ class Predictor:
         return Feed(split, self.inputs, self.network.device, self.workers)
 
     def rows(self, sources: Sequence[Path], k: int = 1) -> Iterator[tuple[str, str, float]]:
-        """k rows of `COLUMNS` for each sample of these images, folders or .npz archives."""
+        """k rows of `COLUMNS` for each sample of these images, folders or arrays."""
         predicted = 0
         for split, root in [_samples(source) for source in sources]:
             feed = self._feed(split)

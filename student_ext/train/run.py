@@ -89,7 +89,10 @@ def _start(
     given: dict[str, Any], output: Path, runtime: Runtime, world: World, data: Data | None
 ) -> Trainer:
     check(given)
-    data = _prepare(preset_values(given), data)
+    chosen = preset_values(given)
+    if chosen.get("dataset_download") and world.size > 1:  # one rank downloads, the others wait
+        world.on_main(lambda: len(_prepare(chosen, data).train))
+    data = _prepare(chosen, data)
     settings = resolve(given, data)
     state = None
     if world.on_main((output / rundir.CHECKPOINT).exists):

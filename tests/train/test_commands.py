@@ -38,7 +38,10 @@ def test_predict_names_the_classes_of_files_and_folders(cli, train, tmp_path):
 @pytest.mark.parametrize("head", ["student", "linear", "gaussian"])
 def test_predict_gives_the_accuracy_that_the_run_reported(cli, train, blobs, tmp_path, head):
     metrics = train(blobs, "--epochs 1 --noise symmetric:0.7 --head", head)
-    table = pd.read_csv(io.StringIO(cli("predict", tmp_path / "run", blobs, "--device cpu")))
+    np.save(tmp_path / "x.npy", np.load(blobs)["x_test"])
+    printed = cli("predict", tmp_path / "run", blobs, "--device cpu")
+    assert printed == cli("predict", tmp_path / "run", tmp_path / "x.npy", "--device cpu")
+    table = pd.read_csv(io.StringIO(printed))
     assert (table.label == np.load(blobs)["y_test"]).sum() == metrics["test_accuracy"] < 100
 
 
