@@ -41,7 +41,10 @@ def _form_in(record: list[float]) -> str:
 
 
 class StoredOptions(nn.Module):
+    _record: np.ndarray  # the format version, and the form's position in FORMS
+    _record_seen: list[float]
     _form_index: Tensor
+    _writes_seen: int
 
     # Each can be assigned between steps, and is checked then.
     base = _option("base")

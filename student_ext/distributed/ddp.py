@@ -1,5 +1,6 @@
-"""A sharded head in a model whose other parameters are the same on every rank."""
+"""A sharded head in a model whose backbone is data-parallel."""
 
+from collections.abc import Iterable
 from typing import TypeVar
 
 import torch
@@ -27,15 +28,19 @@ def exclude_from_ddp(model: Model) -> Model:
 @torch.no_grad()
 def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     """Clip by the norm over all shards, and return it. Torch's own sees one rank's shard only."""
-
-    def norm(parameters: list[nn.Parameter]) -> Tensor:
-        total = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
-        return total.to(next(model.parameters()).device)
-
     heads = sharded_heads(model).values()
-    sharded = {p for head in heads for p in head.parameters()}
-    norms = [head.ranks.stack(norm([*head.parameters()])) for head in heads]
-    norms.append(norm([p for p in model.parameters() if p not in sharded])[None])
-    total = torch.cat(norms).norm()
-    nn.utils.clip_grads_with_norm_(model.parameters(), max_norm, total)
+    sharded = [p for head in heads for p in head.parameters()]
+    taken = set(sharded)
+    others = [p for p in model.parameters() if p not in taken]
+
+    def norm(parameters: Iterable[Tensor]) -> Tensor:
+        total = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
+        if hasattr(total, "full_tensor"):  # under FSDP2
+            total = total.full_tensor()
+        return total.to(next(model.parameters()).device, torch.float32)
+
+    norms = [head.ranks.stack(norm(head.parameters())) for head in heads]
+    total = torch.cat([*norms, norm(others)[None]]).norm()
+    for parameters in (sharded, others):  # apart, since FSDP2's tensors do not mix with plain ones
+        nn.utils.clip_grads_with_norm_(parameters, max_norm, total)
     return total

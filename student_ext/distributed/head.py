@@ -117,6 +117,14 @@ class ShardedStudentLoss(Head):
                 rows.copy_(shard)
         return whole.train(self.training)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _SHARDED and hasattr(value, "full_tensor"):
+            raise ValueError(
+                "the head is sharded already, and fully_shard would mix up its classes. Shard the "
+                "backbone alone, or pass ignored_params=set(head.parameters())"
+            )
+        super().__setattr__(name, value)
+
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         # As ordinary tensors, a checkpoint would take the shards for copies and keep only one.
         super()._save_to_state_dict(destination, prefix, keep_vars)

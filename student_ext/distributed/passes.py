@@ -45,12 +45,10 @@ class Passes:
         return target.reduce(losses + regularizer.weight * extra, self.classes.weight, options)
 
     def label_rank(self, backend: str, labels: Tensor, half: bool) -> Tensor:
-        form, ignore, workspace = (
-            self.options.form,
-            self.options.ignore_index,
-            self.options.workspace,
+        options = self.options
+        plain = Options(
+            form=options.form, ignore_index=options.ignore_index, workspace=options.workspace
         )
-        plain = Options(form=form, ignore_index=ignore, workspace=workspace)
         inputs, spec = self._describe(Target(labels, None), plain, half)
         return self._run(backend, *fused.margin_free(inputs, spec, labels, interface.RANK)).long()
 

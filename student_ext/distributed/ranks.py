@@ -49,7 +49,9 @@ class Ranks:
         """This rank's `rows`, marked as their part of a tensor with a row for every class."""
         from torch.distributed.tensor import DeviceMesh, DTensor, Shard  # slow to import
 
-        mesh = DeviceMesh.from_group(self.group or dist.group.WORLD, rows.device.type)
+        group = self.group or dist.group.WORLD
+        assert group is not None
+        mesh = DeviceMesh.from_group(group, rows.device.type)
         whole = rows.new_empty(self.total, *rows.shape[1:], device="meta")
         return DTensor.from_local(rows, mesh, [Shard(0)], shape=whole.shape, stride=whole.stride())
 

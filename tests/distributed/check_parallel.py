@@ -97,7 +97,7 @@ def form_under_fsdp(job):
     job.holds("form from rank 0", target.head.form == "bounded")
 
 
-def sharded_head_with_ddp(job):
+def sharded_head_with_a_backbone(job):
     """Three clipped steps end where one process does."""
 
     def inside(model):
@@ -114,10 +114,18 @@ def sharded_head_with_ddp(job):
     def compiled(model):
         return torch.compile(inside(model), backend="eager")
 
-    for wrap in (inside, beside, recomputed, compiled):
+    def under_fsdp(model):
+        mesh = init_device_mesh(job.device.type, (job.size,))
+        return fully_shard(model, mesh=mesh, ignored_params=set(model.head.parameters()))
+
+    for wrap in (inside, beside, recomputed, compiled, under_fsdp):
         whole, model = job.models(ShardedStudentLoss, classes=12)
         call = wrap(model)
-        optimizers = [torch.optim.SGD(m.parameters(), 0.5, momentum=0.9) for m in (whole, model)]
+        groups = [{"params": part.parameters()} for part in (model.backbone, model.head)]
+        optimizers = [
+            torch.optim.SGD(parameters, 0.5, momentum=0.9, foreach=True)
+            for parameters in (whole.parameters(), groups)
+        ]
         for step, split in enumerate(("uneven", "empty", "even")):
             case, rows = job.case(12, seed=step, ignored=step), job.rows(12, split)
             whole(case.features, case.target).backward()
@@ -133,6 +141,8 @@ def sharded_head_with_ddp(job):
 
     with job.raises(RuntimeError, "exclude_from_ddp"):
         DDP(job.model(ShardedStudentLoss, classes=12))(case.features, case.target)
+    with job.raises(ValueError, "sharded already"):
+        fsdp(job, job.model(ShardedStudentLoss), False)
 
 
 CHECKS = [
@@ -140,5 +150,5 @@ CHECKS = [
     unequal_denominators,
     predictions_under_fsdp,
     form_under_fsdp,
-    sharded_head_with_ddp,
+    sharded_head_with_a_backbone,
 ]

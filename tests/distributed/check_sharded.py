@@ -7,6 +7,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch.optim.swa_utils import AveragedModel
 
 from student_ext import MixedTarget, ShardedStudentLoss, backends, bases, regularizers
 from tests import cases
@@ -149,6 +150,18 @@ def construction(job):
         job.holds("Xavier bound", 0.95 < whole.means.abs().max() / (6 / (60 + DIM)) ** 0.5 <= 1)
 
 
+def average(job):
+    head = job.heads(job.case(37), form="paper")[1]
+    averaged, first = AveragedModel(head), head.gather().means
+    averaged.update_parameters(head)
+    head.init_from_linear(3 * first)
+    head.form = "bounded"
+    averaged.update_parameters(head)
+    whole = averaged.module.gather()
+    job.close("means", whole.means, 2 * first)
+    job.holds("form", whole.form == "bounded")
+
+
 def traffic(job):
     """No message grows with the number of classes."""
 
@@ -195,4 +208,4 @@ def bad_input(job):
             ShardedStudentLoss(37, DIM, device=job.device, **options)(x, y)
 
 
-CHECKS = [native, triton, odd_batches, predictions, construction, traffic, bad_input]
+CHECKS = [native, triton, odd_batches, predictions, construction, average, traffic, bad_input]

@@ -57,3 +57,19 @@ def test_the_predictor_is_a_frozen_copy():
     with torch.autocast("cpu"):
         got = predictor(x.view(3, 3, -1))
     assert not got.requires_grad and cases.error(got, z.softmax(1).view(3, 3, -1)) < 1e-5
+
+
+def test_a_model_that_calls_the_head_exports_too():
+    head, x, z = setting("paper")
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head = head
+
+        def forward(self, features):
+            return self.head.probabilities(features)
+
+    shapes = ({0: torch.export.Dim("batch")},)
+    program = torch.export.export(Model(), (x[:2],), dynamic_shapes=shapes)
+    assert cases.error(program.module()(x), z.softmax(1)) < 1e-5
