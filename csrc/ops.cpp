@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "cpu/kernels.h"
+#include "cpu/step.h"
 #include "torch_runtime.h"
 #ifdef STUDENT_WITH_CUDA
 #include "cuda/kernels.h"
@@ -94,7 +95,7 @@ struct Saved {
   const Tensor &state, &units, &cosines;
 
   template <class T>
-  void attach(Problem<T>& p, Runtime&) const {
+  void attach(Problem<T>& p) const {
     p.unit_features = matrix_of(units);
     p.operand_means = units.size(0) > p.batch ? p.unit_features.from_row(p.batch) : p.means;
     p.product = dtype_of(cosines);
@@ -104,46 +105,33 @@ struct Saved {
   }
 };
 
-// The same for both passes in one call: on the CPU, with all tensors of T, and small.
-struct Temporary {
-  template <class T>
-  void attach(Problem<T>& p, Runtime& runtime) const {
-    p.kept_classes = round_up(p.classes, kPitch);
-    const int64_t state = state_bytes<T>(p.batch, p.given + 1, p.classes);
-    const int64_t bytes = state + p.batch * (p.dim + p.kept_classes) * sizeof(T) + 2 * kAlignment;
-    Carver carver(runtime.allocate(bytes), bytes);
-    p.unit_features = {carver.take<T>(p.batch * p.dim), kDtype<T>, p.dim};
-    p.operand_means = p.means;
-    p.product = kDtype<T>;
-    p.kept = carver.take<T>(p.batch * p.kept_classes);
-    lay_out(p, carver, 0);
-  }
-};
-
-// Calls use(problem, pipeline) with the call's accumulator type and the kernels of its device.
-template <class T, class Buffers, class Use>
-void run_as(const Call& call, const Buffers& buffers, Use use) {
-  Problem<T> p = problem_of<T>(call);
-  TorchRuntime runtime(call.features);
-  buffers.attach(p, runtime);
-  const auto run = [&](Kernels<T>&& kernels) {
-    use(p, Pipeline<T>(p, kernels, runtime, call.integers[kScratch]));
-  };
-#ifdef STUDENT_WITH_CUDA
-  if (call.features.is_cuda()) {
-    const int device = call.features.get_device_index();
-    const torch::stable::accelerator::DeviceGuard guard(device);
-    return run(
-        cuda::CudaKernels<T>(device, reinterpret_cast<void*>(call.integers[kStream]), runtime));
-  }
-#endif
-  run(cpu::CpuKernels<T>());
+// Calls use(zero) with a zero of the call's accumulator type.
+template <class Use>
+void with_accumulator(const Call& call, Use use) {
+  dtype_of(call.dof) == Dtype::kF64 ? use(0.0) : use(0.0f);
 }
 
-template <class Buffers, class Use>
-void run(const Call& call, const Buffers& buffers, Use use) {
-  dtype_of(call.dof) == Dtype::kF64 ? run_as<double>(call, buffers, use)
-                                    : run_as<float>(call, buffers, use);
+// Calls use(problem, pipeline) with the kernels of the call's device.
+template <class Use>
+void run(const Call& call, const Saved& saved, Use use) {
+  with_accumulator(call, [&](auto zero) {
+    using T = decltype(zero);
+    Problem<T> p = problem_of<T>(call);
+    saved.attach(p);
+    TorchRuntime runtime(call.features);
+    const auto with = [&](Kernels<T>&& kernels) {
+      use(p, Pipeline<T>(p, kernels, runtime, call.integers[kScratch]));
+    };
+#ifdef STUDENT_WITH_CUDA
+    if (call.features.is_cuda()) {
+      const int device = call.features.get_device_index();
+      const torch::stable::accelerator::DeviceGuard guard(device);
+      return with(
+          cuda::CudaKernels<T>(device, reinterpret_cast<void*>(call.integers[kStream]), runtime));
+    }
+#endif
+    with(cpu::CpuKernels<T>());
+  });
 }
 
 void forward(Tensor features, Tensor means, Tensor dof, MaybeTensor labels, MaybeTensor weights,
@@ -171,19 +159,18 @@ void backward(Tensor features, Tensor means, Tensor dof, MaybeTensor labels, May
   });
 }
 
-// Both passes, for a reduced loss with an upstream gradient of 1.
 void step(Tensor features, Tensor means, Tensor dof, MaybeTensor labels, MaybeTensor weights,
           MaybeTensor class_weight, MaybeTensor uniforms, Tensor loss,
           std::vector<int64_t> integers, std::vector<double> reals, MaybeTensor features_grad,
           MaybeTensor means_grad, MaybeTensor dof_grad) {
   const Call call{features, means, dof, labels, weights, class_weight, uniforms, integers, reals};
-  run(call, Temporary{}, [&](auto& p, auto pipeline) {
-    using T = decltype(p.delta);
-    const T one = 1;
+  with_accumulator(call, [&](auto zero) {
+    using T = decltype(zero);
+    Problem<T> p = problem_of<T>(call);
     p.loss = data_of<T>(loss);
-    pipeline.forward(kSweep | kWeigh | kClose);
-    pipeline.backward(
-        {&one, matrix_of(features_grad), matrix_of(means_grad), data_of<T>(dof_grad)});
+    const Gradients<T> g{nullptr, matrix_of(features_grad), matrix_of(means_grad),
+                         data_of<T>(dof_grad)};
+    cpu::step(p, g, features, integers[kScratch]);
   });
 }
 

@@ -67,12 +67,11 @@ def student_loss(
 def evaluate(
     features: Tensor, classes: fused.Classes, target: Tensor | MixedTarget, options: Options
 ) -> Tensor:
-    means, dof, raw, weight = classes
-    given = repeat.as_given(features, means, dof, weight, target)
-    call = repeat.key(given, raw, options)
-    if (loss := repeat.run(call, given)) is not None:
-        return loss
+    key, given = repeat.identify(features, classes, target, options)
+    if key is not None and (known := repeat.seen.get(key)):
+        return known[0](*given)
 
+    means, dof, _, weight = classes
     checks.check_features(features, means)
     if weight is not None:
         checks.check_per_class("weight", weight, means.shape[0], means.device)
@@ -87,7 +86,7 @@ def evaluate(
         loss = fused.regularized_loss(backend, rows, classes, parsed, options)
     else:
         inputs, spec = fused.describe(rows, classes, parsed, options, means.shape[0])
-        repeat.remember(call, given, backend, inputs, spec, options)
+        repeat.remember(key, given, backend, inputs, spec, options)
         loss = ops.run(backend, inputs, spec)
     return loss.view(features.shape[:-1]) if options.reduction == "none" else loss
 

@@ -80,7 +80,7 @@ class HeadState(StoredOptions):
 
 def _whole(parameter: Tensor) -> Tensor:
     """FSDP2 gathers parameters for `forward` alone. The other methods find them sharded."""
-    if not hasattr(parameter, "full_tensor"):
+    if type(parameter) is nn.Parameter or not hasattr(parameter, "full_tensor"):
         return parameter
     from torch.distributed.tensor import Partial  # slow to import
 

@@ -62,7 +62,7 @@ def _engine(name, monkeypatch):
         pytest.skip(reason)
     assert not reason
 
-    repeat.forget()  # tests change what the choice of backend depends on
+    repeat.seen.clear()  # tests change what the choice of backend depends on
     engine = Engine(backend, device, [])
     owner = eager if backend == "eager" else backends.kernels(backend)
 
@@ -76,7 +76,7 @@ def _engine(name, monkeypatch):
 
         monkeypatch.setattr(owner, entry, counted)
 
-    for entry in ("student_loss", "forward", "step"):
+    for entry in ("student_loss", "forward", "_step"):
         if hasattr(owner, entry):
             count(entry)
     return engine

@@ -166,7 +166,7 @@ void CpuKernels<T>::collect(const Problem<T>& p, const Gradients<T>& g, const Ch
 template <class T>
 void CpuKernels<T>::finish(const Problem<T>& p, const Gradients<T>& g) {
   if (g.features.data) {
-    parallel<T>(p.batch, 20 + p.dim * 2 / 3, [&](int64_t begin, int64_t end) {
+    parallel<T>(p.batch, 20 + p.dim, [&](int64_t begin, int64_t end) {
       write_features(p, g, slots_.data(), begin, end);
     });
   }

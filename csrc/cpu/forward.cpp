@@ -1,5 +1,3 @@
-#include <string>
-
 #include "cpu/kernels.h"
 #include "cpu/pages.h"
 #include "cpu/strip.h"
@@ -7,17 +5,6 @@
 
 namespace student::cpu {
 namespace {
-
-// Before the threads start: an exception inside them can lose its message.
-template <class T>
-void check_labels(const Problem<T>& p) {
-  for (int64_t at = 0; p.labels && at < p.batch * p.given; ++at) {
-    const int64_t label = p.labels[at];
-    if ((label < 0 || label >= p.total) && label != p.spec.ignore_index) {
-      throw std::invalid_argument("target holds the label " + std::to_string(label));
-    }
-  }
-}
 
 template <class T>
 void prepare_classes(const Problem<T>& p, int64_t begin, int64_t end) {
@@ -115,9 +102,9 @@ template <class T>
 void CpuKernels<T>::prepare(const Problem<T>& p) {
   check_labels(p);
   ask_for_huge_pages(p.kept, p.batch * p.kept_classes * size_of(p.product));
-  parallel<T>(p.classes, 10 + p.dim / 16,
+  parallel<T>(p.classes, 10 + p.dim / 4,
               [&](int64_t begin, int64_t end) { prepare_classes(p, begin, end); });
-  parallel<T>(p.batch, 50 + p.dim / 4 + (p.dense.data ? p.classes / 8 : 0),
+  parallel<T>(p.batch, 50 + p.dim + (p.dense.data ? p.classes / 8 : 0),
               [&](int64_t begin, int64_t end) { prepare_rows(p, begin, end); });
 }
 

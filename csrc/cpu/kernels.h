@@ -1,11 +1,23 @@
 // The CPU kernels. Their results do not depend on the number of threads.
 #pragma once
 
+#include <string>
 #include <vector>
 
 #include "pipeline.h"
 
 namespace student::cpu {
+
+// Before the threads start: an exception inside them can lose its message.
+template <class T>
+void check_labels(const Problem<T>& p) {
+  for (int64_t at = 0; p.labels && at < p.batch * p.given; ++at) {
+    const int64_t label = p.labels[at];
+    if ((label < 0 || label >= p.total) && label != p.spec.ignore_index) {
+      throw std::invalid_argument("target holds the label " + std::to_string(label));
+    }
+  }
+}
 
 // A row and a class whose gradient comes from their difference, and not through the products.
 template <class T>

@@ -48,7 +48,7 @@ void in_threads(int64_t count, int64_t nanoseconds, const Body& body) {
   // Less does not pay for moving the data to another core.
   constexpr int64_t kWorthAThread = 30000;  // nanoseconds
   const int64_t grain = std::max<int64_t>(1, kWorthAThread / std::max<int64_t>(nanoseconds, 1));
-  torch::stable::parallel_for(0, count, grain, body);
+  count <= grain ? body(int64_t{0}, count) : torch::stable::parallel_for(0, count, grain, body);
 }
 
 // Calls body(begin, end, Width) over [0, count). An item takes about `nanoseconds`. No result may

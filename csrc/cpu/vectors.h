@@ -96,12 +96,16 @@ STUDENT_INLINE T max_lanes(const T* lanes) {
 template <class T, class Of>
 inline T sum(int64_t count, Of term) {
   constexpr int kWide = 2 * kLanes;  // enough to hide the latency of the additions
-  T lanes[kWide] = {};
+  T total = 0;
   int64_t c = 0;
-  for (; c + kWide <= count; c += kWide) {
-    STUDENT_SIMD for (int l = 0; l < kWide; ++l) lanes[l] += term(c + l);
+  if (count >= kWide) {
+    T lanes[kWide];
+    STUDENT_SIMD for (int l = 0; l < kWide; ++l) lanes[l] = term(l);
+    for (c = kWide; c + kWide <= count; c += kWide) {
+      STUDENT_SIMD for (int l = 0; l < kWide; ++l) lanes[l] += term(c + l);
+    }
+    total = add_lanes<kWide>(lanes);
   }
-  T total = add_lanes<kWide>(lanes);
   for (; c < count; ++c) total += term(c);
   return total;
 }

@@ -1,26 +1,41 @@
 """Autograd for calls that nothing traces. A custom op's dispatch costs more than a small head."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from student_ext import backends
-from student_ext.backends.interface import Inputs, Spec
-
-Runner = Callable[[str, Inputs, Spec], Tensor]
+from student_ext import backends, bases
+from student_ext.backends.interface import JNPL, Inputs, Spec
 
 
-def runner(backend: str, inputs: Inputs, spec: Spec) -> Runner:
-    """The cheapest way to the loss, for this call and any with the same shapes and dtypes."""
+def is_traced() -> bool:
+    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
+
+
+def runner(backend: str, inputs: Inputs, spec: Spec) -> Callable[..., Tensor]:
+    """The cheapest function from the fields of `Inputs`, shaped like these, to the loss."""
     if not spec.keep:
-        return lambda *call: outputs(*call)[0]
+        return lambda *tensors: outputs(backend, Inputs._make(tensors), spec)[0]
     kernels: Any = backends.kernels(backend)
-    one_step = backend == "native" and kernels.takes_one_step(inputs, spec)
+    if backend == "native" and (step := kernels.stepper(inputs, spec)):
+        return functools.partial(_apply(_OneStep), step)
+    return functools.partial(_apply(_TwoPasses), (backend, spec))
+
+
+def repeater(backend: str, inputs: Inputs, spec: Spec) -> Callable[..., Tensor]:
+    """The same, but it adds the last field itself: JNPL's uniforms."""
+    run = runner(backend, inputs, spec)
+    if spec.term == JNPL:
+        return lambda *given: run(*given, bases.JNPL.uniforms(given[0]))
+    return lambda *given: run(*given, None)
+
+
+def _apply(function: Any) -> Callable[..., Tensor]:
     # Function.apply wraps this in Python that only serves torch.func, which never comes this way.
-    apply = super(torch.autograd.Function, _OneStep if one_step else _TwoPasses).apply  # type: ignore[misc]
-    return lambda backend, inputs, spec: apply(*inputs[:3], (backend, inputs, spec))
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def outputs(backend: str, inputs: Inputs, spec: Spec) -> list[Tensor]:
@@ -40,44 +55,39 @@ def refuse_second_derivative(backend: str) -> None:
 
 class _TwoPasses(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        backend, inputs, spec = arguments[3]
-        loss, *saved = outputs(backend, inputs, spec)
+    def forward(ctx: Any, call: tuple[str, Spec], *inputs: Any) -> Tensor:
+        loss, *saved = outputs(call[0], Inputs._make(inputs), call[1])
         ctx.save_for_backward(*inputs, *saved)
-        ctx.call = backend, spec
+        ctx.call = call
         return loss
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         backend, spec = ctx.call
         refuse_second_derivative(backend)
-        tensors, needs = ctx.saved_tensors, ctx.needs_input_grad[:3]
+        tensors, needs = ctx.saved_tensors, ctx.needs_input_grad[1:4]
         inputs, saved = Inputs._make(tensors[:7]), list(tensors[7:])
         kernels = backends.kernels(backend)
-        return *kernels.backward(grad.contiguous(), inputs, saved, spec, needs, None), None
+        gradients = kernels.backward(grad.contiguous(), inputs, saved, spec, needs, None)
+        return None, *gradients, None, None, None, None
 
 
 class _OneStep(torch.autograd.Function):
     """Computes the gradients with the loss, and only scales them later."""
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        backend, inputs, spec = arguments[3]
-        kernels: Any = backends.kernels(backend)
-        loss, ctx.gradients = kernels.step(inputs, spec, ctx.needs_input_grad)
+    def forward(ctx: Any, step: Any, *inputs: Any) -> Tensor:
+        loss, ctx.gradients = step(inputs)
         ctx.save_for_backward(*inputs)
-        ctx.call = backend, kernels, spec
+        ctx.step = step
         return loss
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        backend, kernels, spec = ctx.call
-        refuse_second_derivative(backend)
+        refuse_second_derivative("native")
         inputs = ctx.saved_tensors
         # They are handed over, so that autograd need not copy them. A second call starts afresh.
-        gradients, ctx.gradients = ctx.gradients, None
-        if gradients is None:
-            _, gradients = kernels.step(Inputs._make(inputs), spec, ctx.needs_input_grad)
+        gradients, ctx.gradients = ctx.gradients or ctx.step(inputs)[1], None
         if grad.item() != 1:
             torch._foreach_mul_([gradient for gradient in gradients if gradient is not None], grad)
-        return *gradients, None
+        return None, *gradients, None, None, None, None

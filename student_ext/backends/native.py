@@ -4,7 +4,7 @@ import importlib
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,9 +23,9 @@ if _SKIPPED["cpu"]:
     raise ImportError(_SKIPPED["cpu"])
 
 _native = importlib.import_module("student_ext._native")
-_forward = torch.ops.student_ext_native.forward.default
-_backward = torch.ops.student_ext_native.backward.default
-_step = torch.ops.student_ext_native.step.default
+_forward = torch.ops.student_ext_native.forward.default._op
+_backward = torch.ops.student_ext_native.backward.default._op
+_step = torch.ops.student_ext_native.step.default._op
 
 _SWEEP, _WEIGH, _CLOSE = 1, 2, 4  # Stage in csrc/pipeline.h
 _SMALL = 4 << 20  # B K D
@@ -74,7 +74,10 @@ def allocate(inputs: Inputs, spec: Spec) -> list[Tensor]:
     kept = 0
     if spec.keep or (_weighs(inputs, spec) and spec.term != interface.RANK):
         pitch = _native.PITCH
-        room = (spec.workspace - _scratch(features, spec)) // (product.itemsize * pitch)
+        room = spec.workspace - _scratch(features, spec)
+        if features.is_cuda:  # the unit features, and the sum and addend of their gradient
+            room = torch.sym_max(room - batch * dim * (operand.itemsize + 2 * wide.itemsize), 0)
+        room //= product.itemsize * pitch
         kept = pitch * torch.sym_min(
             (classes + pitch - 1) // pitch, room // torch.sym_max(batch, 1)
         )
@@ -110,37 +113,40 @@ def backward(
     return gradients
 
 
-def takes_one_step(inputs: Inputs, spec: Spec) -> bool:
-    """Whether `step` serves this call: a head so small that a second call would be felt."""
-    features, means = inputs.features, inputs.means
+def stepper(inputs: Inputs, spec: Spec) -> Callable[[Any], tuple[Tensor, Gradients]] | None:
+    """For a head so small that a second call would be felt: a function from inputs like these to
+    the loss and its gradients under an upstream gradient of 1."""
+    features, means, dof = inputs[:3]
     batch, (classes, dim) = features.shape[0], means.shape
-    tile = batch * (classes + _native.PITCH) * inputs.dof.element_size()
-    return (
+    if not (
         features.is_cpu
-        and spec.reduction != 0
-        and features.dtype == means.dtype == inputs.dof.dtype
+        and spec.reduction
+        and features.dtype == means.dtype == dof.dtype
         and not (spec.half and precision.cpu_has_bf16())
         and 0 < batch * classes * dim <= _SMALL
-        and tile <= _scratch(features, spec)
-    )
+        and batch * (classes + _native.PITCH) * dof.element_size() <= _scratch(features, spec)
+    ):
+        return None
+    numbers = _numbers(inputs, spec, None)
+    needs = features.requires_grad, means.requires_grad, dof.requires_grad
 
+    def step(tensors: Any) -> tuple[Tensor, Gradients]:
+        loss, gradients = tensors[2].new_empty(()), _gradients(tensors, needs, torch.empty_like)
+        try:
+            _step(*tensors, loss, *numbers, *gradients)
+        except (ValueError, RuntimeError):
+            _explain_labels(Inputs._make(tensors), spec, None)
+            raise
+        return loss, gradients
 
-def step(inputs: Inputs, spec: Spec, needs: Needs) -> tuple[Tensor, Gradients]:
-    """The loss, and its gradients for an upstream gradient of 1."""
-    loss, gradients = inputs.dof.new_empty(()), _gradients(inputs, needs, torch.empty_like)
-    try:
-        _step(*inputs, loss, *_numbers(inputs, spec, None), *gradients)
-    except (ValueError, RuntimeError):
-        _explain_labels(inputs, spec, None)
-        raise
-    return loss, gradients
+    return step
 
 
 def _gradients(inputs: Inputs, needs: Needs, like: Callable[[Tensor], Tensor]) -> Gradients:
     return (
-        like(inputs.features) if needs[0] else None,
-        like(inputs.means) if needs[1] else None,
-        like(inputs.dof) if needs[2] else None,
+        like(inputs[0]) if needs[0] else None,
+        like(inputs[1]) if needs[1] else None,
+        like(inputs[2]) if needs[2] else None,
     )
 
 

@@ -11,14 +11,10 @@ from student_ext.backends import direct
 from student_ext.backends.interface import INTEGERS, Inputs, Spec
 
 
-def is_traced() -> bool:
-    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
-
-
 def run(backend: str, inputs: Inputs, spec: Spec) -> Tensor:
-    if is_traced():
+    if direct.is_traced():
         return forward(*op_arguments(backend, inputs, spec))[0]
-    return direct.runner(backend, inputs, spec)(backend, inputs, spec)
+    return direct.runner(backend, inputs, spec)(*inputs)
 
 
 def op_arguments(backend: str, inputs: Inputs, spec: Spec) -> tuple[Any, ...]:

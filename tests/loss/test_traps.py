@@ -220,3 +220,37 @@ def test_the_head_differentiates_its_raw_dof(engine, form):
     assert torch.equal(head.dof, n)
     assert error(got, want) < 1e-5
     assert error(torch.autograd.grad(got, r)[0], torch.autograd.grad(want, r)[0]) < 1e-4
+
+
+def test_a_repeated_call_gives_the_same_bits_and_notices_any_change(fused):
+    case = make_case(target="mixed").to(fused.device)
+    first, again = (run(fused, case, base="jnpl") for _ in range(2))
+    assert all(map(torch.equal, first, again))
+    for changed in (
+        case.but(features=transposed(case.features)),
+        case.but(target=case.target._replace(labels=case.target.labels.int())),
+        case.cast(torch.float64),
+    ):
+        for _ in range(2):
+            check(fused, changed, base="jnpl")
+    with pytest.raises(ValueError, match="features must have shape"):
+        run(fused, case.but(features=case.features[:, 1:].contiguous()), base="jnpl")
+
+
+@pytest.mark.parametrize("engine", ["native-cpu"], indirect=True)
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("rows", "classes"), [(100, 10), (301, 10), (300, 1000)])
+def test_cpu_results_do_not_depend_on_the_threads(engine, rows, classes, target):
+    case = make_case(rows=rows, classes=classes, dim=12, target=target, ignored=3)
+    options, before, results = (
+        {"base": "jnpl", "weight": torch.rand(classes)},
+        torch.get_num_threads(),
+        [],
+    )
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            results.append(check(engine, case, **options))
+    finally:
+        torch.set_num_threads(before)
+    assert all(map(torch.equal, *results))
