@@ -1,0 +1,66 @@
+"""Elementary functions that keep their digits near zero. NaN always comes through."""
+
+import triton.language as tl
+
+from student_ext.triton_kernels.language import constant, device, rough_inverse, rough_log2
+
+LOWEST = constant(-1e30)  # finite, so that the difference of two is not NaN
+LN2 = constant(0.6931471805599453)
+
+# Q, a Chebyshev fit of exp on [0, 1], as in csrc/math/elementary.h: for fp32 and for fp64.
+Q32 = (0.99999895, 1.00007546, 0.49912814, 0.170312055, 0.0349035112, 0.0138624969)
+Q64 = (
+    *(0.9999999999999996, 1.0000000000001142, 0.49999999999456231, 0.16666666676792416),
+    *(0.04166666569389001, 0.0083333388378017719, 0.0013888691882462873, 0.00019845896543707803),
+    *(2.4729456983641516e-5, 2.8293858865087708e-6, 2.2866523471979049e-7, 4.1502964492357192e-8),
+)
+
+
+@device
+def at_least(x, low):
+    return tl.maximum(x, low, propagate_nan=tl.PropagateNan.ALL)
+
+
+@device
+def at_most(x, high):
+    return tl.minimum(x, high, propagate_nan=tl.PropagateNan.ALL)
+
+
+@device
+def log1p(x):
+    y = 1 + x
+    return tl.log(y) + (x - (y - 1)) / y  # the second term is what rounding y lost
+
+
+@device
+def expm1(x):
+    series = x * (1 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720))))))
+    return tl.where(tl.abs(x) < (1 / 64 if x.dtype == tl.float64 else 1 / 4), series, tl.exp(x) - 1)
+
+
+# The B x K work. Beside half-precision products it may err by 1e-4, for a third of the cost.
+
+
+@device
+def tile_log1p(u, C: tl.constexpr):
+    if C.half:
+        return tl.where(u < 1 / 128, u * (1 - u * 0.5), rough_log2(1 + u) * LN2)
+    else:
+        return log1p(u)
+
+
+@device
+def tile_inverse(x, C: tl.constexpr):
+    if C.half:
+        return rough_inverse(x)
+    else:
+        return 1 / x
+
+
+@device
+def tile_density(z, top, C: tl.constexpr):
+    """f = exp(z - top), with one `top` for each row."""
+    if C.half:
+        return tl.exp2(z * (1 / LN2) - (top * (1 / LN2))[:, None])
+    else:
+        return tl.exp(z - top[:, None])

@@ -1,0 +1,63 @@
+"""The few things that differ between compiled Triton and its interpreter."""
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+
+if INTERPRETED:
+    # The interpreter patches the whole language anew at each call of a jitted function, tl.sum
+    # included, which costs as much as thirty operations. Inside a kernel it is patched already.
+    def device(function):
+        return function
+
+    def constant(value):
+        return value  # here a tl.constexpr to the left of a tensor would swallow it
+
+    def add_up(x, axis):
+        return tl.reduce(x, axis, tl.standard._sum_combine)
+
+    def greatest(x, axis):
+        return tl.reduce(x, axis, tl.standard._elementwise_max)
+
+    def least(x, axis):
+        return tl.reduce(x, axis, tl.standard._elementwise_min)
+
+    def span(*bounds, **hints):
+        """tl.range. Triton 3.6 cannot make an index of a run-time bound under numpy 2.4."""
+        return range(*(b.handle.data.item() if isinstance(b, tl.tensor) else b for b in bounds))
+
+else:
+    device, constant, span = triton.jit, tl.constexpr, tl.range
+    add_up, greatest, least = tl.sum, tl.max, tl.min
+
+
+@device
+def rough_log2(x):
+    """One instruction, within 2^-22. tl.log2 is a polynomial of about twenty."""
+    if INTERPRETED:
+        return tl.log2(x)
+    else:
+        return tl.inline_asm_elementwise(
+            "lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], x.dtype, True, 1
+        )
+
+
+@device
+def rough_inverse(x):
+    if INTERPRETED:
+        return 1 / x
+    else:
+        return tl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], x.dtype, True, 1
+        )
+
+
+@device
+def store_rounded(pointer, x, mask):
+    """Store in the pointer's dtype, to nearest. The interpreter's cast to bf16 would truncate."""
+    if INTERPRETED and pointer.dtype.element_ty == tl.bfloat16:
+        x = x.to(tl.float32)
+        up = (x.to(tl.uint32, bitcast=True) + 0x8000).to(tl.float32, bitcast=True)
+        x = tl.where(x == x, up, x)
+    tl.store(pointer, x.to(pointer.dtype.element_ty), mask)

@@ -1,0 +1,177 @@
+"""What every kernel is given, and where things lie in memory. The names are csrc/problem.h's.
+
+Each row has a few *slots*: its labels (for a dense target, the strongest one) and JNPL's drawn
+class. Slots are computed exactly, from the difference of two unit rows. All other columns, the
+*rest*, come from a matrix product, one tile at a time.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import triton.language as tl
+
+from student_ext.triton_kernels.language import constant, device
+
+
+@dataclass(frozen=True, eq=False)
+class Config:
+    """What the kernels are compiled for. Each exists once, so a launch hashes it by identity."""
+
+    term: str  # a base loss's class name, "confidence" or "rank"
+    bounded: bool
+    dof_rule: str  # "itself", "square" or "abs"
+    reduction: str
+    target: str  # "plain", "mixed" or "dense"
+    weighs: bool  # the rest carries weight, which takes the second sweep
+    sharded: bool
+    half: bool  # the operands are fp16
+    wide: tl.dtype  # of every sum
+    precision: str  # tl.dot's, for wide operands
+    dim: int
+    pitch: int  # of the unit rows
+    delta: float  # L / 2
+    q: tuple[float, ...]  # the fit of exp
+    powers: int  # how many power sums a row has
+    given: int  # T labels a row
+    slots: int  # S
+    slot_block: int  # S, rounded up to a power of two
+    record: int  # numbers in a row's record
+    whole_rows: int  # the block of the kernels that read whole rows
+    whole_columns: int
+
+
+class Numbers(NamedTuple):
+    """The real options. They are run-time values, so that changing one compiles nothing."""
+
+    a: Any
+    b: Any
+    scale: Any
+    margin: Any
+    center_weight: Any
+    smoothing: Any
+    total: Any  # K over all ranks
+
+
+class Problem(NamedTuple):
+    """Tensors on the host and pointers in a kernel. What is absent is None."""
+
+    features: Any
+    means: Any
+    dof: Any
+    labels: Any
+    weights: Any
+    class_weight: Any
+    uniforms: Any
+    record: Any  # wide [B, Config.record]
+    index: Any  # int32: the ticket; each slot's label; the slots by class; a JNPL class a row
+    terms: Any  # wide: the totals; CLASS_FIELDS vectors of classes; each block's steepest slope
+    unit_features: Any  # [B, pitch]
+    unit_means: Any  # [K, pitch]
+    kept: Any  # 1 - cos, [B, K rounded up to GRAIN], in the operands' dtype
+    numbers: Any  # Numbers in fp32; for fp64 three of them, which add up to the 64-bit values
+
+
+class Gradients(NamedTuple):
+    """The backward pass. A gradient that is not needed is None, as is what only it would use."""
+
+    upstream: Any
+    peak: Any  # max |upstream| * bound, for half-precision tiles under reduction="none"
+    features: Any
+    means: Any
+    dof: Any
+    tile: Any  # [B, chunk]: scaled d(loss)/d(cos) in the rest, and 0 in the slots
+    column_sums: Any  # [row blocks, 2, chunk]: of tile * cos, and of d(loss)/dn
+    feature_sums: Any  # [splits, B, pitch]: tile * unit_means over the chunks so far
+
+
+GRAIN = constant(32)  # chunks start at, and tiles are padded to, multiples of this
+NO_CLASS = constant(2**31 - 1)
+
+# A row's record. It goes on with the SLOT_FIELDS of each slot, and ends with the coefficients.
+INV_NORM, COUNTED, DRAWN, TOP, GAIN, LOG_NORM, SUM_LOG_P, LABEL_Z = map(constant, range(8))
+LEAD_ABOVE, LEAD_GRAD, BOOST, BOUND, ROW_FIELDS = map(constant, range(8, 13))
+# PULL is scale * d(row's loss)/dd, and DOF_GRAD is d(row's loss)/dn.
+TARGET, DISTANCE, PULL, DOF_GRAD, SLOT_FIELDS = map(constant, range(5))
+
+# The classes' vectors, padded to whole blocks with classes of no density and no weight. In the
+# rest, u = RATE * (1 - cos), before a dense target's margin.
+PEAK, POWER, RATE, PEAK_SLOPE, WEIGHT, INV_DOF, MEAN_INV_NORM = map(constant, range(7))
+CLASS_FIELDS, CLASS_BLOCK = constant(7), constant(256)
+
+# What the reduction multiplies each row's loss by; the largest BOUND; the largest dz/d(cos).
+FACTOR, TOTAL_BOUND, STEEPEST = map(constant, range(3))
+HEAD = constant(4)  # entries before the vectors of `terms` and `index`, which keeps them aligned
+
+
+@device
+def read_numbers(p, C: tl.constexpr):
+    values = ()
+    for j in tl.static_range(len(p.numbers[0])):
+        value = tl.full((), p.numbers[0][j], C.wide)
+        for piece in tl.static_range(1, len(p.numbers)):
+            value += tl.full((), p.numbers[piece][j], C.wide)
+        values += (value,)
+    return Numbers(values[0], values[1], values[2], values[3], values[4], values[5], values[6])
+
+
+@device
+def smoothed(t, spec):
+    return (1 - spec.smoothing) * t + spec.smoothing / spec.total
+
+
+@device
+def rest_stretch(spec, C: tl.constexpr):
+    """The 1 + margin * t that is part of RATE."""
+    if C.target == "dense":
+        return tl.full((), 1, C.wide)
+    else:
+        return 1 + spec.margin * (spec.smoothing / spec.total)
+
+
+@device
+def block(number, SIZE: tl.constexpr):
+    """The indices of a block. All offsets descend from these, so all have 64 bits."""
+    return tl.cast(number, tl.int64) * SIZE + tl.arange(0, SIZE).to(tl.int64)
+
+
+@device
+def round_up(size, STEP: tl.constexpr):
+    return (size.to(tl.int64) + (STEP - 1)) // STEP * STEP
+
+
+@device
+def slot_field(p, rows, slot, FIELD: tl.constexpr, C: tl.constexpr):
+    return p.record + rows * C.record + (ROW_FIELDS + FIELD * C.slots) + slot
+
+
+@device
+def coefficients(p, rows, C: tl.constexpr):
+    return p.record + rows * C.record + (ROW_FIELDS + SLOT_FIELDS * C.slots)
+
+
+@device
+def slot_labels(p):
+    """[B, S]: the class among all ranks', or -1 if ignored or merged into an earlier slot."""
+    return p.index + HEAD
+
+
+@device
+def slot_order(p, batch, C: tl.constexpr):
+    return p.index + HEAD + batch.to(tl.int64) * C.slots
+
+
+@device
+def boost_classes(p, batch, C: tl.constexpr):
+    return p.index + HEAD + batch.to(tl.int64) * (2 * C.slots)
+
+
+@device
+def columns_from(first, SIZE: tl.constexpr):
+    return (tl.arange(0, SIZE).to(tl.int64) + first)[None, :]
+
+
+@device
+def load_rows(matrix, rows, wanted, columns, C: tl.constexpr):
+    """Part of a [.., D] matrix, wide, with zeros past D and in the rows that are not wanted."""
+    inside = wanted[:, None] & (columns < C.dim)
+    return tl.load(matrix + rows[:, None] * C.dim + columns, inside, 0.0).to(C.wide)

@@ -1,0 +1,97 @@
+"""The forward pass over B x K: each tile of the product becomes a few sums for each row.
+
+A program owns a block of rows and every `count`-th block of classes, and leaves one part of those
+rows' sums. Programs that start together share their means.
+"""
+
+import triton
+import triton.language as tl
+
+from student_ext.triton_kernels import problem as at
+from student_ext.triton_kernels import strip as strips
+from student_ext.triton_kernels.bases import apl_spread
+from student_ext.triton_kernels.elementary import LOWEST, tile_density
+from student_ext.triton_kernels.language import add_up, device, greatest, span
+from student_ext.triton_kernels.sums import (
+    DENSE_FIELDS,
+    POWER,
+    DenseSums,
+    add_tile,
+    empty_sums,
+    store_sums,
+)
+
+SIZES = ["count", "batch", "classes", "offset"]
+
+
+@device
+def own_part(batch, T: tl.constexpr):
+    """This program's part, its rows, and which of them exist."""
+    program = tl.program_id(0).to(tl.int64)
+    row_blocks = at.round_up(batch, T.rows) // T.rows
+    rows = at.block(program % row_blocks, T.rows)
+    return program // row_blocks, tl.minimum(rows, batch - 1), rows < batch
+
+
+@triton.jit(do_not_specialize=SIZES)
+def sweep(p, parts, count, batch, classes, offset, C: tl.constexpr, T: tl.constexpr):
+    spec = at.read_numbers(p, C)
+    batch = batch.to(tl.int64)
+    part, rows, valid = own_part(batch, T)
+    sums = empty_sums(rows, C)
+    for number in span(part, at.round_up(classes, T.columns) // T.columns, count):
+        columns = at.block(number, T.columns)
+        gap = strips.multiply_gaps(p, rows, columns, classes, C, T)
+        if p.kept is not None:
+            kept, inside = strips.kept_gaps(p, rows, columns, classes)
+            tl.store(kept, gap.to(p.kept.dtype.element_ty), valid[:, None] & inside)
+        strip = strips.read_strip(p, gap, rows, columns, classes, offset, spec, C)
+        z = tl.where(strip.slotted, LOWEST, strip.z)
+        sums = add_tile(sums, z, (columns + offset).to(tl.int32)[None, :], C)
+    store_sums(parts + part * (POWER + C.powers) * batch + rows, sums, valid, batch, C)
+
+
+@triton.jit(do_not_specialize=SIZES)
+def weigh(p, parts, count, batch, classes, offset, C: tl.constexpr, T: tl.constexpr):
+    """The second sweep, for weight outside the slots. The rows are settled by now."""
+    spec = at.read_numbers(p, C)
+    batch = batch.to(tl.int64)
+    part, rows, valid = own_part(batch, T)
+    zero = tl.full(rows.shape, 0, C.wide)
+    sums = DenseSums(zero, zero, zero, zero, zero, zero, zero)
+    for number in span(part, at.round_up(classes, T.columns) // T.columns, count):
+        columns = at.block(number, T.columns)
+        gap = strips.gaps_again(p, rows, columns, classes, C, T)
+        strip = strips.read_strip(p, gap, rows, columns, classes, offset, spec, C)
+        z = tl.where(strip.slotted, LOWEST, strip.z)
+        if C.term == "rank":
+            behind = (z <= strips.row_field(p, strip, at.LABEL_Z, C)[:, None]) | (z < LOWEST / 2)
+            ahead = add_up((~behind).to(C.wide), 1)
+            sums = DenseSums(sums.loss + ahead, zero, zero, zero, zero, zero, zero)
+        else:
+            sums = add_weighted(sums, p, strip, z, gap, spec, C)
+    for j in tl.static_range(DENSE_FIELDS):
+        tl.store(parts + (part * DENSE_FIELDS + j) * batch + rows, sums[j], valid)
+
+
+@device
+def add_weighted(sums, p, strip, z, gap, spec, C: tl.constexpr):
+    f = tile_density(z, strips.row_field(p, strip, at.TOP, C), C)
+    weight, log_p, value, slope = strips.apply_base(p, strip, z, f, spec, C)
+    loss = sums.loss + add_up(weight * (value + (spec.center_weight * spec.scale) * gap), 1)
+    g = weight * slope
+    follower = tl.where(f > strips.row_field(p, strip, at.LEAD_ABOVE, C)[:, None], 0.0, g)
+    grad, lead_grad = sums.grad + add_up(follower, 1), sums.lead_grad + add_up(g - follower, 1)
+
+    mass, spread, grad_v, peak = sums.mass, sums.spread, sums.grad_v, sums.peak
+    if C.term == "JNPL":
+        mass += add_up(weight, 1)
+    if C.term == "APL":
+        sum_log_p = strips.row_field(p, strip, at.SUM_LOG_P, C)
+        spread += apl_spread(add_up(weight * log_p, 1), sum_log_p, spec)
+    if C.bounded:
+        follower *= strips.row_field(p, strip, at.GAIN, C)[:, None] * f
+        grad_v += add_up(follower, 1)
+    if C.half:
+        peak = tl.maximum(peak, greatest(tl.abs(follower) + spec.center_weight * tl.abs(weight), 1))
+    return DenseSums(loss, mass, spread, grad, grad_v, lead_grad, peak)
