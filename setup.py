@@ -20,6 +20,7 @@ from torch.utils import cpp_extension
 CSRC = Path("csrc")
 WINDOWS = sys.platform == "win32"
 STABLE_ABI = "-DTORCH_TARGET_VERSION=0x020a000000000000"  # one binary for every torch from 2.10
+NVCC_FLAGS = (CSRC / "cuda" / "nvcc.flags").read_text().split()  # the tests compile with them too
 # With no GPU in sight. The PTX lets the driver compile for newer cards.
 ARCHITECTURES = "7.5;8.0;9.0;10.0+PTX"
 OLD_ARCHITECTURES = "7.5;8.0;9.0+PTX"  # before CUDA 12.8
@@ -88,7 +89,7 @@ def extension(with_cuda: bool):
         include_dirs=list(map(str, include_dirs)),
         library_dirs=list(map(str, library_dirs)),
         libraries=libraries,
-        extra_compile_args={"cxx": [STABLE_ABI, *flags], "nvcc": ["-O3"]},
+        extra_compile_args={"cxx": [STABLE_ABI, *flags], "nvcc": NVCC_FLAGS},
         py_limited_api=True,
     )
 

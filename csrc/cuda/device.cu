@@ -1,0 +1,55 @@
+// The module has its own copy of the CUDA runtime, which shares only the driver with torch's.
+#include "cuda/launch.cuh"
+
+namespace student::cuda {
+namespace {
+
+__global__ void probe_kernel() {}
+
+bool has_machine_code(int capability) {
+  for (const int built : {__CUDA_ARCH_LIST__}) {
+    if (built / 100 == capability / 10 && built / 10 <= capability) return true;
+  }
+  return false;
+}
+
+// Whether the driver can make do with the PTX. Asking takes a context on that device.
+cudaError_t probe(int device) {
+  int current = 0;
+  cudaFuncAttributes attributes;
+  cudaGetDevice(&current);
+  cudaError_t error = cudaSetDevice(device);
+  if (error == cudaSuccess) error = cudaFuncGetAttributes(&attributes, probe_kernel);
+  cudaSetDevice(current);
+  return error;
+}
+
+}  // namespace
+
+Stream::Stream(int device, void* handle) : handle_(handle) {
+  int current = 0;
+  check(cudaGetDevice(&current));
+  if (current != device) check(cudaSetDevice(device));
+}
+
+std::string why_unusable() {
+  int count = 0;
+  if (const cudaError_t error = cudaGetDeviceCount(&count)) {
+    return "the kernels were built with CUDA " + std::to_string(CUDART_VERSION / 1000) + "." +
+           std::to_string(CUDART_VERSION % 1000 / 10) + ": " + cudaGetErrorString(error);
+  }
+  for (int device = 0; device < count; ++device) {
+    int major = 0, minor = 0;
+    cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
+    cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device);
+    if (has_machine_code(10 * major + minor)) continue;
+    if (const cudaError_t error = probe(device)) {
+      return "GPU " + std::to_string(device) + ": " + cudaGetErrorString(error) +
+             "; install again with TORCH_CUDA_ARCH_LIST=" + std::to_string(major) + "." +
+             std::to_string(minor);
+    }
+  }
+  return "";
+}
+
+}  // namespace student::cuda

@@ -1,0 +1,46 @@
+// Every kernel runs as a flat grid of blocks of one size.
+#pragma once
+
+#include <cuda_runtime.h>
+#include <limits.h>
+
+#include "cuda/kernels.h"
+
+#define STUDENT_DEVICE __device__ __forceinline__
+// `blocks` of them must fit a multiprocessor together, which caps the registers.
+#define STUDENT_KERNEL(blocks) __global__ void __launch_bounds__(kThreads, blocks)
+
+namespace student::cuda {
+
+constexpr int kThreads = 256;
+constexpr int kWarp = 32;
+constexpr int kWarps = kThreads / kWarp;
+
+// For STUDENT_KERNEL. Doubles take twice the registers.
+template <class T>
+constexpr int resident(int with_floats) {
+  return sizeof(T) == 4 ? with_floats : 1;
+}
+
+inline void check(cudaError_t error) {
+  if (error == cudaSuccess) return;
+  throw std::runtime_error(std::string("student-ext: CUDA error: ") + cudaGetErrorString(error));
+}
+
+template <class... Parameters>
+void Stream::launch(void (*kernel)(Parameters...), int64_t blocks,
+                    const Parameters&... arguments) const {
+  if (blocks == 0) return;
+  if (blocks > INT_MAX) throw std::invalid_argument("too many rows or classes for one launch");
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(unsigned(blocks));
+  config.blockDim = dim3(kThreads);
+  config.stream = static_cast<cudaStream_t>(handle_);
+  check(cudaLaunchKernelEx(&config, kernel, arguments...));
+}
+
+STUDENT_DEVICE int lane() { return threadIdx.x % kWarp; }
+STUDENT_DEVICE int warp() { return threadIdx.x / kWarp; }
+STUDENT_DEVICE int64_t thread_index(int64_t block) { return block * kThreads + threadIdx.x; }
+
+}  // namespace student::cuda

@@ -1,0 +1,122 @@
+// The two sweeps of the forward pass. One warp takes one part of one row of a chunk.
+#pragma once
+
+#include "cuda/cells.cuh"
+#include "cuda/team.cuh"
+
+namespace student::cuda {
+
+template <class T, bool kGeneral, class Use>
+STUDENT_DEVICE void for_cells(const Problem<T>& p, const Chunk& chunk, int64_t i, int part,
+                              Use use) {
+  const int width = int(chunk.width), step = p.parts * kWarp * kPack<T>;
+#pragma unroll 1
+  for (int column = (part * kWarp + lane()) * kPack<T>; column < width; column += step) {
+    const Pack<T> products = read_products<T>(chunk, i, column);
+    const Columns<T> columns(p, chunk, column);
+    use(columns, Cells<T, kGeneral>(p, columns, i, products));
+  }
+}
+
+// Takes the sums to a top that is at least theirs.
+template <class T>
+STUDENT_DEVICE void raise_top(Sums<T>& sums, T top) {
+  if (!(top > sums.top)) return;
+  const T ratio = fast_exp(sums.top - top);
+  T factor = ratio;
+#pragma unroll
+  for (int j = 0; j < kPowers<T>; ++j, factor *= ratio) {
+    sums.power[j] = (sums.power[j] + sums.ties) * factor;
+  }
+  sums.top = top;
+  sums.ties = 0;
+}
+
+// JNPL's top class and runner-up, before `sums.top` has seen these columns.
+template <class T>
+STUDENT_DEVICE void track_top_two(Sums<T>& sums, const Pack<T>& z, int64_t first_class) {
+  T top = sums.top;
+  STUDENT_EACH(T, e) {
+    sums.second = at_least(sums.second, at_most(z[e], top));
+    if (z[e] > top) top = z[e], sums.top_class = first_class + e;
+  }
+}
+
+template <class T>
+STUDENT_DEVICE Sums<T> sums_across_warp(Sums<T> sums, bool top_two) {
+  const T top = across_warp(sums.top, Max{});
+  if (top_two) {
+    const int64_t candidate = sums.top == top ? sums.top_class : INT64_MAX;
+    sums.top_class = across_warp(candidate, Min{});
+    sums.second = across_warp(candidate == sums.top_class ? sums.second : sums.top, Max{});
+  }
+  raise_top(sums, top);
+  sums.ties = across_warp(sums.ties);
+  sums.z_sum = across_warp(sums.z_sum);
+#pragma unroll
+  for (int j = 0; j < kPowers<T>; ++j) sums.power[j] = across_warp(sums.power[j]);
+  return sums;
+}
+
+template <class T, bool kGeneral>
+STUDENT_DEVICE Sums<T> sweep_row(const Problem<T>& p, const Chunk& chunk, int64_t i, int part) {
+  const bool top_two = kGeneral && p.spec.term == Term::kJNPL;
+  Sums<T> sums = empty_sums<T>();
+  for_cells<T, kGeneral>(p, chunk, i, part, [&](const Columns<T>& columns, const auto& cells) {
+    T top = cells.z[0];
+    STUDENT_EACH(T, e) top = Max{}(top, cells.z[e]);
+    if (top_two && top > sums.second) track_top_two(sums, cells.z, p.offset + columns.first);
+    raise_top(sums, top);
+    if (p.spec.term == Term::kAPL) {  // no other loss looks at the sum of ln p
+      const Pack<T> z = cells.in_rest_or(0, cells.z);
+      STUDENT_EACH(T, e) sums.z_sum += z[e];
+    }
+    const Pack<T> f = cells.densities(sums.top);
+    STUDENT_EACH(T, e) {
+      const bool tie = cells.z[e] == sums.top;
+      if (tie) sums.ties += 1;
+      // The upper half of the powers are products of the lower half: one fused operation each.
+      constexpr int kHalf = kPowers<T> / 2;
+      T power[kHalf] = {tie ? T(0) : f[e]};
+#pragma unroll
+      for (int j = 1; j < kHalf; ++j) power[j] = power[j - 1] * power[0];
+#pragma unroll
+      for (int j = 0; j < kHalf; ++j) {
+        sums.power[j] += power[j];
+        sums.power[kHalf + j] += power[kHalf - 1] * power[j];
+      }
+    }
+  });
+  return sums_across_warp(sums, top_two);
+}
+
+template <class T>
+STUDENT_DEVICE DenseSums<T> weigh_row(const Problem<T>& p, const Chunk& chunk, int64_t i,
+                                      int part) {
+  const Row<T> row = p.row[i];
+  const T center_weight = p.spec.center_weight;
+  DenseSums<T> sums{};
+  for_cells<T, true>(p, chunk, i, part, [&](const Columns<T>& columns, const auto& cells) {
+    if (p.spec.term == Term::kRank) {
+      STUDENT_EACH(T, e) sums.loss += T(cells.in_rest(e) && !(cells.z[e] <= row.label_z));
+      return;
+    }
+    const Pack<T> f = cells.densities(row.top);
+    for_weighted(p, row, columns, cells, f, [&](int e, T weight, BaseLoss<T> base) {
+      const T g = weight * base.slope, follower = f[e] > row.lead_above ? T(0) : g;
+      const T own = follower * own_slope(p.spec.bounded, row, f[e]);
+      sums.loss += weight * (base.value + center_weight * cells.distance[e]);
+      sums.mass += weight;
+      sums.spread += weight * base.spread;
+      sums.grad += follower;
+      sums.grad_v += own;
+      sums.lead_grad += g - follower;
+      sums.peak = Max{}(sums.peak, fabs(own) + center_weight * fabs(weight));
+    });
+  });
+  return {across_warp(sums.loss),       across_warp(sums.mass),   across_warp(sums.spread),
+          across_warp(sums.grad),       across_warp(sums.grad_v), across_warp(sums.lead_grad),
+          across_warp(sums.peak, Max{})};
+}
+
+}  // namespace student::cuda
