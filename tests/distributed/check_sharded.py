@@ -63,20 +63,21 @@ def compare(job, backend, case, split, own_target=None, **options):
         job.holds(f"{what}: label_rank", torch.equal(*ranks))
 
 
-def sweep(job, backend, stride):
+def sweep(job, backend, sample=slice(None)):
     grid = itertools.product(OPTIONS, cases.FORMS, ("plain", "mixed"))
-    for at, (options, form, target) in list(enumerate(grid))[::stride]:
-        classes, split = LAYOUTS[at // stride % len(LAYOUTS)]
+    for at, (options, form, target) in enumerate(list(grid)[sample]):
+        classes, split = LAYOUTS[at % len(LAYOUTS)]
         case = job.case(classes, target, ignored=2, seed=at)
         compare(job, backend, case, split, form=form, **options)
 
 
 def native(job):
-    sweep(job, "native", 1)
+    sweep(job, "native")
 
 
 def triton(job):
-    sweep(job, "triton", 1 if job.device.type == "cuda" else 7)  # the interpreter is slow
+    # The interpreter is slow. This sample still has JNPL, smoothing and both regularisers.
+    sweep(job, "triton", slice(None) if job.device.type == "cuda" else slice(3, None, 5))
 
 
 def odd_batches(job):
