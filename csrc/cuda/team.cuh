@@ -51,7 +51,7 @@ struct Teams {
 
   template <class T>
   static Teams for_rows_of(int64_t width) {
-    return {width > 4 * kWarp * kPack<T>};
+    return Teams{width > 4 * kWarp * kPack<T>};
   }
 
   int64_t blocks(int64_t rows) const { return wide ? rows : ceil_div(rows, kWarps); }
