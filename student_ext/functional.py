@@ -83,7 +83,7 @@ def evaluate(
     if backend == "eager":
         loss = eager.student_loss(rows, means, classes.n(options), parsed, weight, options)
     elif options.regularizer is not None:
-        loss = fused.regularized_loss(backend, rows, classes, parsed, options)
+        loss = fused.Passes(rows, classes, options).loss(backend, parsed)
     else:
         inputs, spec = fused.describe(rows, classes, parsed, options, means.shape[0])
         repeat.remember(key, given, backend, inputs, spec, options)

@@ -106,5 +106,5 @@ class StudentLoss(Head):
             rank = predict.label_rank(rows, self._classes().means, self.dof, labels, self.options)
             rank = rank.masked_fill(ignored, 0)
         else:
-            rank = fused.label_rank(backend, rows, self._classes(), labels, self.options).long()
+            rank = fused.Passes(rows, self._classes(), self.options).label_rank(backend, labels)
         return rank.view(features.shape[:-1])

@@ -33,10 +33,13 @@ def _why_missing(backend: str, device_type: str) -> str:
     return str(module.why_missing(device_type))
 
 
-@torch.compiler.assume_constant_result
 def why_missing(backend: str, device_type: str) -> str:
     """Why `backend` cannot run on this kind of device; empty if it can."""
     return _why_missing(backend, device_type)
+
+
+# All that torch.compiler.assume_constant_result does, without the seconds that its imports take.
+why_missing._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def choose(options: Options, features: Tensor) -> str:

@@ -25,35 +25,46 @@ class Classes(NamedTuple):
         return options.dof_from(self.dof.to(precision.accumulator(self.dof)))
 
 
-def regularized_loss(
-    backend: str, features: Tensor, classes: Classes, target: Target, options: Options
-) -> Tensor:
-    """The loss and its regulariser, each in a pass of its own."""
-    assert options.regularizer is not None
-    inputs, spec = describe(features, classes, target, options, classes.means.shape[0])
-    losses = ops.run(backend, inputs, spec._replace(reduction=0))
-    regularizer = options.regularizer
-    if isinstance(regularizer, Confidence):
-        labels = target.strongest(options.ignore_index)
-        inputs, spec = margin_free(inputs, spec, labels, interface.CONFIDENCE)
-        extra = ops.run(backend, inputs, spec._replace(a=float(regularizer.threshold)))
-    else:
-        # The warm-up term is cross-entropy towards the runner-up, times a constant.
-        p, top = predict.topk(features, classes.means, classes.n(options), 2, options)
-        alpha = (regularizer.threshold - p[:, 1] / p[:, 0]).clamp(min=0)
-        inputs, spec = margin_free(inputs, spec, top[:, 1], bases.FUSED.index(bases.CE))
-        extra = alpha * ops.run(backend, inputs, spec._replace(ignore_index=-1))
-    return target.reduce(losses + regularizer.weight * extra, classes.weight, options)
+class Passes:
+    """What takes more than the loss's own pass. A sharded head overrides the last three methods."""
 
+    def __init__(self, features: Tensor, classes: Classes, options: Options) -> None:
+        self.features, self.classes, self.options = features, classes, options
 
-def label_rank(
-    backend: str, features: Tensor, classes: Classes, labels: Tensor, options: Options
-) -> Tensor:
-    plain = Options(
-        form=options.form, ignore_index=options.ignore_index, workspace=options.workspace
-    )
-    inputs, spec = describe(features, classes, Target(labels, None), plain, classes.means.shape[0])
-    return ops.run(backend, *margin_free(inputs, spec, labels, interface.RANK))
+    def loss(self, backend: str, target: Target) -> Tensor:
+        options, regularizer = self.options, self.options.regularizer
+        inputs, spec = self.describe(target, options)
+        if regularizer is None:
+            return self.run(backend, inputs, spec)
+        spec = spec._replace(reduction=0, workspace=spec.workspace // 2)  # two passes keep cosines
+        if isinstance(regularizer, Confidence):
+            labels = target.strongest(options.ignore_index)
+            second, plain = margin_free(inputs, spec, labels, interface.CONFIDENCE)
+            extra = self.run(backend, second, plain._replace(a=float(regularizer.threshold)))
+        else:
+            # The warm-up term is cross-entropy towards the runner-up, times a constant.
+            p, top = self.topk(2, 1.0)
+            alpha = (regularizer.threshold - p[:, 1] / p[:, 0]).clamp(min=0)
+            second, plain = margin_free(inputs, spec, top[:, 1], bases.FUSED.index(bases.CE))
+            extra = alpha * self.run(backend, second, plain._replace(ignore_index=-1))
+        losses = self.run(backend, inputs, spec) + regularizer.weight * extra
+        return target.reduce(losses, self.classes.weight, options)
+
+    def label_rank(self, backend: str, labels: Tensor) -> Tensor:
+        own = self.options
+        plain = Options(form=own.form, ignore_index=own.ignore_index, workspace=own.workspace)
+        inputs, spec = self.describe(Target(labels, None), plain)
+        return self.run(backend, *margin_free(inputs, spec, labels, interface.RANK)).long()
+
+    def topk(self, k: int, temperature: Tensor | float) -> tuple[Tensor, Tensor]:
+        means, dof = self.classes.means, self.classes.n(self.options)
+        return predict.topk(self.features, means, dof, k, self.options, temperature)
+
+    def describe(self, target: Target, options: Options) -> tuple[Inputs, Spec]:
+        return describe(self.features, self.classes, target, options, self.classes.means.shape[0])
+
+    def run(self, backend: str, inputs: Inputs, spec: Spec) -> Tensor:
+        return ops.run(backend, inputs, spec)
 
 
 def describe(

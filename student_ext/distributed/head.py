@@ -51,8 +51,8 @@ class ShardedStudentLoss(Head):
         self._refuse_ddp()
         backend = self.backend_for(self.means)
         batch = self._batch(features, target)
-        passes = self._passes(batch)
-        loss = passes.loss(backend, self._target(batch), precision.wants_half(features))
+        passes = self._passes(batch, precision.wants_half(features))
+        loss = passes.loss(backend, self._target(batch))
         loss = batch.result(loss)
         return loss.view(features.shape[:-1]) if self.reduction == "none" else loss
 
@@ -84,7 +84,7 @@ class ShardedStudentLoss(Head):
         """How many classes beat the label, int64 [...]: 0 is top-1, and ignored rows give 0."""
         backend, batch = self.backend_for(self.means), self._batch(features, labels)
         labels = self._target(batch).strongest(self.ignore_index)
-        rank = self._passes(batch).label_rank(backend, labels, precision.wants_half(features))
+        rank = self._passes(batch, precision.wants_half(features)).label_rank(backend, labels)
         return batch.own(rank).view(features.shape[:-1])
 
     @torch.compiler.disable
@@ -169,13 +169,13 @@ class ShardedStudentLoss(Head):
     def _target(self, batch: Batch) -> Target:
         return batch.target(self.ignore_index, precision.accumulator(self.means))
 
-    def _passes(self, batch: Batch) -> Passes:
+    def _passes(self, batch: Batch, half: bool = False) -> Passes:
         features, classes = batch.features(), self._classes()
         if self.weight is not None:
             classes = classes._replace(
                 weight=self.weight.to(precision.accumulator(features, self.means))
             )
-        return Passes(self.ranks, features, classes, self.options)
+        return Passes(self.ranks, features, classes, self.options, half)
 
     def _refuse_ddp(self) -> None:
         ddp = DistributedDataParallel._get_active_ddp_module()

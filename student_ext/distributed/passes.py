@@ -8,49 +8,22 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from student_ext import backends, bases, predict
-from student_ext.backends import fused, interface
+from student_ext import backends, predict
+from student_ext.backends import fused
 from student_ext.backends.interface import Inputs, Spec
 from student_ext.distributed.ranks import Ranks
 from student_ext.options import Options
-from student_ext.regularizers import Confidence
 from student_ext.targets import Target
 
 
-class Passes:
+class Passes(fused.Passes):
     """`features` [B, D] are those of all ranks; `classes` are this rank's, but for the weights."""
 
     def __init__(
-        self, ranks: Ranks, features: Tensor, classes: fused.Classes, options: Options
+        self, ranks: Ranks, features: Tensor, classes: fused.Classes, options: Options, half: bool
     ) -> None:
-        self.ranks, self.features, self.classes, self.options = ranks, features, classes, options
-
-    def loss(self, backend: str, target: Target, half: bool) -> Tensor:
-        options, regularizer = self.options, self.options.regularizer
-        inputs, spec = self._describe(target, options, half)
-        if inputs.uniforms is not None:
-            dist.broadcast(inputs.uniforms, group=self.ranks.group, group_src=0)
-        if regularizer is None:
-            return self._run(backend, inputs, spec)
-        losses = self._run(backend, inputs, spec._replace(reduction=0))
-        if isinstance(regularizer, Confidence):
-            labels = target.strongest(options.ignore_index)
-            inputs, spec = fused.margin_free(inputs, spec, labels, interface.CONFIDENCE)
-            extra = self._run(backend, inputs, spec._replace(a=float(regularizer.threshold)))
-        else:
-            p, top = self.topk(2, 1.0)
-            alpha = (regularizer.threshold - p[:, 1] / p[:, 0]).clamp(min=0)
-            inputs, spec = fused.margin_free(inputs, spec, top[:, 1], bases.FUSED.index(bases.CE))
-            extra = alpha * self._run(backend, inputs, spec._replace(ignore_index=-1))
-        return target.reduce(losses + regularizer.weight * extra, self.classes.weight, options)
-
-    def label_rank(self, backend: str, labels: Tensor, half: bool) -> Tensor:
-        options = self.options
-        plain = Options(
-            form=options.form, ignore_index=options.ignore_index, workspace=options.workspace
-        )
-        inputs, spec = self._describe(Target(labels, None), plain, half)
-        return self._run(backend, *fused.margin_free(inputs, spec, labels, interface.RANK)).long()
+        super().__init__(features, classes, options)
+        self.ranks, self.half = ranks, half
 
     @torch.no_grad()
     def topk(self, k: int, temperature: Tensor | float) -> tuple[Tensor, Tensor]:
@@ -65,15 +38,17 @@ class Passes:
         z, order = z[:, :, 1:].transpose(0, 1).flatten(1).topk(k, dim=1)
         return (z - log_sum).exp(), top.transpose(0, 1).flatten(1).gather(1, order)
 
-    def _describe(self, target: Target, options: Options, half: bool) -> tuple[Inputs, Spec]:
+    def describe(self, target: Target, options: Options) -> tuple[Inputs, Spec]:
         held, weight = self.ranks.classes, self.classes.weight
         own = self.classes._replace(
             weight=None if weight is None else weight[held.start : held.stop]
         )
         inputs, spec = fused.describe(self.features, own, target, options, self.ranks.total)
-        return inputs, spec._replace(half=int(half and inputs.dof.dtype == torch.float32))
+        if inputs.uniforms is not None:
+            dist.broadcast(inputs.uniforms, group=self.ranks.group, group_src=0)
+        return inputs, spec._replace(half=int(self.half and inputs.dof.dtype == torch.float32))
 
-    def _run(self, backend: str, inputs: Inputs, spec: Spec) -> Tensor:
+    def run(self, backend: str, inputs: Inputs, spec: Spec) -> Tensor:
         return _Sharded.apply(backend, spec, self.ranks, *inputs)
 
 
