@@ -94,6 +94,13 @@ def extension(with_cuda: bool):
     )
 
 
+class Build(cpp_extension.BuildExtension):
+    def run(self) -> None:
+        super().run()
+        # Python started in the project's folder imports from there, not from the installed copy.
+        self.copy_extensions_to_source()
+
+
 skipped = {"cpu": why_no_compiler()}
 skipped["cuda"] = skipped["cpu"] or configure_cuda()
 for device, reason in skipped.items():
@@ -106,6 +113,6 @@ setup(
     package_dir={"student_ext": "student_ext", "student_ext.triton_kernels": "triton_kernels"},
     package_data={"": ["py.typed", "build.json", "*.html", "*.jinja", "*.toml", "*.json"]},
     ext_modules=[] if skipped["cpu"] else [extension(with_cuda=not skipped["cuda"])],
-    cmdclass={"build_ext": cpp_extension.BuildExtension},
+    cmdclass={"build_ext": Build},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

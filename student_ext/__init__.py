@@ -7,6 +7,8 @@ from student_ext.head import StudentLoss
 from student_ext.selection import SelfFilter
 from student_ext.targets import MixedTarget
 
+__version__ = "0.1.0"
+
 __all__ = [
     "MixedTarget",
     "SelfFilter",

@@ -1,12 +1,11 @@
 """The `student-ext` command."""
 
-import importlib.metadata
 from typing import Any
 
 import click
 import torch
 
-from student_ext import backends, precision
+from student_ext import __version__, backends, precision
 from student_ext.audit.cli import audit
 from student_ext.train.cli import demo, grid, predict, train
 
@@ -25,7 +24,7 @@ class _Commands(click.Group):
 
 
 @click.group(cls=_Commands, commands=[demo, train, predict, grid, audit])
-@click.version_option(package_name="student-ext")
+@click.version_option(__version__, prog_name="student-ext")
 def main() -> None:
     """Train classifiers on noisy labels with the Student loss, and find the wrong labels."""
 
@@ -33,9 +32,7 @@ def main() -> None:
 @main.command()
 def info() -> None:
     """List the backends, and say why any is missing."""
-    click.echo(
-        f"student-ext {importlib.metadata.version('student-ext')}, torch {torch.__version__}"
-    )
+    click.echo(f"student-ext {__version__}, torch {torch.__version__}")
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU is visible"
     products = "bf16" if precision.cpu_has_bf16() else "float32 (no bf16 instructions)"
     details = {
