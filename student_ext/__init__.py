@@ -1,11 +1,15 @@
 """The Student (LT) loss: a classification head for noisy labels."""
 
+from typing import TYPE_CHECKING
+
 from student_ext import bases, regularizers
-from student_ext.distributed import ShardedStudentLoss
 from student_ext.functional import base_loss, student_loss
 from student_ext.head import StudentLoss
 from student_ext.selection import SelfFilter
 from student_ext.targets import MixedTarget
+
+if TYPE_CHECKING:
+    from student_ext.distributed import ShardedStudentLoss
 
 __version__ = "0.1.0"
 
@@ -19,3 +23,11 @@ __all__ = [
     "regularizers",
     "student_loss",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name == "ShardedStudentLoss":  # torch's checkpoint and compiler modules are slow to import
+        from student_ext.distributed import ShardedStudentLoss
+
+        return ShardedStudentLoss
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
