@@ -62,7 +62,8 @@ def allocate(inputs: Inputs, spec: Spec) -> list[Tensor]:
     batch, (classes, dim) = features.shape[0], means.shape
     operand = product = wide
     if spec.half and features.is_cuda:
-        operand = torch.float16  # unit vectors need its digits more than bf16's range
+        if not torch.backends.cuda.matmul.allow_fp16_accumulation:  # which rules out fp32 results
+            operand = torch.float16  # unit vectors need its digits more than bf16's range
     elif spec.half and precision.cpu_has_bf16():
         operand = product = torch.bfloat16  # the CPU's product cannot return a wider dtype
 

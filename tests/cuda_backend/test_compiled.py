@@ -4,7 +4,9 @@ import re
 from typing import NamedTuple
 
 import pytest
+import torch
 
+from student_ext import backends
 from tests.cuda_backend import toolkit
 
 WRITERS = {"prepare", "product", "tile", "segments", "collect"}
@@ -81,3 +83,11 @@ def test_small_products_use_the_tensor_cores(kernels):
 
 def test_the_label_check_survives_ndebug(kernels):
     assert "prepare" not in lacking(kernels, r"call\S*\s+__assertfail")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a usable GPU")
+def test_the_module_says_why_its_runtime_cannot_start(monkeypatch):
+    if "are built" not in backends.why_missing("native", "cuda"):
+        pytest.skip("the extension was built without CUDA")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert "were built with CUDA" in backends.kernels("native").why_missing("cuda")

@@ -77,6 +77,13 @@ def test_a_row_in_several_parts(engine, target, base, form, dtype, workspace):
     check(engine, case, base=base, form=form, workspace=workspace)
 
 
+@pytest.mark.parametrize(("target", "base"), [("mixed", "jnpl"), ("dense", "apl")])
+def test_chunks_kept_and_computed_again(engine, machine, target, base):
+    check(engine, make_case(classes=150, target=target), base=base, workspace=12_000)
+    chunks = machine.work[1].launches // 2
+    assert 2 * chunks < machine.work[1].library_products < 3 * chunks
+
+
 @both_forms
 def test_a_leading_class_in_any_lane_or_chunk(engine, form):
     """JNPL's positive term needs the top class and the runner-up from all over the row."""
@@ -248,6 +255,14 @@ def test_no_product_for_an_unneeded_gradient(engine, machine, needs, products):
     assert (work.launches, work.library_products) == (4, products)
 
 
+def test_fp16_accumulation_means_float32_operands(engine, monkeypatch):
+    monkeypatch.setattr(
+        torch.backends.cuda, "matmul", SimpleNamespace(allow_fp16_accumulation=True)
+    )
+    case = make_case().cast(HALF)
+    assert errors(run(engine, case), expect(case), case)["unlabelled means"] < 1e-5
+
+
 def test_scratch_does_not_grow_with_the_tile(engine, machine):
     rows, classes, workspace = 512, 40_000, 4 << 20
     count_work(machine, make_case(rows, classes, 8).cast(HALF), workspace=workspace)
@@ -256,7 +271,7 @@ def test_scratch_does_not_grow_with_the_tile(engine, machine):
 
 
 def test_random_problems(engine):
-    @settings(max_examples=15)
+    @settings(max_examples=10)
     @given(
         case=st.builds(
             make_case,

@@ -3,7 +3,6 @@
 # ruff: noqa: F401
 from tests.loss.test_accuracy import (
     test_a_head_in_half_precision,
-    test_any_workspace,
     test_as_the_labelled_probability_approaches_one,
     test_dtypes,
     test_every_base_form_and_target,

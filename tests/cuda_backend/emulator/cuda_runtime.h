@@ -47,11 +47,11 @@ inline float some_sign(float x) {
 // The hardware's functions, off by as much as the CUDA programming guide allows.
 inline float fast_exp(float x) {
   const float ulps = 2 + fminf(fabsf(1.173f * x), 200);
-  return expf(x) * (1 + some_sign(x) * ulps * 0x1p-24f);
+  return expf(x) * (1 + some_sign(x) * ulps * 0x1p-23f);
 }
 
 inline float fast_log(float x) {
-  return x <= 2 ? logf(x) + some_sign(x) * 3.59e-7f : logf(x) * (1 + some_sign(x) * 0x3p-24f);
+  return x <= 2 ? logf(x) + some_sign(x) * 3.59e-7f : logf(x) * (1 + some_sign(x) * 0x3p-23f);
 }
 
 struct Device {
