@@ -22,12 +22,10 @@ def on_gpu(inputs):
 
 
 @pytest.fixture(scope="session")
-def drivers(pytestconfig):
+def drivers():
     if reason := backends.why_missing("native", "cpu"):
         pytest.skip(reason)
-    folders = [
-        toolkit.built(pytestconfig, name, emulated.build, name) for name in emulated.SANITIZERS
-    ]
+    folders = [toolkit.built(name, emulated.build, name) for name in emulated.SANITIZERS]
     machine = emulated.Machine([folder / "driver" for folder in folders])
     yield machine
     assert not "".join(driver.stop() for driver in machine.drivers)

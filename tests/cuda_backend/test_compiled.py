@@ -32,8 +32,8 @@ def build(folder):
 
 
 @pytest.fixture(scope="module")
-def kernels(pytestconfig):
-    folder = toolkit.built(pytestconfig, "sm_90", build)
+def kernels():
+    folder = toolkit.built("sm_90", build)
 
     def sections(name, heading):
         parts = re.split(heading, (folder / name).read_text())

@@ -36,13 +36,14 @@ def include_folders():
     return re.findall(r'"(?:-I)?(/[^"]*)"', "\n".join(re.findall(r"INCLUDES=.*", plan)))
 
 
-def built(config, name, build, *arguments):
+def built(name, build, *arguments):
     """The folder that `build` has filled, once for all workers and until a source changes."""
     digest = hashlib.sha256(call(nvcc(), "--version").encode())
     sources = [*CSRC.glob("*.h"), *CSRC.glob("math/*"), *CSRC.glob("cuda/*"), *EMULATOR.iterdir()]
     for path in [*sorted(sources), Path(__file__), Path(build.__code__.co_filename)]:
         digest.update(path.read_bytes())
-    folder = config.cache.mkdir(f"cuda-{name}")
+    folder = CSRC.parent / "build" / "cuda_tests" / name
+    folder.mkdir(parents=True, exist_ok=True)
     stamp = folder / "sources.sha256"
     with FileLock(folder / "lock"):
         if not stamp.exists() or stamp.read_text() != digest.hexdigest():
