@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from student_ext.data import Split, find_images, load
-from student_ext.data.npz import as_vectors
+from student_ext.data.npz import checked_vectors
 
 from . import rundir
 from .feed import Feed
@@ -31,7 +31,7 @@ def _array(source: Path) -> np.ndarray:
     except (ValueError, EOFError) as error:
         raise ValueError(f"{source} is not a plain .npy array: {error}") from None
     if array.ndim <= 2:
-        return as_vectors(array, str(source))
+        return checked_vectors(array, str(source))
     if array.dtype != np.uint8 or array.shape[3:] not in ((), (3,)):
         raise ValueError(
             f"{source}: images must be uint8 [N, H, W] or [N, H, W, 3], "
