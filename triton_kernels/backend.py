@@ -23,9 +23,9 @@ from student_ext.triton_kernels.plan import (
     Plan,
     Sizes,
     ceil_div,
+    chip_of,
     configure,
     numbers,
-    processors,
     round_up,
     weighs,
 )
@@ -38,7 +38,7 @@ from student_ext.triton_kernels.tiles import Tile
 
 # Up to this many slots, `close` sorts them by counting, which costs their square but no launch.
 COUNTING_SORT = 4096
-_MOST = 2**31 - 1024  # classes and slots are counted in 32 bits; offsets have 64
+_MOST = 2**31 - 1024  # classes, slots and places inside one tile have 32 bits; offsets have 64
 _HEAD, _CLASS_BLOCK = int(problem.HEAD), int(problem.CLASS_BLOCK)
 
 
@@ -91,10 +91,10 @@ def forward(inputs: Inputs, outputs: list[Tensor], spec: Spec, shard: Shard | No
     p, plan = _describe(inputs, outputs[1:], spec, shard)
     config, batch, classes = plan.config, plan.batch, plan.classes
     offset, total = (shard.offset, shard.total) if shard else (0, classes)
-    if max(total, batch * config.slots) > _MOST:
+    if max(total, batch * config.slots, config.pitch * 256) > _MOST:
         raise ValueError(
-            f"backend 'triton' takes up to {_MOST} classes and labels, "
-            f"but has {total} classes and {batch * config.slots} labels"
+            f"backend 'triton' takes up to {_MOST} classes and labels and {_MOST // 256} "
+            f"dimensions, but has {total}, {batch * config.slots} and {config.dim}"
         )
     if inputs.labels is not None and inputs.labels.is_cpu:
         checked_labels(inputs.labels, total, spec.ignore_index)
@@ -166,7 +166,7 @@ def backward(
 def _differentiate(p: Problem, plan: Plan, grad: Tensor, gradients: Gradients, offset: int) -> None:
     config, batch, classes = plan.config, plan.batch, plan.classes
     features, means, dof = (gradient is not None for gradient in gradients)
-    shape, product = plan.tile("weigh" if config.weighs else "tile"), plan.tile("products")
+    shape, product = plan.tile("weighted tile" if config.weighs else "tile"), plan.tile("products")
     row_blocks = ceil_div(batch, shape.rows)
     splits = plan.splits(product) if features else 0
     taken = max(splits - 1, 0) * batch * config.pitch * plan.itemsize
@@ -175,7 +175,7 @@ def _differentiate(p: Problem, plan: Plan, grad: Tensor, gradients: Gradients, o
         grad,
         p.terms.new_empty(1) if config.half and config.reduction == "none" else None,
         *gradients,
-        p.unit_means.new_empty(batch * chunk) if features or means else None,
+        p.unit_means.new_empty(batch * chunk),
         p.terms.new_empty(row_blocks * 2 * chunk) if means or dof else None,
         p.terms.new_empty(splits * batch * config.pitch) if features else None,
     )
@@ -201,7 +201,9 @@ def _differentiate(p: Problem, plan: Plan, grad: Tensor, gradients: Gradients, o
     across = ceil_div(config.dim, int(finish.COLUMNS)) if means else dof
     programs = ceil_div(batch, config.whole_rows) * features
     programs += ceil_div(slots, int(finish.SLOTS)) * across
-    finish.finish[(programs,)](p, g, order, splits, batch, classes, offset, config)
+    finish.finish[(programs,)](
+        p, g, order, splits, batch, classes, offset, config, num_warps=8, maxnreg=128
+    )
 
 
 def _describe(
@@ -212,7 +214,7 @@ def _describe(
     reals = numbers(spec, shard.total if shard else classes, inputs.dof.dtype == torch.float64)
     *state, kept = saved
     p = Problem._make((*inputs, *state, kept if kept.numel() else None, reals))
-    return p, Plan(config, features.shape[0], classes, spec.workspace, processors(features.device))
+    return p, Plan(config, features.shape[0], classes, spec.workspace, chip_of(features.device))
 
 
 def _options(shape: Tile) -> dict[str, int | None]:

@@ -5,13 +5,13 @@ Each returns its value and its slope in ln p_k. `a` and `b` are Base.weights().
 
 import triton.language as tl
 
-from student_ext.triton_kernels.elementary import at_least, expm1, log1p
+from student_ext.triton_kernels.elementary import at_least, exp, expm1, inverse_of, log, log1p
 from student_ext.triton_kernels.language import device
 
 
 @device
-def complement(log_p):
-    return at_least(-expm1(log_p), 0.0)  # 1 - p
+def complement(log_p, ROUGH: tl.constexpr):
+    return at_least(-expm1(log_p, ROUGH), 0.0)  # 1 - p
 
 
 @device
@@ -20,62 +20,63 @@ def ce(log_p):
 
 
 @device
-def gce(log_p, a):
-    return expm1(a * log_p) * (-1 / a), -tl.exp(a * log_p)
+def gce(log_p, a, ROUGH: tl.constexpr):
+    return expm1(a * log_p, ROUGH) * (-1 / a), -exp(a * log_p, ROUGH)
 
 
 @device
-def sce(log_p, a, b):
-    return b * complement(log_p) - a * log_p, -a - b * tl.exp(log_p)
+def sce(log_p, a, b, ROUGH: tl.constexpr):
+    return b * complement(log_p, ROUGH) - a * log_p, -a - b * exp(log_p, ROUGH)
 
 
 @device
-def mae(log_p, a):
-    return a * complement(log_p), -a * tl.exp(log_p)
+def mae(log_p, a, ROUGH: tl.constexpr):
+    return a * complement(log_p, ROUGH), -a * exp(log_p, ROUGH)
 
 
 @device
-def focal(log_p, a):
-    rest = at_least(complement(log_p), 1e-30)
+def focal(log_p, a, ROUGH: tl.constexpr):
+    rest = at_least(complement(log_p, ROUGH), 1e-30)
     surprise = at_least(-log_p, 0.0)
-    focus = tl.exp(a * tl.log(rest))
-    return focus * surprise, -focus * (1 + a * tl.exp(log_p) * surprise / rest)
+    focus = exp(a * log(rest, ROUGH), ROUGH)
+    lean = a * exp(log_p, ROUGH) * surprise * inverse_of(rest, ROUGH)
+    return focus * surprise, -focus * (1 + lean)
 
 
 @device
-def apl(log_p, sum_log_p, a, b):
+def apl(log_p, sum_log_p, a, b, ROUGH: tl.constexpr):
     active = a / sum_log_p
-    return active * log_p + b * complement(log_p), active - b * tl.exp(log_p)
+    return active * log_p + b * complement(log_p, ROUGH), active - b * exp(log_p, ROUGH)
 
 
 @device
-def js(log_p, a, b):
+def js(log_p, a, b, ROUGH: tl.constexpr):
     log_p = at_least(log_p, -40.0)
-    p = tl.exp(log_p)
-    rest = complement(log_p)
-    gap = log1p(a * rest / p)  # ln m_y - ln p_y
+    p = exp(log_p, ROUGH)
+    rest = complement(log_p, ROUGH)
+    gap = log1p(a * rest * inverse_of(p, ROUGH), ROUGH)  # ln m_y - ln p_y
     value = rest - (a * log_p + (p + a * rest) * gap) * (1 / ((1 - a) * b))
     return value, -p * (1 + gap * (1 / b))
 
 
 @device
-def base_loss(log_p, sum_log_p, spec, C: tl.constexpr):
+def base_loss(log_p, sum_log_p, spec, C: tl.constexpr, ROUGH: tl.constexpr):
     if C.term == "CE" or C.term == "confidence":
         return ce(log_p)
     elif C.term == "GCE":
-        return gce(log_p, spec.a)
+        return gce(log_p, spec.a, ROUGH)
     elif C.term == "SCE":
-        return sce(log_p, spec.a, spec.b)
+        return sce(log_p, spec.a, spec.b, ROUGH)
     elif C.term == "MAE":
-        return mae(log_p, spec.a)
+        return mae(log_p, spec.a, ROUGH)
     elif C.term == "Focal":
-        return focal(log_p, spec.a)
+        return focal(log_p, spec.a, ROUGH)
     elif C.term == "APL":
-        return apl(log_p, sum_log_p, spec.a, spec.b)
+        return apl(log_p, sum_log_p, spec.a, spec.b, ROUGH)
     elif C.term == "JS":
-        return js(log_p, spec.a, spec.b)
+        return js(log_p, spec.a, spec.b, ROUGH)
     else:
-        tl.static_assert(C.term == "JNPL")  # it belongs to the row: see add_jnpl in rows.py
+        tl.static_assert(C.term == "JNPL")  # it belongs to the row: see jnpl in rows.py
         zero = tl.full(log_p.shape, 0, log_p.dtype)
         return zero, zero
 

@@ -23,7 +23,7 @@ SIZES = ["count", "dense_count", "batch", "classes", "offset"]
 def summarise(p, message, parts, count, batch, classes, offset, C: tl.constexpr):
     batch = batch.to(tl.int64)
     rows, valid, slot = own_rows(batch, C)
-    rest = merged_sums(parts, count, POWER + C.powers, rows, batch, C)
+    rest = merged_sums(parts, count, POWER + C.powers, at.block(tl.program_id(0), ROWS), batch, C)
     store_sums(message + rows, rest, valid, batch, C)
     slots, _, _ = own_slots(p, rows, slot, classes, offset, at.read_numbers(p, C), C)
     found = message + (POWER + C.powers + 3 * slot) * batch + rows[:, None]
@@ -59,7 +59,7 @@ def close(
         rows, valid, slot = own_rows(batch, C)
         slots, dz_dd, dz_dn = own_slots(p, rows, slot, classes, offset, spec, C)
         rest, slots = whole_rows(parts, count, slots, rows, slot, batch, C)
-        sums = merged_dense_sums(dense, dense_count, rows, batch, C)
+        sums = merged_dense_sums(dense, dense_count, at.block(program, ROWS), batch, C)
         counted = valid & (tl.load(p.record + rows * C.record + at.COUNTED) != 0)
         if C.term == "rank":
             losses, bound = sums.loss, sums.peak
@@ -121,7 +121,7 @@ def own_slots(p, rows, slot, classes, offset, spec, C: tl.constexpr):
 
     rate = (1 + spec.margin * target) * inv_dof
     u = distance * rate
-    log1p_u, inverse = log1p(u), 1 / (1 + u)
+    log1p_u, inverse = log1p(u, False), 1 / (1 + u)
     z = tl.load(terms + at.PEAK * padded, held, 0.0) - power * log1p_u
     dz_dn = dof_slope(peak_slope, C.delta * inv_dof, log1p_u, u * inverse, False)
     return Slots(label >= 0, target, distance, z, class_weight), -power * rate * inverse, dz_dn
@@ -135,12 +135,16 @@ def whole_rows(parts, count, slots, rows, slot, batch, C: tl.constexpr):
         distance = tl.full(slots.z.shape, 0, C.wide)
         z, class_weight = distance, distance
         for rank in span(0, count):
-            found = parts + (3 * slot + (POWER + C.powers) + rank * FIELDS) * batch + rows[:, None]
+            found = (
+                parts
+                + (3 * slot + (POWER + C.powers) + tl.cast(rank, tl.int64) * FIELDS) * batch
+                + rows[:, None]
+            )
             distance += tl.load(found, slots.present, 0.0)
             z += tl.load(found + batch, slots.present, 0.0)
             class_weight += tl.load(found + 2 * batch, slots.present, 0.0)
         slots = Slots(slots.present, slots.target, distance, z, class_weight)
-    return merged_sums(parts, count, FIELDS, rows, batch, C), slots
+    return merged_sums(parts, count, FIELDS, at.block(tl.program_id(0), ROWS), batch, C), slots
 
 
 @device
@@ -170,7 +174,7 @@ def store_gradient(p, rows, valid, counted, dz, C: tl.constexpr):
     tl.store(record + at.BOOST, tl.where(counted, dz.boost, 0.0), valid)
     tl.store(record + at.BOUND, tl.where(counted, dz.bound, 0.0), valid)
     coefficients = at.coefficients(p, rows, C)
-    for j in tl.static_range(C.powers + 1):
+    for j in tl.static_range(constant(C.powers + 1)):
         tl.store(coefficients + j, tl.where(counted, dz.coefficient[j], 0.0), valid)
 
 

@@ -23,7 +23,7 @@ def dof_from_raw(r, C: tl.constexpr):
 
 @device
 def log1p_excess(log1p_u, w, ROUGH: tl.constexpr):
-    """log1p(u) - w for w = u / (1 + u). It is of the order of u^2, so a small w takes the series."""
+    """log1p(u) - w for w = u / (1 + u). It is about u^2 / 2, so a small w takes the series."""
     if ROUGH:
         series = w * w * (1 / 2 + w * (1 / 3))
     else:
@@ -54,7 +54,7 @@ def log_peak(n, C: tl.constexpr):
     shifted = x + SHIFT
     step = C.delta / shifted
     w = C.delta / (shifted + C.delta)
-    log_step = log1p(step)
+    log_step = log1p(step, False)
     high, high_slope = stirling_tail(shifted + C.delta)
     low, low_slope = stirling_tail(shifted)
     value = (shifted + (C.delta - 0.5)) * log_step - C.delta + (high - low)
@@ -63,7 +63,7 @@ def log_peak(n, C: tl.constexpr):
 
     steps = x[:, None] + tl.arange(0, SHIFT).to(x.dtype)[None, :]
     ratio = C.delta / steps
-    value += C.delta * log1p(SHIFT / x) - add_up(log1p(ratio), 1)
+    value += C.delta * log1p(SHIFT / x, False) - add_up(log1p(ratio, False), 1)
     slope += add_up(ratio / (steps + C.delta), 1) - C.delta * SHIFT / (x * shifted)
     return value, slope * 0.5
 

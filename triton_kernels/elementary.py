@@ -14,6 +14,8 @@ Q64 = (
     *(0.04166666569389001, 0.0083333388378017719, 0.0013888691882462873, 0.00019845896543707803),
     *(2.4729456983641516e-5, 2.8293858865087708e-6, 2.2866523471979049e-7, 4.1502964492357192e-8),
 )
+# Beside fp16 operands a cubic will do: its relative error, 4e-4, is that of their rounding.
+Q16 = (1.0, 1.0089197, 0.4415772, 0.2667913)
 
 
 @device
@@ -26,41 +28,47 @@ def at_most(x, high):
     return tl.minimum(x, high, propagate_nan=tl.PropagateNan.ALL)
 
 
+# ROUGH is for the B x K work beside fp16 operands: an error of 1e-4, for a third of the cost.
+
+
 @device
-def log1p(x):
+def exp(x, ROUGH: tl.constexpr):
+    return tl.exp2(x * (1 / LN2)) if ROUGH else tl.exp(x)
+
+
+@device
+def log(x, ROUGH: tl.constexpr):
+    return rough_log2(x) * LN2 if ROUGH else tl.log(x)
+
+
+@device
+def inverse_of(x, ROUGH: tl.constexpr):
+    return rough_inverse(x) if ROUGH else 1 / x
+
+
+@device
+def log1p(x, ROUGH: tl.constexpr):
     y = 1 + x
-    return tl.log(y) + (x - (y - 1)) / y  # the second term is what rounding y lost
-
-
-@device
-def expm1(x):
-    series = x * (1 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720))))))
-    return tl.where(tl.abs(x) < (1 / 64 if x.dtype == tl.float64 else 1 / 4), series, tl.exp(x) - 1)
-
-
-# The B x K work. Beside half-precision products it may err by 1e-4, for a third of the cost.
-
-
-@device
-def tile_log1p(u, C: tl.constexpr):
-    if C.half:
-        return tl.where(u < 1 / 128, u * (1 - u * 0.5), rough_log2(1 + u) * LN2)
+    if ROUGH:
+        return tl.where(x < 1 / 128, x * (1 - x * 0.5), log(y, True))  # for x >= 0
     else:
-        return log1p(u)
+        return tl.log(y) + (x - (y - 1)) / y  # the second term is what rounding y lost
 
 
 @device
-def tile_inverse(x, C: tl.constexpr):
-    if C.half:
-        return rough_inverse(x)
+def expm1(x, ROUGH: tl.constexpr):
+    if ROUGH:
+        series = x * (1 + x * 0.5)
     else:
-        return 1 / x
+        series = x * (1 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720))))))
+    small = tl.abs(x) < (1 / 64 if ROUGH or x.dtype == tl.float64 else 1 / 4)
+    return tl.where(small, series, exp(x, ROUGH) - 1)
 
 
 @device
-def tile_density(z, top, C: tl.constexpr):
+def exp_below(z, top, ROUGH: tl.constexpr):
     """f = exp(z - top), with one `top` for each row."""
-    if C.half:
+    if ROUGH:
         return tl.exp2(z * (1 / LN2) - (top * (1 / LN2))[:, None])
     else:
         return tl.exp(z - top[:, None])

@@ -19,7 +19,7 @@ from student_ext.triton_kernels.language import (
 )
 from student_ext.triton_kernels.tile import shared_upstream, tile_unit
 
-SLOTS, COLUMNS = constant(32), constant(128)  # the block of a program that adds slots
+SLOTS, COLUMNS = constant(16), constant(128)  # the block of a program that adds slots
 
 
 @triton.jit(do_not_specialize=["splits", "batch", "classes", "offset"])

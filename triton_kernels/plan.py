@@ -13,7 +13,7 @@ from student_ext.backends import interface
 from student_ext.backends.interface import Inputs, Spec
 from student_ext.options import REDUCTIONS
 from student_ext.triton_kernels import problem
-from student_ext.triton_kernels.elementary import Q32, Q64
+from student_ext.triton_kernels.elementary import Q16, Q32, Q64
 from student_ext.triton_kernels.problem import Config, Numbers
 from student_ext.triton_kernels.tiles import TILES, Tile
 
@@ -41,6 +41,11 @@ def weighs(inputs: Inputs, spec: Spec) -> bool:
     return inputs.labels is None or spec.smoothing > 0 or spec.term >= interface.CONFIDENCE
 
 
+def _fit(double: bool, half: int, weighs: bool) -> tuple[float, ...]:
+    # Weight in the rest can cancel most of p, and would leave the cubic's error behind.
+    return Q64 if double else Q16 if half and not weighs else Q32
+
+
 class Sizes(NamedTuple):
     """What `allocate` needs as well as the kernels. It takes symbolic shapes."""
 
@@ -55,7 +60,11 @@ class Sizes(NamedTuple):
         labels = inputs.labels
         given = labels.shape[1] if labels is not None and labels.ndim == 2 else 1
         slots = given + (spec.term == interface.JNPL)
-        powers = len(Q64 if inputs.dof.dtype == torch.float64 else Q32) if spec.bounded else 2
+        powers = (
+            len(_fit(inputs.dof.dtype == torch.float64, spec.half, weighs(inputs, spec)))
+            if spec.bounded
+            else 2
+        )
         record = int(problem.ROW_FIELDS) + int(problem.SLOT_FIELDS) * slots + powers + 1
         return Sizes(given, slots, powers, record, round_up(inputs.means.shape[1], 8))
 
@@ -88,7 +97,7 @@ def _config(
         precision="ieee" if double else "tf32x3",
         dim=dim,
         delta=math.log(dim) / 2,
-        q=Q64 if double else Q32,
+        q=_fit(double, half, weighs),
         slot_block=1 << (sizes.slots - 1).bit_length(),
         whole_rows=_WHOLE_BLOCK // columns,
         whole_columns=columns,
@@ -109,11 +118,17 @@ def numbers(spec: Spec, total: int, double: bool) -> tuple[Numbers, ...]:
     return tuple(pieces)
 
 
+class Chip(NamedTuple):
+    processors: int
+    hopper: bool
+
+
 @functools.cache
-def processors(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).multi_processor_count
-    return 2  # the interpreter: few programs, yet enough to split the work
+def chip_of(device: torch.device) -> Chip:
+    if device.type != "cuda":
+        return Chip(2, True)  # the interpreter: few programs, yet enough to split the work
+    properties = torch.cuda.get_device_properties(device)
+    return Chip(properties.multi_processor_count, properties.major == 9)
 
 
 class Plan(NamedTuple):
@@ -126,13 +141,18 @@ class Plan(NamedTuple):
     batch: int
     classes: int
     workspace: int
-    processors: int
+    chip: Chip
 
     def tile(self, kernel: str) -> Tile:
         if not self.config.half:
             return TILES[kernel, "fp64" if self.config.wide == tl.float64 else "fp32"]
-        large = self.batch * self.classes >= self.processors * 128 * 128
-        return TILES[kernel, "large" if large else "small"]
+        if self.config.target == "dense" and (kernel, "dense") in TILES:
+            return TILES[kernel, "dense"]
+        if self.batch * self.classes < self.chip.processors * 128 * 128:
+            return TILES[kernel, "small"]
+        if not self.chip.hopper and (kernel, "large, other GPUs") in TILES:
+            return TILES[kernel, "large, other GPUs"]
+        return TILES[kernel, "large"]
 
     @property
     def itemsize(self) -> int:
@@ -140,7 +160,7 @@ class Plan(NamedTuple):
 
     def parts(self, tile: Tile, fields: int) -> int:
         """Into how many parts a sweep cuts the classes: up to four waves of programs."""
-        wave = _RESIDENT * self.processors
+        wave = _RESIDENT * self.chip.processors
         wanted = min(4 * wave // ceil_div(self.batch, tile.rows), wave)
         room = self.workspace // 8 // (self.batch * fields * self.itemsize)
         return max(min(wanted, room, ceil_div(self.classes, tile.columns)), 1)
@@ -149,18 +169,16 @@ class Plan(NamedTuple):
         """Into how many the features' product cuts a chunk: one wave, of at least 4 steps each."""
         pitch = self.config.pitch
         programs = ceil_div(self.batch, tile.rows) * ceil_div(pitch, tile.columns)
-        wanted = min(_RESIDENT * self.processors // programs, _MOST_SPLITS)
+        wanted = min(_RESIDENT * self.chip.processors // programs, _MOST_SPLITS)
         room = self.workspace // 8 // (self.batch * pitch * self.itemsize)
         return max(min(wanted, room, self.classes // (4 * tile.depth)), 1)
 
     def chunk(self, tile: Tile, taken: int) -> int:
         """The classes in a chunk, once `taken` bytes are gone. Chunks are even, with no sliver."""
-        sums = 2 * ceil_div(self.batch, tile.rows) * self.itemsize
-        fits = (self.workspace - taken) // (
-            self.batch * (2 if self.config.half else self.itemsize) + sums
-        )
-        step = tile.columns if fits >= max(tile.columns, GRAIN) else GRAIN
-        step = max(step, GRAIN)
+        entry = 2 if self.config.half else self.itemsize
+        per_class = self.batch * entry + 2 * ceil_div(self.batch, tile.rows) * self.itemsize
+        fits = (self.workspace - taken) // per_class
+        step = tile.columns if fits >= tile.columns else GRAIN
         steps = ceil_div(self.classes, step)
         width = ceil_div(steps, ceil_div(steps, max(fits // step, 1))) * step
         return min(width, round_up(self.classes, GRAIN))

@@ -38,10 +38,7 @@ def write_terms(p, number, classes, padded, C: tl.constexpr):
     peak, peak_slope = log_peak(n, C)
     power = tl.where(real, n * 0.5 + C.delta, 0.0)
     inv_dof = 1 / n
-    if p.class_weight is None:
-        weight = real.to(C.wide)
-    else:
-        weight = tl.load(p.class_weight + k, real, 0.0)
+    weight = real.to(C.wide) if p.class_weight is None else tl.load(p.class_weight + k, real, 0.0)
     terms = p.terms + at.HEAD + k
     tl.store(terms + at.PEAK * padded, tl.where(real, peak, LOWEST))
     tl.store(terms + at.POWER * padded, power)
@@ -122,7 +119,7 @@ def strongest_columns(dense, rows, valid, classes, C: tl.constexpr):
     start = dense + rows * classes
     best = tl.full((C.whole_rows, C.whole_columns), float("-inf"), C.wide)
     found = tl.full(best.shape, 0, tl.int32)
-    for first in span(0, classes, C.whole_columns):
+    for first in span(0, classes, C.whole_columns, loop_unroll_factor=4):
         k = (tl.arange(0, C.whole_columns) + first)[None, :]
         inside = valid[:, None] & (k < classes)
         t = tl.load(start[:, None] + k, inside, 0.0).to(C.wide)

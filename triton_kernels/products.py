@@ -6,6 +6,7 @@ import triton.language as tl
 from student_ext.triton_kernels import problem as at
 from student_ext.triton_kernels.density import dof_from_raw
 from student_ext.triton_kernels.language import add_up, constant, device, span, store_rounded
+from student_ext.triton_kernels.strip import cut
 from student_ext.triton_kernels.tile import shared_upstream, tile_unit
 
 SUMS_AT_ONCE = constant(8)
@@ -26,10 +27,9 @@ def products(
     if program < splits * down * ACROSS:
         if g.features is not None:
             rows = at.block(program // ACROSS % down, T.rows)
-            columns = at.block(program % ACROSS, T.columns)[None, :]
             split = program // ACROSS // down
             chunk = (first, width, classes)
-            add_feature_part(p, g, rows, columns, chunk, split, splits, batch, C, T)
+            add_feature_part(p, g, rows, program % ACROSS, chunk, split, splits, batch, C, T)
     elif g.column_sums is not None:
         program -= splits * down * ACROSS
         across = ACROSS if g.means is not None else 1
@@ -37,30 +37,33 @@ def products(
         k = first + inside
         held = (inside < width) & (k < classes)
         unit = tile_unit(p, g, C) * shared_upstream(p, g, C)
-        if g.dof is not None:
+        if g.dof is not None:  # noqa: SIM102 - one is known when compiling, the other is not
             if program % across == 0:
                 _, slope = dof_from_raw(tl.load(p.dof + k, held, 1.0), C)
                 total = column_totals(g.column_sums + width, inside, width, row_blocks, C)
                 tl.store(g.dof + k, total * unit * slope, held)
         if g.means is not None:
-            columns = at.block(program % across, T.columns)[None, :]
-            part = mean_part(p, g, inside, columns, width, batch, C, T)
+            part = mean_part(p, g, inside, program % across, width, batch, C, T)
             # Through the normalisation: unit mean . part is the column sum of G * cos.
             padded = at.round_up(classes, at.CLASS_BLOCK)
             inv_norm = tl.load(p.terms + at.HEAD + at.MEAN_INV_NORM * padded + k, held, 0.0)
             along = column_totals(g.column_sums, inside, width, row_blocks, C) * inv_norm
-            part -= along[:, None] * at.load_rows(p.means, k, held, columns, C)
-            exists = held[:, None] & (columns < C.dim)
-            out = g.means + k[:, None] * C.dim + columns
-            store_rounded(out, part * (inv_norm * unit)[:, None], exists)
+            parts = cut(part, T)
+            for j in tl.static_range(len(parts)):
+                columns = at.block(program % across * len(parts) + j, T.strip)[None, :]
+                grad = parts[j] - along[:, None] * at.load_rows(p.means, k, held, columns, C)
+                exists = held[:, None] & (columns < C.dim)
+                out = g.means + k[:, None] * C.dim + columns
+                store_rounded(out, grad * (inv_norm * unit)[:, None], exists)
 
 
 @device
 def add_feature_part(
-    p, g, rows, columns, chunk, split, splits, batch, C: tl.constexpr, T: tl.constexpr
+    p, g, rows, number, chunk, split, splits, batch, C: tl.constexpr, T: tl.constexpr
 ):
     """One split of the chunk's classes. It has its own sum, so the order of additions is fixed."""
     first, width, classes = chunk
+    columns = at.block(number, T.columns)[None, :]
     steps = at.round_up(width, T.depth) // T.depth
     begin, end = steps * split // splits, steps * (split + 1) // splits
     depth = at.block(begin, T.depth)
@@ -77,13 +80,17 @@ def add_feature_part(
         part = tl.dot(grad, mu, part, input_precision=C.precision, out_dtype=C.wide)
         tiles += T.depth
         means += T.depth * C.pitch
-    sums = g.feature_sums + (split * batch + rows)[:, None] * C.pitch + columns
-    exists = (rows < batch)[:, None] & (columns < C.pitch)
-    tl.store(sums, part + tl.load(sums, exists & (first > 0), 0.0), exists)
+    sums = g.feature_sums + (split * batch + rows)[:, None] * C.pitch
+    parts = cut(part, T)
+    for j in tl.static_range(len(parts)):
+        strip = at.block(number * len(parts) + j, T.strip)[None, :]
+        exists = (rows < batch)[:, None] & (strip < C.pitch)
+        tl.store(sums + strip, parts[j] + tl.load(sums + strip, exists & (first > 0), 0.0), exists)
 
 
 @device
-def mean_part(p, g, inside, columns, width, batch, C: tl.constexpr, T: tl.constexpr):
+def mean_part(p, g, inside, number, width, batch, C: tl.constexpr, T: tl.constexpr):
+    columns = at.block(number, T.columns)[None, :]
     lanes = tl.arange(0, T.depth)
     rows = lanes.to(tl.int64)
     tiles = g.tile + rows[None, :] * width + inside[:, None]
@@ -101,9 +108,9 @@ def mean_part(p, g, inside, columns, width, batch, C: tl.constexpr, T: tl.conste
 
 @device
 def column_totals(sums, inside, width, row_blocks, C: tl.constexpr):
-    total = tl.full(inside.shape, 0, C.wide)
+    total = tl.full((SUMS_AT_ONCE, inside.shape[0]), 0, C.wide)
     for first in span(0, row_blocks, SUMS_AT_ONCE):
-        block = at.columns_from(first, SUMS_AT_ONCE)
-        exists = (inside < width)[:, None] & (block < row_blocks)
-        total += add_up(tl.load(sums + block * 2 * width + inside[:, None], exists, 0.0), 1)
-    return total
+        block = (tl.arange(0, SUMS_AT_ONCE) + first)[:, None]
+        exists = (block < row_blocks) & (inside < width)[None, :]
+        total += tl.load(sums + block * (2 * width) + inside[None, :], exists, 0.0)
+    return add_up(total, 0)

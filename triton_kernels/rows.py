@@ -18,7 +18,7 @@ import triton.language as tl
 
 from student_ext.triton_kernels.bases import apl_spread, base_loss, complement
 from student_ext.triton_kernels.elementary import LOWEST, at_least, expm1, log1p
-from student_ext.triton_kernels.language import add_up, device, greatest
+from student_ext.triton_kernels.language import add_up, constant, device, greatest
 from student_ext.triton_kernels.sums import DenseSums
 
 
@@ -91,10 +91,12 @@ def settle_rows(rest, slots, spec, C: tl.constexpr):
 
     rest_count = spec.total - add_up(slots.present.to(C.wide), 1)
     followers = tl.where(rest_leads, 0.0, rest.ties)
-    grown = add_up(expm1(logit), 1)  # the sum of expm1(v); in the rest, from the integral of Q
+    grown = add_up(
+        expm1(logit, False), 1
+    )  # the sum of expm1(v); in the rest, from the integral of Q
     power = ()
     factor = gain
-    for j in tl.static_range(C.powers):
+    for j in tl.static_range(constant(C.powers)):
         power += ((rest.power[j] + followers) * factor,)
         grown += (rest.power[j] + rest.ties) * factor * (C.q[j] / (j + 1))
         factor *= gain
@@ -104,7 +106,7 @@ def settle_rows(rest, slots, spec, C: tl.constexpr):
         log_norm = log_total
     else:
         logits = rest.z_sum - rest_count * top
-        log_total = log1p(excess)
+        log_total = log1p(excess, False)
         log_norm = log_total + (top - rest.top)
     sum_log_p = logits + add_up(logit, 1) - spec.total * log_total
     rest_count -= rest_leads.to(C.wide)
@@ -128,7 +130,7 @@ def settle_rows(rest, slots, spec, C: tl.constexpr):
 def close_rows(post, rest, slots, dense, draw, spec, C: tl.constexpr):
     """Each row's loss and Gradient. `draw` is JNPL's: its slot, and its second uniform."""
     log_p = tl.where(slots.present, post.logit - post.log_total[:, None], -1.0)
-    value, slope = base_loss(log_p, post.sum_log_p[:, None], spec, C)
+    value, slope = base_loss(log_p, post.sum_log_p[:, None], spec, C, False)
     weight = slots.class_weight * slots.target * (0 if C.term == "confidence" else 1)
     loss = dense.loss + add_up(weight * (value + spec.center_weight * slots.distance), 1)
     g = weight * slope
@@ -159,8 +161,8 @@ def jnpl(post, rest, slots, log_p, draw, spec, C: tl.constexpr):
     drawn = tl.arange(0, C.slot_block)[None, :] == drawn_slot[:, None]
     log_p_c = add_up(tl.where(drawn, log_p, 0.0), 1)
     p_c = tl.exp(log_p_c)
-    others = at_least(complement(log_p_c), 1e-30)
-    value = -others * tl.where(others > 0.5, log1p(-p_c), tl.log(others))
+    others = at_least(complement(log_p_c, False), 1e-30)
+    value = -others * tl.where(others > 0.5, log1p(-p_c, False), tl.log(others))
 
     second = tl.where(post.slot_leads | (rest.ties > 1), rest.top, rest.second)
     second = tl.maximum(second, greatest(tl.where(slots.present & ~post.leads, slots.z, LOWEST), 1))
@@ -184,7 +186,7 @@ def differentiate(post, slots, g, log_p, dense, boost, spec, C: tl.constexpr):
     if C.bounded:
         pull = r * tl.exp(-post.log_total)  # R p = pull * Q(v)
         in_rest = dense.grad_v + e * post.power[0]
-        for j in tl.static_range(C.powers):
+        for j in tl.static_range(constant(C.powers)):
             in_rest -= pull * C.q[j] * post.power[j]
         lead = post.gain * (dense.lead_grad + e - pull * tl.exp(post.gain))
         v_sum = in_rest + tl.where(post.rest_leads, lead, 0.0) + add_up(post.logit * dz, 1)
@@ -197,7 +199,7 @@ def differentiate(post, slots, g, log_p, dense, boost, spec, C: tl.constexpr):
             (e - pull * C.q[0]) * post.gain,
             (-v_sum - pull * C.q[1]) * factor,
         )
-        for j in tl.static_range(2, C.powers):
+        for j in tl.static_range(2, constant(C.powers)):
             factor *= post.gain
             coefficient += (pull * -C.q[j] * factor,)
     else:
@@ -207,7 +209,7 @@ def differentiate(post, slots, g, log_p, dense, boost, spec, C: tl.constexpr):
     lead_grad = tl.where(post.rest_leads, -others, 0.0)
 
     bound = tl.abs(lead_grad) + tl.abs(boost) + dense.peak
-    for j in tl.static_range(C.powers + 1):
+    for j in tl.static_range(constant(C.powers + 1)):
         bound += tl.abs(coefficient[j])
     dz = tl.where(post.leads, -others[:, None], dz)
     return Gradient(dz, coefficient, lead_grad, boost, bound)

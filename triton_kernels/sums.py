@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from student_ext.triton_kernels.elementary import LOWEST, tile_density
+from student_ext.triton_kernels.elementary import LOWEST, exp_below
 from student_ext.triton_kernels.language import add_up, constant, device, greatest, least, span
 from student_ext.triton_kernels.problem import NO_CLASS, columns_from
 
 TOP, TIES, Z_SUM, SECOND, TOP_CLASS, POWER = map(constant, range(6))
 DENSE_PEAK, DENSE_FIELDS = constant(6), constant(7)
-PARTS_AT_ONCE = constant(32)
+PARTS_AT_ONCE = constant(16)
 
 
 class Sums(NamedTuple):
@@ -44,7 +44,7 @@ def empty_sums(rows, C: tl.constexpr):
     zero = tl.full(rows.shape, 0, C.wide)
     lowest = tl.full(rows.shape, LOWEST, C.wide)
     power = ()
-    for _ in tl.static_range(C.powers):
+    for _ in tl.static_range(constant(C.powers)):
         power += (zero,)
     return Sums(lowest, zero, zero, lowest, tl.full(rows.shape, NO_CLASS, tl.int32), power)
 
@@ -58,7 +58,7 @@ def under(sums, top, C: tl.constexpr):
     below = sums.ties - ties
     power = ()
     factor = ratio
-    for j in tl.static_range(C.powers):
+    for j in tl.static_range(constant(C.powers)):
         power += ((sums.power[j] + below) * factor,)
         factor *= ratio
     second, top_class = sums.second, sums.top_class
@@ -73,9 +73,9 @@ def add_tile(sums, z, column_class, C: tl.constexpr):
     """`z` is LOWEST outside the rest."""
     sums = under(sums, tl.maximum(sums.top, greatest(z, 1)), C)
     at_top = z == sums.top[:, None]
-    terms = (tl.where(at_top, 0.0, tile_density(z, sums.top, C)),)
+    terms = (tl.where(at_top, 0.0, exp_below(z, sums.top, C.half)),)
     power = (sums.power[0] + add_up(terms[0], 1),)
-    for j in tl.static_range(1, C.powers):
+    for j in tl.static_range(1, constant(C.powers)):
         terms += (terms[j // 2] * terms[(j - 1) // 2],)
         power += (sums.power[j] + add_up(terms[j], 1),)
     z_sum, second, top_class = sums.z_sum, sums.second, sums.top_class
@@ -95,7 +95,7 @@ def store_sums(start, sums, valid, batch, C: tl.constexpr):
     if C.term == "JNPL":
         tl.store(start + SECOND * batch, sums.second, valid)
         tl.store((start + TOP_CLASS * batch).to(tl.pointer_type(tl.int32)), sums.top_class, valid)
-    for j in tl.static_range(C.powers):
+    for j in tl.static_range(constant(C.powers)):
         tl.store(start + (POWER + j) * batch, sums.power[j], valid)
 
 
@@ -103,23 +103,25 @@ def store_sums(start, sums, valid, batch, C: tl.constexpr):
 def merged_sums(parts, count, fields, rows, batch, C: tl.constexpr):
     """The sums of `rows`, over `count` parts of `fields` vectors each, in a fixed order."""
     sums = empty_sums(rows, C)
+    # Triton's compiler aborts on a loop that reduces a load into a sum with several later uses.
+    z_sum = tl.full((rows.shape[0], PARTS_AT_ONCE), 0, C.wide)
     for first in span(0, count, PARTS_AT_ONCE):
         part = columns_from(first, PARTS_AT_ONCE)
         start = parts + part * fields * batch + rows[:, None]
-        more = load_sums(start, part < count, batch, C)
+        more = load_sums(start, (part < count) & (rows < batch)[:, None], batch, C)
         top = tl.maximum(sums.top, greatest(more.top, 1))
         sums = under(sums, top, C)
         more = under(more, top[:, None], C)
         power = ()
-        for j in tl.static_range(C.powers):
+        for j in tl.static_range(constant(C.powers)):
             power += (sums.power[j] + add_up(more.power[j], 1),)
         second, top_class = sums.second, sums.top_class
         if C.term == "JNPL":
             second = tl.maximum(second, greatest(more.second, 1))
             top_class = tl.minimum(top_class, least(more.top_class, 1))
-        ties, z_sum = sums.ties + add_up(more.ties, 1), sums.z_sum + add_up(more.z_sum, 1)
-        sums = Sums(top, ties, z_sum, second, top_class, power)
-    return sums
+        z_sum += more.z_sum
+        sums = Sums(top, sums.ties + add_up(more.ties, 1), sums.z_sum, second, top_class, power)
+    return Sums(sums.top, sums.ties, add_up(z_sum, 1), sums.second, sums.top_class, sums.power)
 
 
 @device
@@ -131,7 +133,7 @@ def load_sums(start, exists, batch, C: tl.constexpr):
         integers = (start + TOP_CLASS * batch).to(tl.pointer_type(tl.int32))
         top_class = tl.load(integers, exists, top_class)
     power = ()
-    for j in tl.static_range(C.powers):
+    for j in tl.static_range(constant(C.powers)):
         power += (tl.load(start + (POWER + j) * batch, exists, 0.0),)
     top = tl.load(start + TOP * batch, exists, lowest)
     ties = tl.load(start + TIES * batch, exists, 0.0)
@@ -140,16 +142,19 @@ def load_sums(start, exists, batch, C: tl.constexpr):
 
 @device
 def merged_dense_sums(parts, count, rows, batch, C: tl.constexpr):
-    zero = tl.full(rows.shape, 0, C.wide)
-    sums = (zero, zero, zero, zero, zero, zero, zero)
+    zero = tl.full((rows.shape[0], PARTS_AT_ONCE), 0, C.wide)
+    sums, peak = (zero, zero, zero, zero, zero, zero), zero
     if C.weighs:
         for first in span(0, count, PARTS_AT_ONCE):
             part = columns_from(first, PARTS_AT_ONCE)
             start = parts + part * DENSE_FIELDS * batch + rows[:, None]
+            exists = (part < count) & (rows < batch)[:, None]
             added = ()
             for j in tl.static_range(DENSE_PEAK):
-                added += (sums[j] + add_up(tl.load(start + j * batch, part < count, 0.0), 1),)
-            peak = greatest(tl.load(start + DENSE_PEAK * batch, part < count, 0.0), 1)
-            added += (tl.maximum(sums[DENSE_PEAK], peak),)
+                added += (sums[j] + tl.load(start + j * batch, exists, 0.0),)
             sums = added
-    return DenseSums(sums[0], sums[1], sums[2], sums[3], sums[4], sums[5], sums[6])
+            peak = tl.maximum(peak, tl.load(start + DENSE_PEAK * batch, exists, 0.0))
+    total = ()
+    for j in tl.static_range(DENSE_PEAK):
+        total += (add_up(sums[j], 1),)
+    return DenseSums(total[0], total[1], total[2], total[3], total[4], total[5], greatest(peak, 1))

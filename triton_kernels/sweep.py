@@ -10,8 +10,8 @@ import triton.language as tl
 from student_ext.triton_kernels import problem as at
 from student_ext.triton_kernels import strip as strips
 from student_ext.triton_kernels.bases import apl_spread
-from student_ext.triton_kernels.elementary import LOWEST, tile_density
-from student_ext.triton_kernels.language import add_up, device, greatest, span
+from student_ext.triton_kernels.elementary import LOWEST, exp_below
+from student_ext.triton_kernels.language import add_up, constant, device, greatest, span
 from student_ext.triton_kernels.sums import (
     DENSE_FIELDS,
     POWER,
@@ -26,28 +26,35 @@ SIZES = ["count", "batch", "classes", "offset"]
 
 @device
 def own_part(batch, T: tl.constexpr):
-    """This program's part, its rows, and which of them exist."""
+    """This program's part, its first row, its rows, and which of them exist."""
     program = tl.program_id(0).to(tl.int64)
     row_blocks = at.round_up(batch, T.rows) // T.rows
     rows = at.block(program % row_blocks, T.rows)
-    return program // row_blocks, tl.minimum(rows, batch - 1), rows < batch
+    return (
+        program // row_blocks,
+        program % row_blocks * T.rows,
+        tl.minimum(rows, batch - 1),
+        rows < batch,
+    )
 
 
 @triton.jit(do_not_specialize=SIZES)
 def sweep(p, parts, count, batch, classes, offset, C: tl.constexpr, T: tl.constexpr):
     spec = at.read_numbers(p, C)
     batch = batch.to(tl.int64)
-    part, rows, valid = own_part(batch, T)
+    part, start, rows, valid = own_part(batch, T)
     sums = empty_sums(rows, C)
     for number in span(part, at.round_up(classes, T.columns) // T.columns, count):
-        columns = at.block(number, T.columns)
-        gap = strips.multiply_gaps(p, rows, columns, classes, C, T)
+        column = tl.cast(number, tl.int64) * T.columns
+        gaps = strips.multiply_gaps(p, start, column, batch, classes, C, T)
         if p.kept is not None:
-            kept, inside = strips.kept_gaps(p, rows, columns, classes)
-            tl.store(kept, gap.to(p.kept.dtype.element_ty), valid[:, None] & inside)
-        strip = strips.read_strip(p, gap, rows, columns, classes, offset, spec, C)
-        z = tl.where(strip.slotted, LOWEST, strip.z)
-        sums = add_tile(sums, z, (columns + offset).to(tl.int32)[None, :], C)
+            strips.store_gaps(p.kept, gaps, start, column, batch, at.round_up(classes, at.GRAIN), T)
+        gaps = strips.cut(gaps, T)
+        for j in tl.static_range(len(gaps)):
+            k = at.block(number * len(gaps) + j, T.strip)
+            columns = strips.read_columns(p, k, classes, offset)
+            strip = strips.read_strip(p, gaps[j], rows, None, columns, classes, spec, C)
+            sums = add_tile(sums, tl.where(strip.slotted, LOWEST, strip.z), columns.label, C)
     store_sums(parts + part * (POWER + C.powers) * batch + rows, sums, valid, batch, C)
 
 
@@ -56,28 +63,43 @@ def weigh(p, parts, count, batch, classes, offset, C: tl.constexpr, T: tl.conste
     """The second sweep, for weight outside the slots. The rows are settled by now."""
     spec = at.read_numbers(p, C)
     batch = batch.to(tl.int64)
-    part, rows, valid = own_part(batch, T)
+    part, start, rows, valid = own_part(batch, T)
     zero = tl.full(rows.shape, 0, C.wide)
     sums = DenseSums(zero, zero, zero, zero, zero, zero, zero)
     for number in span(part, at.round_up(classes, T.columns) // T.columns, count):
-        columns = at.block(number, T.columns)
-        gap = strips.gaps_again(p, rows, columns, classes, C, T)
-        strip = strips.read_strip(p, gap, rows, columns, classes, offset, spec, C)
-        z = tl.where(strip.slotted, LOWEST, strip.z)
-        if C.term == "rank":
-            behind = (z <= strips.row_field(p, strip, at.LABEL_Z, C)[:, None]) | (z < LOWEST / 2)
-            ahead = add_up((~behind).to(C.wide), 1)
-            sums = DenseSums(sums.loss + ahead, zero, zero, zero, zero, zero, zero)
-        else:
-            sums = add_weighted(sums, p, strip, z, gap, spec, C)
+        if p.kept is None:
+            column = tl.cast(number, tl.int64) * T.columns
+            gaps = strips.multiply_gaps(p, start, column, batch, classes, C, T)
+            gaps = strips.cut(gaps, T)
+        for j in tl.static_range(constant(T.columns // T.strip)):
+            k = at.block(number * (T.columns // T.strip) + j, T.strip)
+            if p.kept is None:
+                gap = gaps[j]
+            else:
+                kept = p.kept + rows[:, None] * at.round_up(classes, at.GRAIN) + k[None, :]
+                gap = tl.load(kept, (k < at.round_up(classes, at.GRAIN))[None, :], 1.0).to(C.wide)
+            columns = strips.read_columns(p, k, classes, offset)
+            strip = strips.read_strip(p, gap, rows, None, columns, classes, spec, C)
+            z = tl.where(strip.slotted, LOWEST, strip.z)
+            if C.term == "rank":
+                sums = add_ahead(sums, p, strip, z, C)
+            else:
+                sums = add_weighted(sums, p, strip, columns, z, gap, spec, C)
     for j in tl.static_range(DENSE_FIELDS):
         tl.store(parts + (part * DENSE_FIELDS + j) * batch + rows, sums[j], valid)
 
 
 @device
-def add_weighted(sums, p, strip, z, gap, spec, C: tl.constexpr):
-    f = tile_density(z, strips.row_field(p, strip, at.TOP, C), C)
-    weight, log_p, value, slope = strips.apply_base(p, strip, z, f, spec, C)
+def add_ahead(sums, p, strip, z, C: tl.constexpr):
+    behind = (z <= strips.row_field(p, strip, at.LABEL_Z, C)[:, None]) | (z < LOWEST / 2)
+    count = sums.loss + add_up((~behind).to(C.wide), 1)
+    return DenseSums(count, sums[1], sums[2], sums[3], sums[4], sums[5], sums[6])
+
+
+@device
+def add_weighted(sums, p, strip, columns, z, gap, spec, C: tl.constexpr):
+    f = exp_below(z, strips.row_field(p, strip, at.TOP, C), C.half)
+    weight, log_p, value, slope = strips.apply_base(p, strip, columns, z, f, spec, C)
     loss = sums.loss + add_up(weight * (value + (spec.center_weight * spec.scale) * gap), 1)
     g = weight * slope
     follower = tl.where(f > strips.row_field(p, strip, at.LEAD_ABOVE, C)[:, None], 0.0, g)

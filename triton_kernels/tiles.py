@@ -5,31 +5,80 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Tile:
-    rows: int  # of a program's result; a power of two from 16 to 256, as is `columns`
+    """All sizes are powers of two. `rows` and `columns` go from 32 to 256."""
+
+    rows: int  # of a program's result
     columns: int
     depth: int  # of one step of the product
     warps: int
     stages: int  # steps of the product that are in flight, each in shared memory
+    strip: int = 32  # the epilogue takes this many columns at a time; in "tile", rows
     registers: int | None = None  # the most that a thread may have
 
+    @property
+    def halvings(self) -> int:
+        return (self.columns // self.strip).bit_length() - 1
 
-# By kernel and bucket. "large" and "small" have fp16 operands: "small" serves while large tiles
-# would leave processors idle. "weigh" is the second sweep, and "tile" of a loss that has one.
+
+# By kernel and bucket. "weighted tile" is `tile` for a loss that has a second sweep. All but the
+# last two have fp16 operands; "small" serves while large tiles would leave processors idle.
+# Two large programs fit on an H100's processor, so that one's epilogue can run beside the other's
+# product, and one fits in the 99 KB of a consumer card.
+#
+# Two rules keep the compiler on good layouts: `tile` has fewer columns than threads, and the sweeps
+# take a dense target in a single strip.
 TILES: dict[tuple[str, str], Tile] = {
-    ("sweep", "large"): Tile(128, 128, 64, 8, 3),
-    ("weigh", "large"): Tile(128, 64, 64, 8, 3),
-    ("tile", "large"): Tile(128, 128, 64, 8, 3),
-    ("products", "large"): Tile(128, 128, 64, 8, 3),
+    ("sweep", "large"): Tile(128, 128, 64, 4, 3),
+    ("weigh", "large"): Tile(64, 128, 64, 4, 3),
+    ("tile", "large"): Tile(128, 128, 64, 8, 3, strip=16, registers=128),
+    ("weighted tile", "large"): Tile(128, 64, 64, 4, 3, strip=16),
+    ("products", "large"): Tile(128, 128, 64, 4, 3),
+    ("sweep", "large, other GPUs"): Tile(128, 128, 64, 8, 3),
+    ("weigh", "large, other GPUs"): Tile(128, 64, 64, 8, 3, strip=16),
+    ("tile", "large, other GPUs"): Tile(128, 128, 64, 8, 3, strip=16),
+    ("products", "large, other GPUs"): Tile(128, 128, 64, 8, 3),
     ("sweep", "small"): Tile(64, 32, 128, 4, 4),
     ("weigh", "small"): Tile(64, 32, 128, 4, 4),
-    ("tile", "small"): Tile(64, 32, 128, 4, 4),
-    ("products", "small"): Tile(64, 128, 64, 4, 3),
-    ("sweep", "fp32"): Tile(64, 64, 32, 4, 3),
-    ("weigh", "fp32"): Tile(64, 64, 32, 4, 3),
+    ("tile", "small"): Tile(32, 64, 64, 4, 3),
+    ("weighted tile", "small"): Tile(32, 64, 64, 4, 3),
+    ("products", "small"): Tile(64, 128, 64, 4, 3, strip=64),
+    ("sweep", "dense"): Tile(64, 64, 64, 4, 3, strip=64),
+    ("weigh", "dense"): Tile(128, 32, 64, 4, 3),
+    ("sweep", "fp32"): Tile(64, 64, 32, 4, 3, strip=64),
+    ("weigh", "fp32"): Tile(64, 32, 32, 4, 3),
     ("tile", "fp32"): Tile(64, 64, 32, 4, 3),
-    ("products", "fp32"): Tile(64, 64, 32, 4, 3),
+    ("weighted tile", "fp32"): Tile(64, 64, 32, 4, 3, strip=16),
+    ("products", "fp32"): Tile(64, 64, 32, 4, 3, strip=64),
     ("sweep", "fp64"): Tile(32, 32, 32, 4, 2),
     ("weigh", "fp64"): Tile(32, 32, 32, 4, 2),
     ("tile", "fp64"): Tile(32, 32, 32, 4, 2),
-    ("products", "fp64"): Tile(32, 64, 32, 4, 2),
+    ("weighted tile", "fp64"): Tile(32, 32, 32, 4, 2),
+    ("products", "fp64"): Tile(32, 64, 32, 4, 2, strip=64),
+}
+
+# What a sweep on a real GPU should try in their place. Some need more than 99 KB.
+CANDIDATES: dict[tuple[str, str], list[Tile]] = {
+    ("sweep", "large"): [
+        Tile(128, 128, 64, 8, 3, registers=128),
+        Tile(128, 128, 32, 4, 5),
+        Tile(128, 256, 64, 8, 4),
+        Tile(256, 128, 64, 8, 4),
+        Tile(64, 128, 64, 4, 3, registers=168),
+    ],
+    ("weigh", "large"): [Tile(128, 128, 64, 8, 4), Tile(128, 64, 64, 4, 3, strip=16)],
+    ("tile", "large"): [
+        Tile(128, 128, 32, 8, 5, strip=16, registers=128),
+        Tile(128, 128, 64, 8, 4, strip=32),
+        Tile(256, 128, 64, 8, 4, strip=32),
+        Tile(128, 64, 64, 4, 3, strip=16, registers=168),
+    ],
+    ("products", "large"): [
+        Tile(128, 128, 64, 8, 3, registers=128),
+        Tile(128, 128, 32, 4, 5),
+        Tile(128, 256, 64, 8, 4),
+        Tile(256, 128, 64, 8, 4),
+    ],
+    ("sweep", "small"): [Tile(64, 64, 128, 4, 3), Tile(32, 32, 256, 4, 3)],
+    ("tile", "small"): [Tile(32, 32, 128, 4, 3), Tile(64, 64, 64, 4, 3)],
+    ("products", "small"): [Tile(64, 64, 64, 4, 4), Tile(128, 128, 64, 8, 3)],
 }

@@ -1,0 +1,143 @@
+"""The kernels as a GPU would get them. None of this needs one."""
+
+import multiprocessing
+import re
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from student_ext.backends import interface
+from tests.triton_backend import compiled
+from tests.triton_backend.compiled import Call
+
+MATRIX_KERNELS = {"sweep", "weigh", "tile", "products"}
+OTHER_KERNELS = {"prepare", "summarise", "settle", "close", "find_peak", "finish"}
+TENSOR_CORES = {80: "HMMA", 90: "HGMMA", 100: "UTCHMMA"}
+SMALLEST_CARD = 99 << 10  # bytes of shared memory that a block gets on sm_86, sm_89 and sm_120
+SIX = ["prepare", "sweep", "close", "tile", "products", "finish"]
+
+
+@pytest.fixture(scope="module")
+def compiler():
+    """Runs a function in a process that imports Triton without its interpreter."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delenv("TRITON_INTERPRET", raising=False)
+            pool.submit(int).result()
+        yield lambda function, *arguments: pool.submit(function, *arguments).result()
+
+
+@pytest.fixture
+def launches(compiler):
+    return lambda call: compiler(compiled.launches, call, 90, ())
+
+
+@pytest.mark.parametrize("arch", TENSOR_CORES)
+def test_every_kernel_in_half_precision(compiler, arch):
+    options = {"label_smoothing": 0.1, "reduction": "none"}
+    everything = Call(target="mixed", options=options, ranks=2)
+    kernels = compiler(compiled.code_of, everything, arch, OTHER_KERNELS | {"weigh"})
+    kernels |= compiler(compiled.code_of, Call(), arch, MATRIX_KERNELS)
+    assert set(kernels) == MATRIX_KERNELS | OTHER_KERNELS
+
+    for name, code in kernels.items():
+        assert code.stack == 0, name
+        assert code.shared <= SMALLEST_CARD, name
+        assert not re.search(r"\.f64\b", code.ptx), name
+        assert not re.search(r"\b(atom|red)\.\S*\.b?f\d\d", code.ptx), name
+        assert not code.narrow_products, name
+        assert ("__assertfail" in code.ptx) == (name == "prepare"), name
+    for name in MATRIX_KERNELS:
+        assert kernels[name].tensor_cores == [TENSOR_CORES[arch]], name
+        assert kernels[name].widest_load == 16, name
+        assert not re.search(r"mma\S*bf16", kernels[name].ptx), name
+        if arch == 90:  # two programs share a processor
+            assert kernels[name].registers * kernels[name].warps * 32 <= 1 << 15, name
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_full_precision(compiler, dtype):
+    code = compiler(compiled.code_of, Call(dtype=dtype), 90, {"sweep"})["sweep"]
+    assert code.shared <= SMALLEST_CARD
+    assert bool(re.search(r"\.f64\b", code.ptx)) == (dtype == torch.float64)
+    assert ("tf32" in code.ptx) == (dtype == torch.float32)
+    assert "lg2.approx" not in code.ptx
+
+
+def test_the_search_for_narrow_offsets_finds_one():
+    ttir = """tt.func public @copy(%rows: i32 loc(#loc)) {
+        %0 = tt.get_program_id x : i32 loc(#loc)
+        %1 = arith.extsi %0 : i32 to i64 loc(#loc)
+        %2 = arith.muli %1, %c512_i64 : i64 loc(#loc)
+        %3 = arith.addi %rows, %c1_i32 : i32 loc(#loc)
+        %4 = arith.muli %3, %c512_i32 : i32 loc(#loc)"""
+    assert compiled.narrow_products(ttir) == ["%4 = arith.muli %3, %c512_i32 : i32"]
+
+
+@pytest.mark.parametrize("target", ["plain", "mixed"])
+@pytest.mark.parametrize("shape", [(32, 50, 1536), (256, 1000, 2048), (1024, 21_843, 768)], ids=str)
+def test_six_launches(compiler, launches, shape, target):
+    call = Call(*shape, target=target)
+    assert [launch.name for launch in launches(call)] == SIX
+    assert compiler(compiled.torch_work, call).launches == []
+
+
+def test_new_sizes_and_options_compile_nothing(launches):
+    def keys(call):
+        return {(launch.name, launch.key) for launch in launches(call)}
+
+    options = {"margin": 1.0, "center_weight": 0.0, "ignore_index": 1, "workspace": 1 << 27}
+    small = keys(Call(32, 50))
+    for batch, classes in [(1, 2), (16, 64), (17, 1000), (1000, 33)]:
+        assert keys(Call(batch, classes, options=options)) == small
+    large = keys(Call())
+    for batch, classes in [(777, 100_001), (4096, 2_000_000)]:
+        assert keys(Call(batch, classes, options=options)) == large
+    assert keys(Call(32, 50, dim=256)) != small
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        Call(1024, 21_843, 768),
+        Call(4096, 2_000_000),
+        Call(8, 30_000_000, 64),
+        Call(4_000_000, 100, 16),
+        Call(512, 100_000, dtype=torch.float32, target="dense", options={"workspace": 1 << 24}),
+    ],
+    ids=lambda call: f"{call.batch}x{call.classes}x{call.dim}",
+)
+def test_grids_and_memory_stay_within_their_limits(compiler, launches, call):
+    assert all(len(x.grid) == 1 and 0 < x.grid[0] < 2**31 for x in launches(call))
+    _, spec = call.describe()
+    unit = 2 if spec.half else 4
+    gradients = call.batch * call.dim * call.dtype.itemsize + call.classes * (call.dim + 1) * 4
+    copies = call.classes * call.dim * unit + call.batch * call.dim * (unit + 4)
+    vectors = 200 * call.batch + 32 * call.classes
+    allocated = compiler(compiled.torch_work, call).bytes
+    assert gradients < allocated <= gradients + copies + vectors + spec.workspace
+
+
+def test_no_programs_for_unneeded_gradients(launches):
+    def programs(*needs):
+        call = replace(Call(1024, 21_843, 768), needs=needs)
+        return sum(launch.grid[0] for launch in launches(call) if launch.name == "products")
+
+    features, means = programs(True, False, False), programs(False, True, False)
+    assert features + means == programs(True, True, True)
+    assert programs(False, False, True) < means / 4
+
+
+def test_the_rank_takes_one_product(launches):
+    names = [launch.name for launch in launches(Call(term=interface.RANK))]
+    assert names == ["prepare", "settle", "weigh", "close"]
+
+
+def test_the_cpu_needs_the_interpreter(compiler):
+    from student_ext.triton_kernels import backend
+
+    assert "TRITON_INTERPRET=1" in compiler(backend.why_missing, "cpu")
