@@ -94,6 +94,7 @@ class CudaKernels final : public Kernels<T> {
   Stream stream_;
   Runtime& runtime_;
   Backward<T> backward_{};
+  int64_t widest_ = 0;  // the widest chunk that backward_.dof_parts has room for
 };
 
 }  // namespace student::cuda

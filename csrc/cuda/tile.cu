@@ -117,10 +117,6 @@ void CudaKernels<T>::begin_backward(const Problem<T>& p, const Gradients<T>& g) 
     const int64_t count = p.batch * p.slots;
     backward_.pulls = {scratch<Pull<T>>(count), count, 62, {}, nullptr};  // no segments
   }
-  if (g.dof) {
-    const int64_t most = std::max(kTileBlocks * kStrip<T>, p.classes);
-    backward_.dof_parts = scratch<T>(std::min(most, ceil_div(p.batch, kWarps) * p.classes));
-  }
   if (g.tile.dtype == Dtype::kF16 && p.spec.reduction == Reduction::kNone) {
     backward_.peak = scratch<T>(1);
     stream_.launch(peak_kernel<T>, 1, p, g, backward_.peak);
@@ -133,6 +129,11 @@ void CudaKernels<T>::tile(const Problem<T>& p, const Gradients<T>& g, const Chun
   const int64_t slots = chunk.first == 0 ? backward_.pulls.count : 0;
   const int64_t sorting = ceil_div(slots, kThreads), strips = ceil_div(chunk.width, kStrip<T>);
   backward_.groups = int(std::clamp<int64_t>(kTileBlocks / strips, 1, ceil_div(p.batch, kWarps)));
+  if (g.dof && chunk.width > widest_) {  // the first chunk, or the first whose cosines are not kept
+    widest_ = chunk.width;
+    const int64_t most = std::max(kTileBlocks * kStrip<T>, widest_);
+    backward_.dof_parts = scratch<T>(std::min(most, ceil_div(p.batch, kWarps) * widest_));
+  }
   const auto kernel = p.weighs() ? tile_kernel<T, true> : tile_kernel<T, kAlwaysGeneral<T>>;
   stream_.launch(kernel, sorting + strips * backward_.groups, p, g, chunk, backward_,
                  unsigned(sorting));

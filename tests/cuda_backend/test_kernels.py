@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from student_ext import StudentLoss, backends, bases, regularizers, student_loss
 from student_ext.backends import fused
+from student_ext.backends.interface import Inputs
 from student_ext.options import Options
 from student_ext.targets import Target
 from tests import oracle
@@ -82,6 +83,11 @@ def test_chunks_kept_and_computed_again(engine, machine, target, base):
     check(engine, make_case(classes=150, target=target), base=base, workspace=12_000)
     chunks = machine.work[1].launches // 2
     assert 2 * chunks < machine.work[1].library_products < 3 * chunks
+
+
+def test_a_first_chunk_that_is_narrower_than_the_others(engine):
+    # Room for chunks of 32 classes, and to keep the cosines of 16.
+    check(engine, make_case(rows=16, classes=96, dim=40), workspace=19_000)
 
 
 @both_forms
@@ -268,6 +274,21 @@ def test_scratch_does_not_grow_with_the_tile(engine, machine):
     count_work(machine, make_case(rows, classes, 8).cast(HALF), workspace=workspace)
     vectors = 128 * rows + 4 * classes + (1 << 20)
     assert max(work.scratch_bytes for work in machine.work) <= workspace // 2 + vectors
+
+
+@pytest.mark.parametrize(
+    ("target", "options"), [("plain", {}), ("mixed", {"base": "jnpl", "label_smoothing": 0.1})]
+)
+def test_the_workspace_is_a_limit(engine, machine, target, options):
+    """The shape and the bound of tests/loss/test_memory.py, which needs a GPU to see them."""
+    rows, classes, dim, workspace = 512, 16_000, 8, 8 << 20
+    case, machine.runs = make_case(rows, classes, dim, target), False
+    leaves = case.leaves()
+    loss = student_loss(*leaves, case.target, backend="native", workspace=workspace, **options)
+    buffers = loss.grad_fn.saved_tensors[len(Inputs._fields) :]
+    held = sum(tensor.nbytes for tensor in (*buffers, *torch.autograd.grad(loss, leaves)))
+    vectors = (2 * dim + 8) * 4 * classes + (4 * dim + 200) * 4 * rows
+    assert held + max(work.scratch_bytes for work in machine.work) < workspace + vectors
 
 
 def test_random_problems(engine):
