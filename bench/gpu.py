@@ -18,7 +18,7 @@ import torch
 ROOT = Path(__file__).parents[1]
 
 # Few enough for compute-sanitizer, and between them every kernel, dtype and kind of target.
-SANITIZED = "not eager and (test_any_workspace or test_dtypes or test_any_memory_layout)"
+SANITIZED = "not eager and (every_kernel or any_workspace or test_dtypes or any_memory_layout)"
 
 
 @dataclass(frozen=True)

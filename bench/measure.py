@@ -149,12 +149,12 @@ def footprint(step: Step, device: str) -> tuple[int, int | None]:
     """The most bytes that a step holds of torch's allocator, and its launches on a GPU."""
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         with profile(activities=[ProfilerActivity.CUDA]) as trace:
             step()
             torch.cuda.synchronize()
         launches = sum(event.device_type.name == "CUDA" for event in trace.events())
-        return torch.cuda.max_memory_allocated() - before, launches
+        return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before, launches
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
         step()
     events = trace.profiler.kineto_results.events()  # type: ignore[union-attr]

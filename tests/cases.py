@@ -109,6 +109,7 @@ def expect(case, device="cpu", **options):
     torch.manual_seed(7)
     uniforms = bases.JNPL.uniforms(case.features.to(device)).cpu()
     case = case.to("cpu")
+    options = {name: move(value, "cpu") for name, value in options.items()}
     leaves = case.cast(torch.float64).leaves()
     loss = oracle.loss(*leaves, case.target, uniforms, **options)
     return Result(loss.detach(), *torch.autograd.grad(loss, leaves, upstream_for(loss)))
