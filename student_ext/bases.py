@@ -204,7 +204,7 @@ def default(name: str, num_classes: int, form: str) -> Base:
     if name == "js":
         return JS(min(0.1, 1 / k))
     if name == "jnpl":
-        return JNPL(0.01 if form == "linear" else 1.0)
+        return JNPL(0.1 if bounded else 0.01)  # at 1, the positive term merges classes
     return Focal(0.5) if name == "focal" else CE()
 
 
