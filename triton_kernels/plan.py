@@ -144,15 +144,17 @@ class Plan(NamedTuple):
     chip: Chip
 
     def tile(self, kernel: str) -> Tile:
+        """The setting of the narrowest bucket that the table has for this call."""
+        dense = self.config.target == "dense"
         if not self.config.half:
-            return TILES[kernel, "fp64" if self.config.wide == tl.float64 else "fp32"]
-        if self.config.target == "dense" and (kernel, "dense") in TILES:
-            return TILES[kernel, "dense"]
-        if self.batch * self.classes < self.chip.processors * 128 * 128:
-            return TILES[kernel, "small"]
-        if not self.chip.hopper and (kernel, "large, other GPUs") in TILES:
-            return TILES[kernel, "large, other GPUs"]
-        return TILES[kernel, "large"]
+            bucket = "fp64" if self.config.wide == tl.float64 else "fp32"
+            special = f"{bucket}, dense" if dense else bucket
+        elif self.batch * self.classes < self.chip.processors * 128 * 128:
+            bucket = special = "small"
+        else:
+            bucket = "large" if self.chip.hopper else "large, other GPUs"
+            special = "dense" if dense else bucket
+        return TILES.get((kernel, special)) or TILES[kernel, bucket]
 
     @property
     def itemsize(self) -> int:

@@ -79,7 +79,7 @@ class Gradients(NamedTuple):
     features: Any
     means: Any
     dof: Any
-    tile: Any  # [B, chunk]: scaled d(loss)/d(cos) in the rest, and 0 in the slots
+    tile: Any  # G, [B, chunk]: scaled d(loss)/d(cos) in the rest, and 0 in the slots
     column_sums: Any  # [row blocks, 2, chunk]: of tile * cos, and of d(loss)/dn
     feature_sums: Any  # [splits, B, pitch]: tile * unit_means over the chunks so far
 

@@ -14,6 +14,7 @@ from student_ext.triton_kernels.elementary import LOWEST, exp_below
 from student_ext.triton_kernels.language import add_up, constant, device, greatest, span
 from student_ext.triton_kernels.sums import (
     DENSE_FIELDS,
+    DENSE_PEAK,
     POWER,
     DenseSums,
     add_tile,
@@ -64,7 +65,7 @@ def weigh(p, parts, count, batch, classes, offset, C: tl.constexpr, T: tl.conste
     spec = at.read_numbers(p, C)
     batch = batch.to(tl.int64)
     part, start, rows, valid = own_part(batch, T)
-    zero = tl.full(rows.shape, 0, C.wide)
+    zero = tl.full((T.rows, T.strip), 0, C.wide)  # no top moves, so the row sums can wait
     sums = DenseSums(zero, zero, zero, zero, zero, zero, zero)
     for number in span(part, at.round_up(classes, T.columns) // T.columns, count):
         if p.kept is None:
@@ -85,14 +86,16 @@ def weigh(p, parts, count, batch, classes, offset, C: tl.constexpr, T: tl.conste
                 sums = add_ahead(sums, p, strip, z, C)
             else:
                 sums = add_weighted(sums, p, strip, columns, z, gap, spec, C)
-    for j in tl.static_range(DENSE_FIELDS):
-        tl.store(parts + (part * DENSE_FIELDS + j) * batch + rows, sums[j], valid)
+    out = parts + part * DENSE_FIELDS * batch + rows
+    for j in tl.static_range(DENSE_PEAK):
+        tl.store(out + j * batch, add_up(sums[j], 1), valid)
+    tl.store(out + DENSE_PEAK * batch, greatest(sums.peak, 1), valid)
 
 
 @device
 def add_ahead(sums, p, strip, z, C: tl.constexpr):
     behind = (z <= strips.row_field(p, strip, at.LABEL_Z, C)[:, None]) | (z < LOWEST / 2)
-    count = sums.loss + add_up((~behind).to(C.wide), 1)
+    count = sums.loss + (~behind).to(C.wide)
     return DenseSums(count, sums[1], sums[2], sums[3], sums[4], sums[5], sums[6])
 
 
@@ -100,20 +103,21 @@ def add_ahead(sums, p, strip, z, C: tl.constexpr):
 def add_weighted(sums, p, strip, columns, z, gap, spec, C: tl.constexpr):
     f = exp_below(z, strips.row_field(p, strip, at.TOP, C), C.half)
     weight, log_p, value, slope = strips.apply_base(p, strip, columns, z, f, spec, C)
-    loss = sums.loss + add_up(weight * (value + (spec.center_weight * spec.scale) * gap), 1)
+    loss = sums.loss + weight * (value + (spec.center_weight * spec.scale) * gap)
     g = weight * slope
     follower = tl.where(f > strips.row_field(p, strip, at.LEAD_ABOVE, C)[:, None], 0.0, g)
-    grad, lead_grad = sums.grad + add_up(follower, 1), sums.lead_grad + add_up(g - follower, 1)
+    grad, lead_grad = sums.grad + follower, sums.lead_grad + (g - follower)
 
     mass, spread, grad_v, peak = sums.mass, sums.spread, sums.grad_v, sums.peak
     if C.term == "JNPL":
-        mass += add_up(weight, 1)
+        mass += weight
     if C.term == "APL":
-        sum_log_p = strips.row_field(p, strip, at.SUM_LOG_P, C)
-        spread += apl_spread(add_up(weight * log_p, 1), sum_log_p, spec)
+        spread += apl_spread(
+            weight * log_p, strips.row_field(p, strip, at.SUM_LOG_P, C)[:, None], spec
+        )
     if C.bounded:
         follower *= strips.row_field(p, strip, at.GAIN, C)[:, None] * f
-        grad_v += add_up(follower, 1)
+        grad_v += follower
     if C.half:
-        peak = tl.maximum(peak, greatest(tl.abs(follower) + spec.center_weight * tl.abs(weight), 1))
+        peak = tl.maximum(peak, tl.abs(follower) + spec.center_weight * tl.abs(weight))
     return DenseSums(loss, mass, spread, grad, grad_v, lead_grad, peak)

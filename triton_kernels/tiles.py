@@ -20,22 +20,23 @@ class Tile:
         return (self.columns // self.strip).bit_length() - 1
 
 
-# By kernel and bucket. "weighted tile" is `tile` for a loss that has a second sweep. All but the
-# last two have fp16 operands; "small" serves while large tiles would leave processors idle.
-# Two large programs fit on an H100's processor, so that one's epilogue can run beside the other's
-# product, and one fits in the 99 KB of a consumer card.
+# By kernel and bucket. "weighted tile" is `tile` for a loss that has a second sweep. A bucket has
+# fp16 operands unless it names a dtype; "small" serves while large tiles would leave processors
+# idle. Two "large" programs fit on an H100's processor, so that one's epilogue can run beside the
+# other's product. Every setting fits the 99 KB of a consumer card.
 #
-# Two rules keep the compiler on good layouts: `tile` has fewer columns than threads, and the sweeps
-# take a dense target in a single strip.
+# The compiler's choice of layouts is fragile: `tile` needs fewer columns than threads, and `sweep`
+# must take a dense target in one strip. After a change, read the compiled code (docs/triton.md).
 TILES: dict[tuple[str, str], Tile] = {
     ("sweep", "large"): Tile(128, 128, 64, 4, 3),
-    ("weigh", "large"): Tile(64, 128, 64, 4, 3),
+    ("weigh", "large"): Tile(64, 128, 64, 4, 3, strip=16),
     ("tile", "large"): Tile(128, 128, 64, 8, 3, strip=16, registers=128),
     ("weighted tile", "large"): Tile(128, 64, 64, 4, 3, strip=16),
     ("products", "large"): Tile(128, 128, 64, 4, 3),
-    ("sweep", "large, other GPUs"): Tile(128, 128, 64, 8, 3),
+    ("sweep", "large, other GPUs"): Tile(128, 128, 64, 8, 3, strip=128),
     ("weigh", "large, other GPUs"): Tile(128, 64, 64, 8, 3, strip=16),
     ("tile", "large, other GPUs"): Tile(128, 128, 64, 8, 3, strip=16),
+    ("weighted tile", "large, other GPUs"): Tile(128, 64, 64, 4, 3, strip=16),
     ("products", "large, other GPUs"): Tile(128, 128, 64, 8, 3),
     ("sweep", "small"): Tile(64, 32, 128, 4, 4),
     ("weigh", "small"): Tile(64, 32, 128, 4, 4),
@@ -43,8 +44,9 @@ TILES: dict[tuple[str, str], Tile] = {
     ("weighted tile", "small"): Tile(32, 64, 64, 4, 3),
     ("products", "small"): Tile(64, 128, 64, 4, 3, strip=64),
     ("sweep", "dense"): Tile(64, 64, 64, 4, 3, strip=64),
-    ("weigh", "dense"): Tile(128, 32, 64, 4, 3),
+    ("weigh", "dense"): Tile(128, 64, 64, 8, 3, strip=8),
     ("sweep", "fp32"): Tile(64, 64, 32, 4, 3, strip=64),
+    ("sweep", "fp32, dense"): Tile(64, 32, 32, 4, 3),
     ("weigh", "fp32"): Tile(64, 32, 32, 4, 3),
     ("tile", "fp32"): Tile(64, 64, 32, 4, 3),
     ("weighted tile", "fp32"): Tile(64, 64, 32, 4, 3, strip=16),
