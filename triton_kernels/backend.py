@@ -4,12 +4,8 @@ forward   prepare;  sweep;  [settle;  weigh];  close
 backward  each chunk: tile, products;  finish
 """
 
-import contextlib
-import warnings
-from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +14,7 @@ from student_ext.backends.interface import Gradients, Inputs, Needs, Shard, Spec
 from student_ext.checks import checked_labels
 from student_ext.triton_kernels import close, finish, problem, sums
 from student_ext.triton_kernels.language import INTERPRETED
+from student_ext.triton_kernels.launch import Launcher, on
 from student_ext.triton_kernels.plan import (
     GRAIN,
     Plan,
@@ -34,11 +31,13 @@ from student_ext.triton_kernels.problem import Problem
 from student_ext.triton_kernels.products import products
 from student_ext.triton_kernels.sweep import sweep, weigh
 from student_ext.triton_kernels.tile import find_peak, tile
-from student_ext.triton_kernels.tiles import Tile
 
 # Up to this many slots, `close` sorts them by counting, which costs their square but no launch.
 COUNTING_SORT = 4096
 _MOST = 2**31 - 1024  # classes, slots and places inside one tile have 32 bits; offsets have 64
+# Without `debug` Triton drops the label's assert; with that alone, it adds asserts of its own.
+_WITH_ASSERTS = {"debug": True, "sanitize_overflow": False}
+_CLOSE_ROWS = int(close.ROWS)
 _HEAD, _CLASS_BLOCK = int(problem.HEAD), int(problem.CLASS_BLOCK)
 
 
@@ -65,7 +64,7 @@ def allocate(inputs: Inputs, spec: Spec) -> list[Tensor]:
     operand = torch.float16 if spec.half else wide
     sizes = Sizes.of(inputs, spec)
     blocks = ceil_div(classes, _CLASS_BLOCK)
-    kept = 0
+    kept: Any = 0
     if spec.term != interface.RANK and (spec.keep or weighs(inputs, spec)):
         kept = batch * round_up(classes, GRAIN)
         room = spec.workspace // (4 * operand.itemsize)
@@ -99,50 +98,47 @@ def forward(inputs: Inputs, outputs: list[Tensor], spec: Spec, shard: Shard | No
     if inputs.labels is not None and inputs.labels.is_cpu:
         checked_labels(inputs.labels, total, spec.ignore_index)
     place = (batch, classes, offset)
-    row_programs = ceil_div(batch, int(close.ROWS))
+    row_programs = ceil_div(batch, _CLOSE_ROWS)
     fields = int(sums.POWER) + config.powers
+    device = inputs.features.device
+    launch = Launcher((*p[:-1], outputs[0]), device, config, spec.ignore_index)
 
-    with _on(inputs.features.device):
+    with on(device):
         programs = ceil_div(batch, config.whole_rows) + ceil_div(classes, config.whole_rows)
-        # Without `debug` Triton drops the label's assert; with it alone, it adds others.
-        prepare[(programs + ceil_div(classes, _CLASS_BLOCK),)](
-            p, *place, total, spec.ignore_index, config, debug=True, sanitize_overflow=False
-        )
+        programs += ceil_div(classes, _CLASS_BLOCK)
+        launch(prepare, programs, p, *place, total, spec.ignore_index, config, **_WITH_ASSERTS)
         parts, count = p.terms, 0
         if spec.term != interface.RANK:
-            parts, count = _sweep(sweep, plan.tile("sweep"), fields, p, plan, offset)
+            parts, count = _sweep(launch, sweep, fields, p, plan, offset)
         if shard:
             message = p.terms.new_zeros((fields + 3 * config.slots, batch))
-            close.summarise[(row_programs,)](p, message, parts, count, *place, config)
+            launch(close.summarise, row_programs, p, message, parts, count, *place, config)
             parts = shard.gather(message)
             count = len(parts)
 
         dense, dense_count = None, 0
         if config.weighs:
-            close.settle[(row_programs,)](p, parts, count, *place, config)
-            fields = int(sums.DENSE_FIELDS)
-            dense, dense_count = _sweep(weigh, plan.tile("weigh"), fields, p, plan, offset)
+            launch(close.settle, row_programs, p, parts, count, *place, config)
+            dense, dense_count = _sweep(launch, weigh, int(sums.DENSE_FIELDS), p, plan, offset)
             if shard:
                 message, peak = dense.sum(0), int(sums.DENSE_PEAK)
                 message[peak] = dense[:, peak].amax(0)
                 dense, dense_count = shard.gather(message), count
 
         slots = batch * config.slots
-        sorters = ceil_div(slots, int(close.ROWS)) if slots <= COUNTING_SORT else 0
-        totals = p.terms.new_empty(3 * row_programs)
-        close.close[(row_programs + sorters,)](
-            p, outputs[0], parts, count, dense, dense_count, totals, *place, config
-        )
+        programs = row_programs + (ceil_div(slots, _CLOSE_ROWS) if slots <= COUNTING_SORT else 0)
+        found = (parts, count, dense, dense_count, p.terms.new_empty(3 * row_programs))
+        launch(close.close, programs, p, outputs[0], *found, *place, config)
 
 
 def _sweep(
-    kernel: Any, shape: Tile, fields: int, p: Problem, plan: Plan, offset: int
+    launch: Launcher, kernel: Any, fields: int, p: Problem, plan: Plan, offset: int
 ) -> tuple[Tensor, int]:
+    shape = plan.tile(kernel.__name__)
     count = plan.parts(shape, fields)
     parts = p.terms.new_empty((count, fields, plan.batch))
-    kernel[(count * ceil_div(plan.batch, shape.rows),)](
-        p, parts, count, plan.batch, plan.classes, offset, plan.config, shape, **_options(shape)
-    )
+    programs = count * ceil_div(plan.batch, shape.rows)
+    launch(kernel, programs, p, parts, count, plan.batch, plan.classes, offset, plan.config, shape)
     return parts, count
 
 
@@ -158,7 +154,7 @@ def backward(
     )
     if not empty:
         p, plan = _describe(inputs, saved, spec, shard)
-        with _on(grad.device):
+        with on(grad.device):
             _differentiate(p, plan, grad, gradients, shard.offset if shard else 0)
     return gradients
 
@@ -179,31 +175,28 @@ def _differentiate(p: Problem, plan: Plan, grad: Tensor, gradients: Gradients, o
         p.terms.new_empty(row_blocks * 2 * chunk) if means or dof else None,
         p.terms.new_empty(splits * batch * config.pitch) if features else None,
     )
+    slots, order = batch * config.slots, None
+    if (means or dof) and slots > COUNTING_SORT:
+        order = p.index[_HEAD : _HEAD + slots].argsort(stable=True)
+    launch = Launcher((*p[:-1], grad, *gradients, order), grad.device, config)
     if g.peak is not None:
-        find_peak[(1,)](p, g, batch, config)
+        launch(find_peak, 1, p, g, batch, config)
 
     across = ceil_div(config.pitch, product.columns)
     feature_programs = splits * ceil_div(batch, product.rows) * across
     for first in range(0, classes, chunk):
         width = round_up(min(chunk, classes - first), GRAIN)
-        where = (first // GRAIN, width // GRAIN)
-        tile[(row_blocks * ceil_div(width, shape.columns),)](
-            p, g, *where, batch, classes, offset, config, shape, **_options(shape)
-        )
-        class_programs = ceil_div(width, product.rows) * (across if means else dof)
-        products[(feature_programs + class_programs,)](
-            p, g, *where, splits, row_blocks, batch, classes, config, product, **_options(product)
-        )
+        where = (p, g, first // GRAIN, width // GRAIN)
+        programs = row_blocks * ceil_div(width, shape.columns)
+        launch(tile, programs, *where, batch, classes, offset, config, shape)
+        programs = feature_programs + ceil_div(width, product.rows) * (across if means else dof)
+        launch(products, programs, *where, splits, row_blocks, batch, classes, config, product)
 
-    slots, order = batch * config.slots, None
-    if (means or dof) and slots > COUNTING_SORT:
-        order = p.index[_HEAD : _HEAD + slots].argsort(stable=True)
     across = ceil_div(config.dim, int(finish.COLUMNS)) if means else dof
     programs = ceil_div(batch, config.whole_rows) * features
     programs += ceil_div(slots, int(finish.SLOTS)) * across
-    finish.finish[(programs,)](
-        p, g, order, splits, batch, classes, offset, config, num_warps=8, maxnreg=128
-    )
+    sizes = (splits, batch, classes, offset)
+    launch(finish.finish, programs, p, g, order, *sizes, config, num_warps=8, maxnreg=128)
 
 
 def _describe(
@@ -215,20 +208,3 @@ def _describe(
     *state, kept = saved
     p = Problem._make((*inputs, *state, kept if kept.numel() else None, reals))
     return p, Plan(config, features.shape[0], classes, spec.workspace, chip_of(features.device))
-
-
-def _options(shape: Tile) -> dict[str, int | None]:
-    return {"num_warps": shape.warps, "num_stages": shape.stages, "maxnreg": shape.registers}
-
-
-def _on(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """Triton launches on the current device, and on torch's current stream there."""
-    return torch.cuda.device(device) if device.type == "cuda" else _quietly()
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """The interpreter's numpy would warn of overflow in lanes that are masked afterwards."""
-    with np.errstate(all="ignore"), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "All-NaN", RuntimeWarning)
-        yield

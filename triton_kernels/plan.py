@@ -107,7 +107,7 @@ def _config(
 
 def numbers(spec: Spec, total: int, double: bool) -> tuple[Numbers, ...]:
     """Triton passes a float as fp32, and three of those hold the 53 bits of an fp64."""
-    values = Numbers(*spec[interface.INTEGERS :], float(total))
+    values = Numbers._make((*spec[interface.INTEGERS :], float(total)))
     if not double:
         return (values,)
     pieces, rest = [], np.array(values)

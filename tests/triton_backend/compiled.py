@@ -28,7 +28,7 @@ from student_ext import bases
 from student_ext.backends import fused, interface
 from student_ext.options import Options
 from student_ext.targets import Target
-from student_ext.triton_kernels import backend
+from student_ext.triton_kernels import backend, launch
 from student_ext.triton_kernels.plan import Chip
 
 PROCESSORS = 132  # an H100's
@@ -47,10 +47,13 @@ class Call:
     term: int | None = None  # interface.CONFIDENCE or interface.RANK
     needs: tuple = (True, True, True)
     ranks: int = 0
+    misaligned: bool = False
 
     def describe(self):
         wide = torch.float64 if self.dtype == torch.float64 else torch.float32
         features = torch.empty(self.batch, self.dim, dtype=self.dtype, device="meta")
+        if self.misaligned:
+            features = features.new_empty(features.numel() + 1)[1:].view_as(features)
         means = features.new_empty(self.classes, self.dim, dtype=wide).requires_grad_()
         labels = features.new_empty(self.batch, 2, dtype=torch.int64)
         target = {
@@ -116,6 +119,37 @@ def launches(call, arch=90, compiles=None, mode=None):
     ):
         call.run(*described)
     return found
+
+
+def reuse(calls):
+    """For each launch that skips Triton's dispatch: the kernel's key, and the right one."""
+    pairs = []
+
+    class Compiled:
+        def __init__(self, function, options, key):
+            self.function, self.options, self.key = function, options, key
+
+        def __getitem__(self, grid):
+            _, _, _ = grid
+            return lambda *arguments: pairs.append((self.key, key_of(self, arguments)))
+
+    def key_of(compiled, arguments):
+        binder = compiled.function.device_caches[90][-1]
+        return str(binder(*arguments, **compiled.options)[1])
+
+    def run(function, *arguments, grid, warmup, **options):
+        compiled = Compiled(function, options, None)
+        compiled.key = key_of(compiled, arguments)
+        return compiled
+
+    launches(calls[0], compiles=())  # sets the driver
+    with (
+        mock.patch.object(triton.JITFunction, "run", run),
+        mock.patch.dict(launch._COMPILED, clear=True),
+    ):
+        for call in calls:
+            call.run(*call.describe())
+    return pairs
 
 
 def torch_work(call):

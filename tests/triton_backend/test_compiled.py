@@ -122,6 +122,28 @@ def test_grids_and_memory_stay_within_their_limits(compiler, launches, call):
     assert gradients < allocated <= gradients + copies + vectors + spec.workspace
 
 
+def test_a_remembered_kernel_is_the_one_that_triton_would_take(compiler):
+    changes = [
+        {},
+        {"batch": 1},
+        {"batch": 5000},
+        {"classes": 200_000},
+        {"options": {"workspace": 1}},
+        {"options": {"ignore_index": -(2**40)}},
+        {"options": {"reduction": "none", "label_smoothing": 0.1}},
+        {"dtype": torch.float16},
+        {"dtype": torch.float64},
+        {"misaligned": True},
+        {"target": "mixed", "ranks": 2},
+        {"needs": (True, False, False)},
+        {"needs": (False, True, True)},
+    ]
+    calls = [replace(Call(32, 50), **change) for change in changes]
+    pairs = compiler(compiled.reuse, calls + calls)
+    assert len(pairs) >= 6 * len(calls)
+    assert all(taken == right for taken, right in pairs)
+
+
 def test_no_programs_for_unneeded_gradients(launches):
     def programs(*needs):
         call = replace(Call(1024, 21_843, 768), needs=needs)
