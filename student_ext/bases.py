@@ -157,7 +157,7 @@ class JNPL(Base):
         p = log_ph.detach().exp()
         counts = (log_second < -math.log(classes)) & (accept < p)
         factor = (1 + p) * (1 + p**2) * (1 + p**4) * (1 + p**8)
-        return negative - self.weight * counts * factor * log_ph
+        return negative - self.weight * (counts * factor) * log_ph
 
     def weights(self) -> tuple[float, float]:
         return self.weight, 0.0
