@@ -6,7 +6,7 @@
 #include <optional>
 
 #include "cpu/kernels.h"
-#include "cpu/step.h"
+#include "numbers.h"
 #include "torch_runtime.h"
 #ifdef STUDENT_WITH_CUDA
 #include "cuda/kernels.h"
@@ -16,23 +16,6 @@ namespace student {
 namespace {
 
 using MaybeTensor = std::optional<Tensor>;
-
-// The integers of Spec in student_ext/backends/interface.py, then those that native.py adds.
-enum Integer {
-  kTerm,
-  kBounded,
-  kDofRule,
-  kReduction,
-  kIgnoreIndex,
-  kHalf,
-  kKeep,
-  kWorkspace,
-  kScratch,
-  kOffset,
-  kTotal,
-  kStream,
-  kIntegers
-};
 
 struct Call {
   const Tensor &features, &means, &dof;
@@ -52,28 +35,11 @@ Matrix matrix_of(const MaybeTensor& tensor) {
 
 template <class T>
 Problem<T> problem_of(const Call& call) {
-  const std::vector<int64_t>& n = call.integers;
-  const std::vector<T> x(call.reals.begin(), call.reals.end());
-  if (n.size() != kIntegers || x.size() != 6) {
-    throw std::invalid_argument("the extension is out of date: install student-ext again");
-  }
-  Problem<T> p{};
-  p.spec = {Term(n[kTerm]),
-            n[kBounded] != 0,
-            DofRule(n[kDofRule]),
-            Reduction(n[kReduction]),
-            n[kIgnoreIndex],
-            x[0],
-            x[1],
-            x[2],
-            x[3],
-            x[4],
-            x[5]};
+  Problem<T> p = problem_from<T>(call.integers.data(), call.integers.size(), call.reals.data(),
+                                 call.reals.size());
   p.batch = call.features.size(0);
   p.classes = call.means.size(0);
   p.dim = call.means.size(1);
-  p.offset = n[kOffset];
-  p.total = n[kTotal];
   p.given = call.labels && call.weights ? int(call.labels->size(1)) : 1;
 
   p.features = matrix_of(call.features);
@@ -105,16 +71,10 @@ struct Saved {
   }
 };
 
-// Calls use(zero) with a zero of the call's accumulator type.
-template <class Use>
-void with_accumulator(const Call& call, Use use) {
-  dtype_of(call.dof) == Dtype::kF64 ? use(0.0) : use(0.0f);
-}
-
-// Calls use(problem, pipeline) with the kernels of the call's device.
+// Calls use(problem, pipeline) with the call's accumulator type and the kernels of its device.
 template <class Use>
 void run(const Call& call, const Saved& saved, Use use) {
-  with_accumulator(call, [&](auto zero) {
+  const auto run_as = [&](auto zero) {
     using T = decltype(zero);
     Problem<T> p = problem_of<T>(call);
     saved.attach(p);
@@ -131,7 +91,8 @@ void run(const Call& call, const Saved& saved, Use use) {
     }
 #endif
     with(cpu::CpuKernels<T>());
-  });
+  };
+  dtype_of(call.dof) == Dtype::kF64 ? run_as(0.0) : run_as(0.0f);
 }
 
 void forward(Tensor features, Tensor means, Tensor dof, MaybeTensor labels, MaybeTensor weights,
@@ -159,21 +120,6 @@ void backward(Tensor features, Tensor means, Tensor dof, MaybeTensor labels, May
   });
 }
 
-void step(Tensor features, Tensor means, Tensor dof, MaybeTensor labels, MaybeTensor weights,
-          MaybeTensor class_weight, MaybeTensor uniforms, Tensor loss,
-          std::vector<int64_t> integers, std::vector<double> reals, MaybeTensor features_grad,
-          MaybeTensor means_grad, MaybeTensor dof_grad) {
-  const Call call{features, means, dof, labels, weights, class_weight, uniforms, integers, reals};
-  with_accumulator(call, [&](auto zero) {
-    using T = decltype(zero);
-    Problem<T> p = problem_of<T>(call);
-    p.loss = data_of<T>(loss);
-    const Gradients<T> g{nullptr, matrix_of(features_grad), matrix_of(means_grad),
-                         data_of<T>(dof_grad)};
-    cpu::step(p, g, features, integers[kScratch]);
-  });
-}
-
 void implement(torch::stable::detail::StableLibrary& m) {
   m.impl("forward", TORCH_BOX(&forward));
   m.impl("backward", TORCH_BOX(&backward));
@@ -193,15 +139,9 @@ STABLE_TORCH_LIBRARY(student_ext_native, m) {
         "Tensor upstream, Tensor state, Tensor units, Tensor cosines, int[] integers, "
         "float[] reals, Tensor(a!)? features_grad, Tensor(b!)? means_grad, "
         "Tensor(c!)? dof_grad) -> ()");
-  m.def("step(" STUDENT_INPUTS
-        "Tensor(a!) loss, int[] integers, float[] reals, Tensor(b!)? features_grad, "
-        "Tensor(c!)? means_grad, Tensor(d!)? dof_grad) -> ()");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(student_ext_native, CPU, m) {
-  implement(m);
-  m.impl("step", TORCH_BOX(&step));
-}
+STABLE_TORCH_LIBRARY_IMPL(student_ext_native, CPU, m) { implement(m); }
 
 #ifdef STUDENT_WITH_CUDA
 STABLE_TORCH_LIBRARY_IMPL(student_ext_native, CUDA, m) { implement(m); }

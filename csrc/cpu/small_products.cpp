@@ -7,8 +7,7 @@ namespace student::cpu {
 #if defined(__GNUC__)
 namespace {
 
-constexpr int64_t kMostWork = 4 << 20;  // multiply-adds
-constexpr int kRows = 4, kAcross = 3;   // 12 accumulators, which leave 4 of AVX2's 16 registers
+constexpr int kRows = 4, kAcross = 3;  // 12 accumulators, which leave 4 of AVX2's 16 registers
 
 struct View {
   float* data;
@@ -120,7 +119,7 @@ class Product {
 
 bool multiply_if_small(const Operand& out, const Operand& a, const Operand& b) {
   const int64_t per_row = b.rows * b.columns;
-  if (a.matrix.dtype != Dtype::kF32 || out.rows * per_row > kMostWork) return false;
+  if (a.matrix.dtype != Dtype::kF32 || out.rows * per_row > kSmallWork) return false;
   const int64_t blocks = ceil_div(out.rows, kRows);
   parallel_by_width(blocks, kRows * per_row / 32, [&](int64_t begin, int64_t end, auto width) {
     const Product<width> product(out, a, b);

@@ -20,8 +20,9 @@ def runner(backend: str, inputs: Inputs, spec: Spec) -> Callable[..., Tensor]:
     if not spec.keep:
         return lambda *tensors: outputs(backend, Inputs._make(tensors), spec)[0]
     kernels: Any = backends.kernels(backend)
-    if backend == "native" and (step := kernels.stepper(inputs, spec)):
-        return functools.partial(_apply(_OneStep), step)
+    needs = inputs.features.requires_grad, inputs.means.requires_grad, inputs.dof.requires_grad
+    if backend == "native" and (step := kernels.stepper(inputs, spec, needs)):
+        return functools.partial(_apply(_OneStep), (step, spec))
     return functools.partial(_apply(_TwoPasses), (backend, spec))
 
 
@@ -76,10 +77,10 @@ class _OneStep(torch.autograd.Function):
     """Computes the gradients with the loss, and only scales them later."""
 
     @staticmethod
-    def forward(ctx: Any, step: Any, *inputs: Any) -> Tensor:
-        loss, ctx.gradients = step(inputs)
+    def forward(ctx: Any, call: tuple[Any, Spec], *inputs: Any) -> Tensor:
+        loss, ctx.gradients = call[0](inputs)
         ctx.save_for_backward(*inputs)
-        ctx.step = step
+        ctx.spec = call[1]
         return loss
 
     @staticmethod
@@ -87,7 +88,11 @@ class _OneStep(torch.autograd.Function):
         refuse_second_derivative("native")
         inputs = ctx.saved_tensors
         # They are handed over, so that autograd need not copy them. A second call starts afresh.
-        gradients, ctx.gradients = ctx.gradients or ctx.step(inputs)[1], None
+        gradients, ctx.gradients = ctx.gradients, None
+        if gradients is None:
+            kernels: Any = backends.kernels("native")
+            again = Inputs._make(None if t is None else t.contiguous() for t in inputs)
+            _, gradients = kernels.stepper(again, ctx.spec, ctx.needs_input_grad[1:4])(again)
         if grad.item() != 1:
             torch._foreach_mul_([gradient for gradient in gradients if gradient is not None], grad)
         return None, *gradients, None, None, None, None

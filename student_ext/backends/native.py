@@ -1,5 +1,6 @@
 """The C++/CUDA extension: allocate its buffers and call it. csrc/pipeline.h does the work."""
 
+import array
 import importlib
 import json
 from collections.abc import Callable
@@ -25,10 +26,9 @@ if _SKIPPED["cpu"]:
 _native = importlib.import_module("student_ext._native")
 _forward = torch.ops.student_ext_native.forward.default._op
 _backward = torch.ops.student_ext_native.backward.default._op
-_step = torch.ops.student_ext_native.step.default._op
+_step = _native.step
 
 _SWEEP, _WEIGH, _CLOSE = 1, 2, 4  # Stage in csrc/pipeline.h
-_SMALL = 4 << 20  # B K D
 
 
 class _Bytes(NamedTuple):
@@ -114,28 +114,34 @@ def backward(
     return gradients
 
 
-def stepper(inputs: Inputs, spec: Spec) -> Callable[[Any], tuple[Tensor, Gradients]] | None:
+def stepper(
+    inputs: Inputs, spec: Spec, needs: Needs
+) -> Callable[[Any], tuple[Tensor, Gradients]] | None:
     """For a head so small that a second call would be felt: a function from inputs like these to
-    the loss and its gradients under an upstream gradient of 1."""
-    features, means, dof = inputs[:3]
+    the loss and its gradients under an upstream gradient of 1. It trusts their shapes."""
+    features, means, _, labels, weights = inputs[:5]
     batch, (classes, dim) = features.shape[0], means.shape
     if not (
         features.is_cpu
         and spec.reduction
-        and features.dtype == means.dtype == dof.dtype
+        and all(t is None or type(t) in (Tensor, torch.nn.Parameter) for t in inputs)
+        and all(t is None or t is labels or t.dtype == torch.float32 for t in inputs)
         and not (spec.half and precision.cpu_has_bf16())
-        and 0 < batch * classes * dim <= _SMALL
-        and batch * (classes + _native.PITCH) * dof.element_size() <= _scratch(features, spec)
+        and 0 < batch * classes * dim <= _native.SMALL_WORK
+        and batch * (classes + _native.PITCH) * 4 <= _scratch(features, spec)
     ):
         return None
-    numbers = _numbers(inputs, spec, None)
-    needs = features.requires_grad, means.requires_grad, dof.requires_grad
+    integers, reals = _numbers(inputs, spec, None)
+    given = 1 if labels is None or weights is None else labels.shape[1]
+    numbers = bytes(array.array("q", integers)), bytes(array.array("d", reals))
+    sizes = batch, classes, dim, given
 
     def step(tensors: Any) -> tuple[Tensor, Gradients]:
         loss, gradients = tensors[2].new_empty(()), _gradients(tensors, needs, torch.empty_like)
+        addresses = [0 if t is None else t.data_ptr() for t in (*tensors, loss, *gradients)]
         try:
-            _step(*tensors, loss, *numbers, *gradients)
-        except (ValueError, RuntimeError):
+            _step(*numbers, sizes, addresses)
+        except RuntimeError:
             _explain_labels(Inputs._make(tensors), spec, None)
             raise
         return loss, gradients

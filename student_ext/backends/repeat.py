@@ -38,7 +38,7 @@ def identify(
             key += (
                 (None,)
                 if t is None
-                else (t.is_contiguous(), t.shape, t.dtype, t.device, t.requires_grad)
+                else (type(t), t.is_contiguous(), t.shape, t.dtype, t.device, t.requires_grad)
             )
     except (AttributeError, RuntimeError):  # not a dense tensor: the checks will say so
         return None, ()
