@@ -3,10 +3,12 @@
 import dataclasses
 import functools
 
+import torch
+
 from bench import contenders, measure
 from bench.contenders import Contender, Entry, Target
 from bench.problem import Problem, Setting, Shape
-from student_ext.triton_kernels import tiles
+from student_ext.triton_kernels import plan, tiles
 
 
 def compare(shape: Shape, setting: Setting) -> list[measure.Result]:
@@ -20,9 +22,9 @@ def compare(shape: Shape, setting: Setting) -> list[measure.Result]:
 
 
 def _is_used(key: tuple[str, str], shape: Shape, setting: Setting) -> bool:
-    large = shape.batch * shape.classes >= 1 << 22
-    bucket = ("large" if large else "small") if setting.autocast else "fp32"
-    return key[1] == bucket and key[0] != "weigh"
+    chip = plan.chip_of(torch.device(setting.device))
+    bucket = chip.bucket(shape.batch, shape.classes) if setting.autocast else "fp32"
+    return key[1] == bucket and key[0] in ("sweep", "tile", "products")  # plain labels' kernels
 
 
 def _with(key: tuple[str, str], tile: tiles.Tile, problem: Problem) -> Entry:

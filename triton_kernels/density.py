@@ -77,4 +77,6 @@ def dof_slope(peak_slope, delta_per_dof, log1p_u, w, ROUGH: tl.constexpr):
 @device
 def inverse_norm(square):
     """1 / |row|, and 0 for a zero row, which then has cos = 0 and no gradient."""
-    return tl.where(square == 0, 0.0, 1 / tl.sqrt(square))
+    # In fp32, a GPU's tl.sqrt takes a subnormal for 0, and the row would become inf.
+    root = tl.sqrt(square) if square.dtype == tl.float64 else tl.sqrt_rn(square)
+    return tl.where(square == 0, 0.0, 1 / root)

@@ -7,10 +7,14 @@ from typing import Any
 
 import numpy as np
 import torch
+import triton
 from torch import Tensor
 
 from student_ext.triton_kernels.tiles import Tile
 
+# The releases whose rules of specialisation Launcher's key is known to cover. Under another one
+# it might pick a kernel that assumes too much, so there every launch takes the dispatch.
+REMEMBERS = triton.__version__.startswith(("3.6.", "3.8."))
 _COMPILED: dict[Hashable, dict[Hashable, Any]] = {}
 
 
@@ -33,7 +37,9 @@ class Launcher:
             return
         if tile:
             options.update(num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers)
-        self._compiled[key] = kernel[(programs,)](*arguments, **options)  # None if interpreted
+        compiled = kernel[(programs,)](*arguments, **options)  # None if interpreted
+        if REMEMBERS:
+            self._compiled[key] = compiled
 
 
 def on(device: torch.device) -> contextlib.AbstractContextManager[Any]:

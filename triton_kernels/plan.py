@@ -122,6 +122,12 @@ class Chip(NamedTuple):
     processors: int
     hopper: bool
 
+    def bucket(self, batch: int, classes: int) -> str:
+        """The bucket of TILES for fp16 operands."""
+        if batch * classes < self.processors * 128 * 128:
+            return "small"
+        return "large" if self.hopper else "large, other GPUs"
+
 
 @functools.cache
 def chip_of(device: torch.device) -> Chip:
@@ -149,11 +155,9 @@ class Plan(NamedTuple):
         if not self.config.half:
             bucket = "fp64" if self.config.wide == tl.float64 else "fp32"
             special = f"{bucket}, dense" if dense else bucket
-        elif self.batch * self.classes < self.chip.processors * 128 * 128:
-            bucket = special = "small"
         else:
-            bucket = "large" if self.chip.hopper else "large, other GPUs"
-            special = "dense" if dense else bucket
+            bucket = self.chip.bucket(self.batch, self.classes)
+            special = "dense" if dense and bucket != "small" else bucket
         return TILES.get((kernel, special)) or TILES[kernel, bucket]
 
     @property

@@ -23,7 +23,7 @@ class Tile:
 # By kernel and bucket. "weighted tile" is `tile` for a loss that has a second sweep. A bucket has
 # fp16 operands unless it names a dtype; "small" serves while large tiles would leave processors
 # idle. Two "large" programs fit on an H100's processor, so that one's epilogue can run beside the
-# other's product. Every setting fits the 99 KB of a consumer card.
+# other's product. The settings that a consumer card takes fit its 99 KB.
 #
 # The compiler's choice of layouts is fragile: `tile` needs fewer columns than threads, and `sweep`
 # must take a dense target in one strip. After a change, read the compiled code (docs/triton.md).

@@ -121,7 +121,7 @@ def launches(call, arch=90, compiles=None, mode=None):
     return found
 
 
-def reuse(calls):
+def reuse(calls, remembers=True):
     """For each launch that skips Triton's dispatch: the kernel's key, and the right one."""
     pairs = []
 
@@ -146,6 +146,7 @@ def reuse(calls):
     with (
         mock.patch.object(triton.JITFunction, "run", run),
         mock.patch.dict(launch._COMPILED, clear=True),
+        mock.patch.object(launch, "REMEMBERS", remembers),
     ):
         for call in calls:
             call.run(*call.describe())

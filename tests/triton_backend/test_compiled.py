@@ -50,6 +50,7 @@ def test_every_kernel_in_half_precision(compiler, arch):
         assert not re.search(r"\.f64\b", code.ptx), name
         assert not re.search(r"\b(atom|red)\.\S*\.b?f\d\d", code.ptx), name
         assert not code.narrow_products, name
+        assert not re.search(r"sqrt\S*\.ftz", code.ptx) or name != "prepare"  # of a tiny row
         assert ("__assertfail" in code.ptx) == (name == "prepare"), name
     for name in MATRIX_KERNELS:
         assert kernels[name].tensor_cores == [TENSOR_CORES[arch]], name
@@ -142,6 +143,10 @@ def test_a_remembered_kernel_is_the_one_that_triton_would_take(compiler):
     pairs = compiler(compiled.reuse, calls + calls)
     assert len(pairs) >= 6 * len(calls)
     assert all(taken == right for taken, right in pairs)
+
+
+def test_an_unknown_triton_dispatches_every_launch(compiler):
+    assert compiler(compiled.reuse, [Call(32, 50)] * 2, False) == []
 
 
 def test_no_programs_for_unneeded_gradients(launches):

@@ -62,6 +62,26 @@ def test_large_dof_in_half_precision(engine, n):
     check(engine, case.but(dof=n * (1 - case.dof / 4)).cast(torch.float16), form="paper")
 
 
+def test_rows_whose_squared_norm_is_subnormal(engine):
+    case = make_case()
+    case.features[0] *= 5e-20 / case.features[0].norm()
+    case.means[3] *= 5e-20 / case.means[3].norm()
+    check(engine, case)
+
+
+@pytest.mark.parametrize("hopper", [True, False])
+@pytest.mark.parametrize("shape", [(256, 1000, 2048), (512, 5000, 64), (1024, 100_000, 512)])
+def test_the_tile_sweep_tries_the_settings_in_use(engine, monkeypatch, shape, hopper):
+    sweep = pytest.importorskip("bench.tiles")
+    chip = plan.Chip(132, hopper)
+    monkeypatch.setattr(plan, "chip_of", lambda device: chip)
+    setting = sweep.Setting(engine.device, autocast=True, seconds=0)
+    tried = {key for key in tiles.TILES if sweep._is_used(key, sweep.Shape(*shape), setting)}
+    monkeypatch.setattr(plan, "TILES", {key: key for key in tiles.TILES})
+    call = plan.Plan(SimpleNamespace(half=True, target="plain"), *shape[:2], 1 << 28, chip)
+    assert tried == {call.tile(kernel) for kernel in ("sweep", "tile", "products")}
+
+
 def through_backend(case, options, classes, shard):
     held = fused.Classes(case.means[classes], case.dof[classes], False, None)
     target = Target.parse(case.target, case.features, len(case.means))
