@@ -73,6 +73,7 @@ def extension(with_cuda: bool):
     sources = [*CSRC.glob("*.cpp"), *CSRC.glob("cpu/*.cpp")]
     # Contraction and the two -fno flags let the loops vectorise. Unlike -ffast-math, they keep NaN.
     gnu = "-O3 -g0 -fopenmp-simd -ffp-contract=fast -fno-trapping-math -fno-math-errno"
+    gnu += " -fschedule-insns -fsched-pressure"  # interleaves independent chains; Clang ignores it
     flags = ["/O2", "/openmp:experimental"] if WINDOWS else [*gnu.split(), "-fvisibility=hidden"]
     include_dirs, library_dirs, libraries = [CSRC.resolve()], [], []
     if with_cuda:

@@ -5,6 +5,7 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <algorithm>
+#include <atomic>
 #include <type_traits>
 
 #include "math/elementary.h"
@@ -48,7 +49,17 @@ void in_threads(int64_t count, int64_t nanoseconds, const Body& body) {
   // Less does not pay for moving the data to another core.
   constexpr int64_t kWorthAThread = 30000;  // nanoseconds
   const int64_t grain = std::max<int64_t>(1, kWorthAThread / std::max<int64_t>(nanoseconds, 1));
-  count <= grain ? body(int64_t{0}, count) : torch::stable::parallel_for(0, count, grain, body);
+  if (count <= grain) return body(int64_t{0}, count);
+  // Cores seldom run equally fast, so each takes the next piece when it is free.
+  const int64_t threads = torch::stable::get_num_threads();
+  const int64_t piece = std::max(4 * grain, count / (8 * threads));
+  if (count < 2 * threads * piece) return torch::stable::parallel_for(0, count, grain, body);
+  std::atomic<int64_t> next{0};
+  torch::stable::parallel_for(0, threads, 1, [&](int64_t, int64_t) {
+    for (int64_t begin; (begin = next.fetch_add(piece)) < count;) {
+      body(begin, std::min(begin + piece, count));
+    }
+  });
 }
 
 // Calls body(begin, end, Width) over [0, count). An item takes about `nanoseconds`. No result may

@@ -7,6 +7,9 @@
 
 namespace student::cpu {
 
+// A column's exp and log are long chains. With more lanes than a vector has, chains overlap.
+#define STUDENT_LANES _Pragma("omp simd simdlen(16)")
+
 constexpr int kStrip = 256;
 static_assert(kPitch % kLanes == 0 && kStrip % kLanes == 0);
 
@@ -44,18 +47,24 @@ class Strip {
     if (row_ >= 0) mark_slots(1);
     row_ = i;
     mark_slots(0);
-    copy_from(cosines_, i, column_, width_, cos_);
+    // Read in place, the loads overlap the arithmetic. The row's padding may hold anything.
+    const T* cos = cos_;
+    if (cosines_.dtype == kDtype<T>) {
+      cos = static_cast<const T*>(cosines_.at(i, column_));
+    } else {
+      copy_from(cosines_, i, column_, width_, cos_);
+      refine_nearest();
+    }
     prefetch(cosines_, i + 1, column_);
-    if (cosines_.dtype == Dtype::kBF16) refine_nearest();
     if (p_.dense.data) {
       copy_from(p_.dense, i, first_, width_, target_);
       prefetch(p_.dense, i + 1, first_);
       const T keep = 1 - p_.spec.smoothing, floor = p_.smoothed(0);
-      STUDENT_SIMD for (int c = 0; c < padded_; ++c) target_[c] = keep * target_[c] + floor;
+      STUDENT_LANES for (int c = 0; c < padded_; ++c) target_[c] = keep * target_[c] + floor;
     }
     const T scale = p_.spec.scale, margin = p_.spec.margin;
-    STUDENT_SIMD for (int c = 0; c < padded_; ++c) {
-      distance_[c] = distance_from_cosine(cos_[c] * to_cosine_[c], scale);
+    STUDENT_LANES for (int c = 0; c < padded_; ++c) {
+      distance_[c] = distance_from_cosine(mask(in_rest_[c] != 0, cos[c]) * to_cosine_[c], scale);
       const Density<T> at = density(terms(c), distance_[c], 1 + margin * target_[c]);
       log1p_u_[c] = at.log1p_u;
       z_[c] = in_rest_[c] != 0 ? at.z : kLowest<T>;
@@ -68,8 +77,8 @@ class Strip {
     const T top = out.top = largest([&](int c) { return z_[c]; });
     if (p_.spec.term == Term::kAPL) out.z_sum = total([&](int c) { return z_[c] * in_rest_[c]; });
     out.ties = total([&](int c) { return mask(z_[c] == top, in_rest_[c]); });
-    STUDENT_SIMD for (int c = 0; c < padded_; ++c) {
-      value_[c] = mask(z_[c] != top, exp_(z_[c] - top));
+    STUDENT_LANES for (int c = 0; c < padded_; ++c) {
+      value_[c] = mask(z_[c] != top, below(top, c));
       f_[c] = without_tiny(value_[c]);
     }
     out.power[0] = total([&](int c) { return value_[c]; });
@@ -114,32 +123,40 @@ class Strip {
   // refined column, if any, which the tile leaves out.
   Pull<T> write_gradient(const Matrix& tile, T upstream) {
     const Row<T> row = p_.row[row_];
-    exponentiate(row.top);
-    if (p_.weighs()) apply_base(row);
-    // own_slope without a branch on the form
-    const T gain = p_.spec.bounded ? row.gain : T(0), flat = !p_.spec.bounded;
-    STUDENT_SIMD for (int c = 0; c < padded_; ++c) {
-      const T own = weight_[c] * slope_[c] * (gain * f_[c] + flat);
-      value_[c] = rest_grad(row, f_[c], own) * (upstream * in_rest_[c]);
+    if (p_.weighs()) {
+      exponentiate(row.top);
+      apply_base(row);
+      // own_slope without a branch on the form
+      const T gain = p_.spec.bounded ? row.gain : T(0), flat = !p_.spec.bounded;
+      STUDENT_LANES for (int c = 0; c < padded_; ++c) {
+        const T own = weight_[c] * slope_[c] * (gain * f_[c] + flat);
+        value_[c] = rest_grad(row, f_[c], own) * (upstream * in_rest_[c]);
+      }
+    } else {
+      STUDENT_LANES for (int c = 0; c < padded_; ++c) {
+        value_[c] = rest_grad(row, below(row.top, c), T(-0.0)) * (upstream * in_rest_[c]);
+      }
     }
     const int64_t boosted = row.boost_class - p_.offset - first_;
     if (row.boost_class >= 0 && boosted >= 0 && boosted < width_) {
       value_[boosted] += upstream * row.boost;
     }
+    const bool in_place = tile.dtype == kDtype<T>;
+    T* out = in_place ? static_cast<T*>(tile.at(row_, column_)) : value_;
     const T center = upstream * p_.spec.center_weight, scale = p_.spec.scale;
     const T margin = p_.spec.margin, delta = p_.delta;
-    STUDENT_SIMD for (int c = 0; c < padded_; ++c) {
+    STUDENT_LANES for (int c = 0; c < padded_; ++c) {
       const T rate = (1 + margin * target_[c]) * inv_dof_[c];
       const Slopes<T> dz = slopes(terms(c), {rate, rate * distance_[c], log1p_u_[c], 0}, delta);
       dof_grad_[c] += value_[c] * dz.dof;
-      value_[c] = (value_[c] * dz.distance + center * weight_[c]) * (-scale * to_cosine_[c]);
+      out[c] = (value_[c] * dz.distance + center * weight_[c]) * (-scale * to_cosine_[c]);
     }
     Pull<T> pull{-1, row_, 0, 0};
     if (refined_ >= 0) {
       pull = {first_ + refined_, row_, value_[refined_] / -scale, distance_[refined_]};
       value_[refined_] = 0;
     }
-    copy_to(tile, row_, column_, width_, value_);
+    if (!in_place) copy_to(tile, row_, column_, width_, value_);
     return pull;
   }
 
@@ -207,31 +224,38 @@ class Strip {
 #endif
   }
 
+  // f. No z is much above `top`, and those outside the rest are far below it.
+  T below(T top, int c) const {
+    const T x = z_[c] - top;
+    return mask(!(x < T(sizeof(T) == 4 ? -87 : -708)), exp_in_range(x));
+  }
+
   void exponentiate(T top) {
-    STUDENT_SIMD for (int c = 0; c < padded_; ++c) f_[c] = exp_(z_[c] - top);
+    STUDENT_LANES for (int c = 0; c < padded_; ++c) f_[c] = below(top, c);
   }
 
   // w t and the base loss of every column. Those outside the rest get no weight.
   void apply_base(const Row<T>& row) {
     if (p_.spec.term == Term::kConfidence) {
-      STUDENT_SIMD for (int c = 0; c < padded_; ++c) {
+      STUDENT_LANES for (int c = 0; c < padded_; ++c) {
         weight_[c] = confidence_weight(p_, row, z_[c]) * in_rest_[c];
       }
     } else {
-      STUDENT_SIMD for (int c = 0; c < padded_; ++c) {
+      STUDENT_LANES for (int c = 0; c < padded_; ++c) {
         weight_[c] = class_weight_[c] * target_[c] * in_rest_[c];
       }
     }
     if (p_.spec.bounded) {
-      STUDENT_SIMD for (int c = 0; c < padded_; ++c) value_[c] = rest_log_p(true, row, T(0), f_[c]);
+      STUDENT_LANES for (int c = 0; c < padded_; ++c) value_[c] =
+          rest_log_p(true, row, T(0), f_[c]);
     } else {
-      STUDENT_SIMD for (int c = 0; c < padded_; ++c) {
+      STUDENT_LANES for (int c = 0; c < padded_; ++c) {
         value_[c] = in_rest_[c] != 0 ? rest_log_p(false, row, z_[c], T(0)) : T(-1);
       }
     }
     const T a = p_.spec.a, b = p_.spec.b, sum_log_p = row.sum_log_p;
     with_base(p_.spec.term, [&](auto base) {
-      STUDENT_SIMD for (int c = 0; c < padded_; ++c) {
+      STUDENT_LANES for (int c = 0; c < padded_; ++c) {
         const BaseLoss<T> loss = base(BaseInput<T>{value_[c], sum_log_p, a, b});
         value_[c] = loss.value;
         slope_[c] = loss.slope;

@@ -43,8 +43,8 @@ struct SplitExp {
   float power, fraction;
 };
 
+// For x in [-87, 88].
 STUDENT_INLINE SplitExp split_exp(float x) {
-  x = at_most(at_least(x, -87.0f), 88.0f);
   const float round = 12582912.0f;  // 1.5 * 2^23: adding it leaves an integer in the low bits
   const float shifted = x * 1.44269504f + round;
   const float k = shifted - round;
@@ -56,12 +56,18 @@ STUDENT_INLINE SplitExp split_exp(float x) {
 }
 
 STUDENT_INLINE float exp_(float x) {
-  const SplitExp e = split_exp(x);
+  const SplitExp e = split_exp(at_most(at_least(x, -87.0f), 88.0f));
   return x < -87.0f ? 0.0f : e.power * e.fraction + e.power;
 }
 
-STUDENT_INLINE float expm1_(float x) {
+// Garbage outside [-87, 88], for a caller that masks it.
+STUDENT_INLINE float exp_in_range(float x) {
   const SplitExp e = split_exp(x);
+  return e.power * e.fraction + e.power;
+}
+
+STUDENT_INLINE float expm1_(float x) {
+  const SplitExp e = split_exp(at_most(at_least(x, -87.0f), 88.0f));
   return e.power * e.fraction + (e.power - 1.0f);
 }
 
@@ -83,6 +89,7 @@ STUDENT_INLINE float log1p_(float x) { return log_of_sum(x, 1.0f); }
 STUDENT_INLINE float sqrt_(float x) { return sqrtf(x); }
 
 STUDENT_INLINE double exp_(double x) { return exp(x); }
+STUDENT_INLINE double exp_in_range(double x) { return exp(x); }
 STUDENT_INLINE double expm1_(double x) { return expm1(x); }
 STUDENT_INLINE double log_(double x) { return log(x); }
 STUDENT_INLINE double log1p_(double x) { return log1p(x); }
