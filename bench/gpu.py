@@ -33,7 +33,7 @@ class Step:
 def plan(output: Path) -> list[Step]:
     gpu, python = torch.cuda.is_available(), [sys.executable]
     pytest = [*python, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
-    workers = min(8, os.cpu_count() or 1)
+    workers = min(16, os.cpu_count() or 1)
     spread = ["-n", str(workers)] if importlib.util.find_spec("xdist") else []
     sanitizer = shutil.which("compute-sanitizer")
     no_sanitizer = "there is no GPU" if not gpu else "" if sanitizer else "it is not on PATH"

@@ -167,7 +167,7 @@ def test_the_authors_vectors(engine, shared_data, base):
 
 
 def test_random_problems(engine):
-    @settings(max_examples=12 if engine.interpreted else 150)
+    @settings(max_examples=12 if engine.backend == "triton" else 150)  # each one compiles
     @given(
         case=st.builds(
             make_case,
