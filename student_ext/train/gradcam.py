@@ -42,7 +42,7 @@ def grad_cam(network: Network, x: Tensor) -> tuple[Tensor, Tensor]:
     heat = (gradient * last.detach()).sum(1, keepdim=True).relu().float()
     border = _border(network.backbone, x.shape[2], heat.shape[2])
     heat = F.interpolate(heat, x.shape[2] - 2 * border, mode="bilinear")
-    heat = F.pad(heat, [border] * 4, "replicate")[:, 0]
+    heat = F.pad(heat, [border] * 4)[:, 0]
     return heat / heat.amax((1, 2), keepdim=True).clamp_min(1e-30), predicted
 
 

@@ -32,9 +32,9 @@ class LogitHead(nn.Module):
 
     temperature: Tensor
 
-    def __init__(self, base: Any, smoothing: float) -> None:
+    def __init__(self, classes: int, base: Any, smoothing: float) -> None:
         super().__init__()
-        self.base, self.smoothing = base, smoothing
+        self.num_classes, self.base, self.smoothing = classes, base, smoothing
         self.regularizer: Callable[[Tensor, Tensor], Tensor] | None = None
         self.register_buffer("temperature", torch.ones(()))
 
@@ -65,7 +65,7 @@ class LogitHead(nn.Module):
 
 class LinearHead(LogitHead):
     def __init__(self, classes: int, dim: int, base: Any, settings: Settings) -> None:
-        super().__init__(base, settings.smoothing)
+        super().__init__(classes, base, settings.smoothing)
         self.linear = nn.Linear(dim, classes)
 
     def logits(self, features: Tensor) -> Tensor:
@@ -76,7 +76,7 @@ class GaussianHead(LogitHead):
     """The large-margin Gaussian mixture (GM) loss of Wan et al. 2018."""
 
     def __init__(self, classes: int, dim: int, base: Any, settings: Settings) -> None:
-        super().__init__(base, settings.smoothing)
+        super().__init__(classes, base, settings.smoothing)
         self.margin, self.center_weight = settings.margin, settings.center_weight
         self.means = nn.Parameter(nn.init.xavier_uniform_(torch.empty(classes, dim)))
         self.log_variance = nn.Parameter(torch.zeros(classes, dim), settings.covariance)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
@@ -45,7 +46,7 @@ class Inputs:
 def _sample(split: Split, count: int = 64) -> list[np.ndarray]:
     """Readable pictures from all over the split, each [H, W, C]."""
 
-    def pictures():
+    def pictures() -> Iterator[np.ndarray]:
         for index in np.random.default_rng(0).permutation(len(split))[: 16 * count]:
             try:
                 yield np.atleast_3d(np.asarray(split.image(index)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -59,7 +60,7 @@ OWN: dict[str, Callable[[Inputs], nn.Module]] = {
 }
 
 
-def _published(name: str):
+def _published(name: str) -> Any:
     """timm's record of a model's published weights, if it has one."""
     import timm
 
@@ -92,7 +93,9 @@ def _timm(name: str, inputs: Inputs, pretrained: bool) -> nn.Module:
     import timm
 
     config = _published(name)
-    size = {"img_size": inputs.shape[1]} if config and config.fixed_input_size else {}
+    size: dict[str, Any] = (
+        {"img_size": inputs.shape[1]} if config and config.fixed_input_size else {}
+    )
     model = timm.create_model(name, pretrained, num_classes=0, in_chans=inputs.shape[0], **size)
     if isinstance(model, timm.models.VGG):
         # Its dense layers are sized for 224 pixels, and have no batch norm for SGD at 0.1.

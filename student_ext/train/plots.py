@@ -58,9 +58,10 @@ def features(
     figure = Figure((7, 5.5), layout="constrained")
     axes = figure.subplots()
     for position, label in enumerate(np.unique(labels)):
-        style = {"color": f"C{position}", "alpha": 0.7}
-        axes.scatter(*points[(labels == label) & ~wrong].T, 12, label=_plain(names[label]), **style)
-        axes.scatter(*points[(labels == label) & wrong].T, 16, marker="x", linewidths=0.8, **style)
+        colour, mine = f"C{position}", labels == label
+        dots, crosses = points[mine & ~wrong].T, points[mine & wrong].T
+        axes.scatter(dots[0], dots[1], 12, colour, alpha=0.7, label=_plain(names[label]))
+        axes.scatter(crosses[0], crosses[1], 16, colour, alpha=0.7, marker="x", linewidths=0.8)
     if wrong.any():
         axes.scatter([], [], 16, marker="x", color="black", label="mislabelled")
     axes.set(title=title, aspect="equal", adjustable="datalim")

@@ -53,7 +53,8 @@ def preset_values(given: dict[str, Any]) -> dict[str, Any]:
 
 def check(given: dict[str, Any]) -> None:
     """Refuse a bad value before any data is read."""
-    settings = Settings(**{"select_after": 1} | preset_values(given))
+    chosen: dict[str, Any] = {"select_after": 1, **preset_values(given)}
+    settings = Settings(**chosen)
     noise.parse(settings.noise)
     base_of(settings)
 

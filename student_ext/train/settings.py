@@ -42,7 +42,9 @@ class Settings:
     head: str = _option("student", "The classifier and its loss.", choices=HEADS)
     base: str = _option("ce", "Base loss: a name, or a name and its arguments (sce:6:0.1).")
     form: str = _option("bounded", "Form of the Student loss.", choices=("bounded", "paper"))
-    margin: float = _option(0.1, "[default: 0.3 up to 10 classes, else 0.1]", limits=(0, INF))
+    margin: float = _option(
+        0.1, "Margin on the label.  [default: 0.3 up to 10 classes, else 0.1]", limits=(0, INF)
+    )
     center_weight: float = _option(0.05, "Weight of the center term.", limits=(0, INF))
     paper_epochs: float = _option(
         0.0, "Start in the paper form.  [default: 1 under SGD from 1,000 classes]", limits=(0, INF)
@@ -56,7 +58,9 @@ class Settings:
     epochs: int = _option(20, "Passes over the data.", limits=(1, INF))
     batch_size: int = _option(128, "Samples in a step, on each rank.", limits=(2, INF))
     opt: str = _option("adam", "Optimiser.", choices=("adam", "sgd"))
-    lr: float = _option(1e-3, "[default: 0.001 for Adam, 0.1 for SGD]", limits=(0, INF))
+    lr: float = _option(
+        1e-3, "Learning rate.  [default: 0.001 for Adam, 0.1 for SGD]", limits=(0, INF)
+    )
     momentum: float = _option(0.9, "Momentum of SGD.", limits=(0, 1))
     weight_decay: float = _option(5e-4, "L2 penalty on every parameter.", limits=(0, INF))
     clip_grad: float = _option(5.0, "Largest gradient norm; 0 is no limit.", limits=(0, INF))

@@ -25,7 +25,10 @@ def fit_through_noise(head: Any, features: Tensor, labels: Tensor) -> float:
     best, classes = head.topk(features, 2)
     agrees = (classes[:, 0] == labels).float()
     clearer = (best[:, 1] / best[:, 0]).argsort(stable=True)[: -(-len(labels) // 2)]
-    accuracy = (agrees.mean() / agrees[clearer].mean().clamp_min(0.01)).clamp(max=_BEST)
+    chance = 1 / head.num_classes
+    # Within a few standard errors of chance, the model is guessing and the share is unknown.
+    share = (agrees[clearer].mean() - chance).clamp_min(5 * math.sqrt(chance / len(clearer)))
+    accuracy = (chance + (1 - chance) * (agrees.mean() - chance) / share).clamp(max=_BEST)
 
     low, high = LOWEST, HIGHEST
     for _ in range(10):  # confidence falls as the temperature rises

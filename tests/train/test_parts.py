@@ -81,6 +81,13 @@ def test_confidence_matches_the_true_accuracy_through_label_noise(rate):
     assert confidence.mean().item() == pytest.approx(accuracy, abs=0.04)
 
 
+@pytest.mark.parametrize("count", [20, 2000])
+def test_a_model_that_guesses_gets_no_confidence(count):
+    head, x = build_head(Settings(), 10, 10), torch.randn(count, 10)
+    fit_through_noise(head, x, torch.randint(10, (count,)))
+    assert head.topk(x, 1)[0].mean() < 0.5
+
+
 def test_fixmatch_learns_from_the_confident_samples_alone():
     options = Settings(model="mlp", head="linear", amp=False)
     network = Network(options, Inputs((6,), (0.0,), (1.0,)), 3, CPU).eval()
