@@ -1,6 +1,6 @@
 #include "cpu/kernels.h"
 #include "cpu/pages.h"
-#include "cpu/strip.h"
+#include "cpu/plain_strip.h"
 #include "math/slots.h"
 
 namespace student::cpu {
@@ -117,17 +117,20 @@ void CpuKernels<T>::tile(const Problem<T>& p, const Gradients<T>& g, const Chunk
   parallel<T>(groups * strips, cost, [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
       const int64_t group = task / strips, last = std::min((group + 1) * kGroup, p.batch);
-      Strip<T> strip(p, chunk, task % strips * kStrip);
-      for (int64_t i = group * kGroup; i < last; ++i) {
-        if (!p.row[i].counted) {
-          strip.write_zeros(g.tile, i);
-          continue;
+      const int64_t column = task % strips * kStrip;
+      const int64_t bytes = std::min<int64_t>(kStrip, chunk.width - column) * size_of(g.tile.dtype);
+      with_strip(p, chunk, column, [&](auto&& strip) {
+        for (int64_t i = group * kGroup; i < last; ++i) {
+          if (!p.row[i].counted) {
+            memset(g.tile.at(i, column), 0, bytes);
+            continue;
+          }
+          strip.load(i);
+          const Pull<T> pull = strip.write_gradient(g.tile, g.of_row(p, i));
+          if (pull.column >= 0) nearest_[i * strips + task % strips] = pull;
         }
-        strip.load(i);
-        const Pull<T> pull = strip.write_gradient(g.tile, g.of_row(p, i));
-        if (pull.column >= 0) nearest_[i * strips + task % strips] = pull;
-      }
-      strip.write_dof_gradient(dof_parts_.data() + group * chunk.width);
+        strip.write_dof_gradient(dof_parts_.data() + group * chunk.width);
+      });
     }
   });
 }

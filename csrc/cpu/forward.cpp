@@ -1,6 +1,6 @@
 #include "cpu/kernels.h"
 #include "cpu/pages.h"
-#include "cpu/strip.h"
+#include "cpu/plain_strip.h"
 #include "math/slots.h"
 
 namespace student::cpu {
@@ -81,18 +81,21 @@ void prepare_rows(const Problem<T>& p, int64_t begin, int64_t end) {
   }
 }
 
-// Calls use(strip, i) for every strip of every counted row; a row's strips come in class order.
+// Calls use(strip, i) for the counted rows in [begin, end).
+template <class T, class AnyStrip, class Use>
+void for_each_row(const Problem<T>& p, AnyStrip&& strip, int64_t begin, int64_t end, Use use) {
+  for (int64_t i = begin; i < end; ++i) {
+    if (!p.row[i].counted) continue;
+    strip.load(i);
+    use(strip, i);
+  }
+}
+
+// Calls use(column, begin, end) for every strip and range of rows; a row's come in class order.
 template <class T, class Use>
 void for_each_strip(const Problem<T>& p, const Chunk& chunk, Use use) {
   parallel<T>(p.batch, 50 + chunk.width, [&](int64_t begin, int64_t end) {
-    for (int64_t column = 0; column < chunk.width; column += kStrip) {
-      Strip<T> strip(p, chunk, column);
-      for (int64_t i = begin; i < end; ++i) {
-        if (!p.row[i].counted) continue;
-        strip.load(i);
-        use(strip, i);
-      }
-    }
+    for (int64_t column = 0; column < chunk.width; column += kStrip) use(column, begin, end);
   });
 }
 
@@ -110,10 +113,13 @@ void CpuKernels<T>::prepare(const Problem<T>& p) {
 
 template <class T>
 void CpuKernels<T>::sweep(const Problem<T>& p, const Chunk& chunk) {
-  for_each_strip(p, chunk, [&](Strip<T>& strip, int64_t i) {
+  const auto add = [&](auto& strip, int64_t i) {
     Sums<T>& sums = p.own.sums[i];
     const Sums<T> more = strip.sums(sums.second);
     sums = strip.is_first() ? more : merge(sums, more);
+  };
+  for_each_strip(p, chunk, [&](int64_t column, int64_t begin, int64_t end) {
+    with_strip(p, chunk, column, [&](auto&& strip) { for_each_row(p, strip, begin, end, add); });
   });
 }
 
@@ -128,8 +134,10 @@ void CpuKernels<T>::settle(const Problem<T>& p) {
 
 template <class T>
 void CpuKernels<T>::weigh(const Problem<T>& p, const Chunk& chunk) {
-  for_each_strip(p, chunk, [&](Strip<T>& strip, int64_t i) {
-    p.own.dense[i] = merge(p.own.dense[i], strip.dense_sums());
+  for_each_strip(p, chunk, [&](int64_t column, int64_t begin, int64_t end) {
+    for_each_row(p, Strip<T>(p, chunk, column), begin, end, [&](Strip<T>& strip, int64_t i) {
+      p.own.dense[i] = merge(p.own.dense[i], strip.dense_sums());
+    });
   });
 }
 

@@ -36,7 +36,7 @@ class CpuKernels final : public Kernels<T> {
  public:
   int64_t widest_chunk(const Problem<T>& p) const override {
     // A tile should still be in the last cache when the next step reads it.
-    constexpr int64_t kTileElements = 1 << 20;
+    constexpr int64_t kTileElements = 1 << 19;
     return std::max<int64_t>(1024, kTileElements / std::max(p.batch, p.dim));
   }
 

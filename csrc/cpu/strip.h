@@ -13,6 +13,23 @@ namespace student::cpu {
 constexpr int kStrip = 256;
 static_assert(kPitch % kLanes == 0 && kStrip % kLanes == 0);
 
+// A strip's rows lie too far apart for the hardware to see them coming.
+inline void prefetch(const Matrix& matrix, int64_t row, int64_t column, int width) {
+#if defined(__GNUC__)
+  const char* start = static_cast<const char*>(matrix.at(row, column));
+  for (int64_t b = 0; b < width * size_of(matrix.dtype); b += 64) __builtin_prefetch(start + b);
+#endif
+}
+
+// Calls use(c) for row i's slots among the classes [first, first + width).
+template <class T, class Use>
+void for_each_slot(const Problem<T>& p, int64_t i, int64_t first, int width, Use use) {
+  for (int j = 0; j < p.slots; ++j) {
+    const int64_t c = p.slot[i * p.slots + j].label - p.offset - first;
+    if (c >= 0 && c < width) use(int(c));
+  }
+}
+
 template <class T>
 class Strip {
  public:
@@ -55,10 +72,10 @@ class Strip {
       copy_from(cosines_, i, column_, width_, cos_);
       refine_nearest();
     }
-    prefetch(cosines_, i + 1, column_);
+    if (i + 1 < p_.batch) prefetch(cosines_, i + 1, column_, width_);
     if (p_.dense.data) {
       copy_from(p_.dense, i, first_, width_, target_);
-      prefetch(p_.dense, i + 1, first_);
+      if (i + 1 < p_.batch) prefetch(p_.dense, i + 1, first_, width_);
       const T keep = 1 - p_.spec.smoothing, floor = p_.smoothed(0);
       STUDENT_LANES for (int c = 0; c < padded_; ++c) target_[c] = keep * target_[c] + floor;
     }
@@ -74,22 +91,23 @@ class Strip {
   // `second_so_far` spares JNPL the search in a strip that cannot hold one of the top two.
   Sums<T> sums(T second_so_far) {
     Sums<T> out = empty_sums<T>();
-    const T top = out.top = largest([&](int c) { return z_[c]; });
-    if (p_.spec.term == Term::kAPL) out.z_sum = total([&](int c) { return z_[c] * in_rest_[c]; });
-    out.ties = total([&](int c) { return mask(z_[c] == top, in_rest_[c]); });
+    const T top = out.top = largest<T>(padded_, [&](int c) { return z_[c]; });
+    if (p_.spec.term == Term::kAPL)
+      out.z_sum = total<T>(padded_, [&](int c) { return z_[c] * in_rest_[c]; });
+    out.ties = total<T>(padded_, [&](int c) { return mask(z_[c] == top, in_rest_[c]); });
     STUDENT_LANES for (int c = 0; c < padded_; ++c) {
       value_[c] = mask(z_[c] != top, below(top, c));
       f_[c] = without_tiny(value_[c]);
     }
-    out.power[0] = total([&](int c) { return value_[c]; });
+    out.power[0] = total<T>(padded_, [&](int c) { return value_[c]; });
     for (int j = 1; j < (p_.spec.bounded ? kPowers<T> : 2); ++j) {
-      out.power[j] = total([&](int c) { return value_[c] *= f_[c]; });
+      out.power[j] = total<T>(padded_, [&](int c) { return value_[c] *= f_[c]; });
     }
 
     if (p_.spec.term == Term::kJNPL && top > second_so_far) {
       const int best = int(std::find(z_, z_ + width_, top) - z_);
       out.top_class = p_.offset + first_ + best;
-      out.second = largest([&](int c) { return c == best ? kLowest<T> : z_[c]; });
+      out.second = largest<T>(padded_, [&](int c) { return c == best ? kLowest<T> : z_[c]; });
     }
     return out;
   }
@@ -99,23 +117,26 @@ class Strip {
     const Row<T> row = p_.row[row_];
     DenseSums<T> out{};
     if (p_.spec.term == Term::kRank) {
-      out.loss = total([&](int c) { return mask(!(z_[c] <= row.label_z), in_rest_[c]); });
+      out.loss =
+          total<T>(padded_, [&](int c) { return mask(!(z_[c] <= row.label_z), in_rest_[c]); });
       return out;
     }
     exponentiate(row.top);
     apply_base(row);
     const T center_weight = p_.spec.center_weight;
-    out.loss =
-        total([&](int c) { return weight_[c] * (value_[c] + center_weight * distance_[c]); });
-    if (p_.spec.term == Term::kJNPL) out.mass = total([&](int c) { return weight_[c]; });
+    out.loss = total<T>(
+        padded_, [&](int c) { return weight_[c] * (value_[c] + center_weight * distance_[c]); });
+    if (p_.spec.term == Term::kJNPL)
+      out.mass = total<T>(padded_, [&](int c) { return weight_[c]; });
     if (p_.spec.term == Term::kAPL)
-      out.spread = total([&](int c) { return weight_[c] * spread_[c]; });
-    out.grad = total([&](int c) {
+      out.spread = total<T>(padded_, [&](int c) { return weight_[c] * spread_[c]; });
+    out.grad = total<T>(padded_, [&](int c) {
       slope_[c] *= weight_[c];
       return value_[c] = mask(!(f_[c] > row.lead_above), slope_[c]);
     });
-    out.grad_v = row.gain * total([&](int c) { return value_[c] * f_[c]; });
-    if (row.lead_above < 1) out.lead_grad = total([&](int c) { return slope_[c] - value_[c]; });
+    out.grad_v = row.gain * total<T>(padded_, [&](int c) { return value_[c] * f_[c]; });
+    if (row.lead_above < 1)
+      out.lead_grad = total<T>(padded_, [&](int c) { return slope_[c] - value_[c]; });
     return out;
   }
 
@@ -160,10 +181,6 @@ class Strip {
     return pull;
   }
 
-  void write_zeros(const Matrix& tile, int64_t i) const {
-    memset(tile.at(i, column_), 0, width_ * size_of(tile.dtype));
-  }
-
   void write_dof_gradient(T* chunk_row) const {
     std::copy_n(dof_grad_, width_, chunk_row + column_);
   }
@@ -171,37 +188,8 @@ class Strip {
  private:
   ClassTerms<T> terms(int c) const { return {peak_[c], power_[c], inv_dof_[c], peak_slope_[c]}; }
 
-  template <class Of>
-  T total(Of term) const {
-    T lanes[kLanes];
-    STUDENT_SIMD for (int l = 0; l < kLanes; ++l) lanes[l] = term(l);
-    for (int c = kLanes; c < padded_; c += kLanes) {
-      STUDENT_SIMD for (int l = 0; l < kLanes; ++l) lanes[l] += term(c + l);
-    }
-    return add_lanes<kLanes>(lanes);
-  }
-
-  template <class Of>
-  T largest(Of term) const {
-    T lanes[kLanes];
-    STUDENT_SIMD for (int l = 0; l < kLanes; ++l) lanes[l] = term(l);
-    for (int c = kLanes; c < padded_; c += kLanes) {
-      STUDENT_SIMD for (int l = 0; l < kLanes; ++l) lanes[l] = at_least(lanes[l], term(c + l));
-    }
-    return max_lanes<kLanes>(lanes);
-  }
-
-  // `value` or 0. A plain select is free to become a branch, and then the loop stays scalar.
-  static T mask(bool keep, T value) {
-    using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
-    return bit_cast<T>(bit_cast<Bits>(value) & -Bits(keep));
-  }
-
   void mark_slots(T in_rest) {
-    for (int j = 0; j < p_.slots; ++j) {
-      const int64_t c = p_.slot[row_ * p_.slots + j].label - p_.offset - first_;
-      if (c >= 0 && c < width_) in_rest_[c] = in_rest;
-    }
+    for_each_slot(p_, row_, first_, width_, [&](int c) { in_rest_[c] = in_rest; });
   }
 
   // Near cos = 1 the density is too steep for bf16's 8 bits. A row is that close to one mean at
@@ -212,16 +200,6 @@ class Strip {
     if (refined_ < 0) return;
     const T product = dot(features_.read(row_), means_.read(first_ + c), p_.dim);
     cos_[c] = product * p_.row[row_].inv_norm * p_.inv_norm[first_ + c];
-  }
-
-  // A strip's rows lie too far apart for the hardware to see them coming.
-  void prefetch([[maybe_unused]] const Matrix& matrix, int64_t i,
-                [[maybe_unused]] int64_t column) const {
-#if defined(__GNUC__)
-    if (i >= p_.batch) return;
-    const char* start = static_cast<const char*>(matrix.at(i, column));
-    for (int64_t b = 0; b < width_ * size_of(matrix.dtype); b += 64) __builtin_prefetch(start + b);
-#endif
   }
 
   // f. No z is much above `top`, and those outside the rest are far below it.

@@ -115,6 +115,34 @@ inline T dot(const T* a, const T* b, int64_t count) {
   return sum<T>(count, [=](int64_t c) { return a[c] * b[c]; });
 }
 
+// The sum and the maximum of term(c) over [0, padded), a multiple of kLanes.
+template <class T, class Of>
+T total(int padded, Of term) {
+  T lanes[kLanes];
+  STUDENT_SIMD for (int l = 0; l < kLanes; ++l) lanes[l] = term(l);
+  for (int c = kLanes; c < padded; c += kLanes) {
+    STUDENT_SIMD for (int l = 0; l < kLanes; ++l) lanes[l] += term(c + l);
+  }
+  return add_lanes<kLanes>(lanes);
+}
+
+template <class T, class Of>
+T largest(int padded, Of term) {
+  T lanes[kLanes];
+  STUDENT_SIMD for (int l = 0; l < kLanes; ++l) lanes[l] = term(l);
+  for (int c = kLanes; c < padded; c += kLanes) {
+    STUDENT_SIMD for (int l = 0; l < kLanes; ++l) lanes[l] = at_least(lanes[l], term(c + l));
+  }
+  return max_lanes<kLanes>(lanes);
+}
+
+// `value` or 0. A plain select is free to become a branch, and then the loop stays scalar.
+template <class T>
+STUDENT_INLINE T mask(bool keep, T value) {
+  using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
+  return bit_cast<T>(bit_cast<Bits>(value) & -Bits(keep));
+}
+
 // The lowest index of the largest value.
 template <class T>
 inline int64_t argmax(const T* values, int64_t count) {

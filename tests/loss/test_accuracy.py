@@ -115,6 +115,20 @@ def test_many_classes(engine, form, dtype):
 
 
 @both_forms
+@pytest.mark.parametrize("base", ["ce", "apl"])
+@pytest.mark.parametrize(("n", "spread"), [(0.01, 0.8), (0.1, 0.01), (7.9, 0.8)])
+@pytest.mark.parametrize("engine", ["native-cpu"], indirect=True)
+def test_the_cpus_plain_strips(engine, form, base, n, spread):
+    # They take 64 classes and more, with n up to 8.
+    case = make_case(rows=20, classes=330, dim=512, target="mixed", spread=spread, ignored=1)
+    case = case.but(dof=torch.full((330,), n))
+    case.means[7] = case.means[8] = case.features[5]  # a tie at the top
+    check(engine, case, base=base, form=form)
+    case.means[300, 0] = torch.nan
+    assert run(engine, case, base=base, form=form).loss.isnan()
+
+
+@both_forms
 @pytest.mark.parametrize(("spread", "wrong"), [(0.8, 0.3), (0.05, 0.0), (0.05, 1.0)])
 @pytest.mark.parametrize("engine", ["native-cpu"], indirect=True)
 def test_bf16_products_on_the_cpu(engine, monkeypatch, form, spread, wrong):

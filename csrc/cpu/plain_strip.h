@@ -1,0 +1,133 @@
+// Strip for the common case, in a third fewer operations: float cosines, no weight in the rest,
+// and n small enough that no slope cancels. Each pass is one loop that stays in registers.
+#pragma once
+
+#include "cpu/strip.h"
+
+namespace student::cpu {
+
+class PlainStrip {
+ public:
+  static bool serves(const Problem<float>& p, const Chunk& chunk, int64_t column) {
+    const float* inv_dof = p.inv_dof + chunk.first + column;
+    const int64_t width = std::min<int64_t>(kStrip, chunk.width - column);
+    return !p.weighs() && p.spec.term != Term::kJNPL && p.product == Dtype::kF32 &&
+           width >= 4 * kLanes &&
+           std::all_of(inv_dof, inv_dof + width, [](float inverse) { return inverse >= 0.125f; });
+  }
+
+  PlainStrip(const Problem<float>& p, const Chunk& chunk, int64_t column)
+      : p_(p),
+        cosines_(chunk.cosines),
+        column_(column),
+        first_(chunk.first + column),
+        width_(int(std::min<int64_t>(kStrip, chunk.width - column))),
+        padded_(int(round_up(width_, kLanes))) {
+    for (int c = 0; c < padded_; ++c) {
+      const int64_t k = first_ + std::min(c, width_ - 1);
+      u_at_zero_[c] = p.spec.scale * p.inv_dof[k];
+      u_slope_[c] = u_at_zero_[c] * p.to_cosine(k);
+      power_[c] = p.power[k];
+      peak_slope_[c] = p.peak_slope[k];
+      w_slope_[c] = power_[c] * p.inv_dof[k];
+      dof_grad_[c] = 0;
+      set_in_rest(c, c < width_);
+    }
+  }
+
+  bool is_first() const { return first_ == 0; }
+
+  void load(int64_t i) {
+    if (row_ >= 0) mark_slots(true);
+    row_ = i;
+    mark_slots(false);
+    if (i + 1 < p_.batch) prefetch(cosines_, i + 1, column_, width_);
+  }
+
+  Sums<float> sums(float /* second_so_far: for JNPL */) {
+    const float* cos = static_cast<const float*>(cosines_.at(row_, column_));
+    STUDENT_LANES for (int c = 0; c < padded_; ++c) z_[c] =
+        peak_[c] - power_[c] * log1p_(u(cos, c));
+    const float top = largest<float>(padded_, [&](int c) { return z_[c]; });
+    float ties = 0, s1 = 0, s2 = 0, s3 = 0, s4 = 0, s5 = 0, s6 = 0;
+    static_assert(kPowers<float> == 6);
+#pragma omp simd reduction(+ : ties, s1, s2, s3, s4, s5, s6)
+    for (int c = 0; c < padded_; ++c) {
+      const float x = z_[c] - top;
+      const float f = mask(!(x < -87) & (x != 0), exp_in_range(x));
+      const float large = mask(x > -13.8f, f), f2 = large * large, f3 = f2 * large;  // without_tiny
+      ties += mask(x == 0, 1.0f);
+      s1 += f, s2 += f2, s3 += f3, s4 += f2 * f2, s5 += f2 * f3, s6 += f3 * f3;
+    }
+    Sums<float> out{0, top, kLowest<float>, ties, 0, {s1, s2, s3, s4, s5, s6}};
+    if (top == kLowest<float>) out.ties = 0;  // every column is a slot
+    if (p_.spec.term == Term::kAPL) {
+      out.z_sum = total<float>(padded_, [&](int c) { return in_rest(c, z_[c]); });
+    }
+    return out;
+  }
+
+  Pull<float> write_gradient(const Matrix& tile, float upstream) {
+    const Row<float> row = p_.row[row_];
+    const float* cos = static_cast<const float*>(cosines_.at(row_, column_));
+    float* out = static_cast<float*>(tile.at(row_, column_));
+    STUDENT_LANES for (int c = 0; c < padded_; ++c) {
+      u_[c] = u(cos, c);
+      z_[c] = log1p_(u_[c]);
+    }
+    STUDENT_LANES for (int c = 0; c < padded_; ++c) {
+      const float x = (peak_[c] - row.top) - power_[c] * z_[c];
+      const float f = mask(!(x < -87), exp_in_range(x));
+      const float dz = in_rest(c, rest_grad(row, f, -0.0f) * upstream), inverse = 1 / (1 + u_[c]);
+      dof_grad_[c] += dz * (peak_slope_[c] - 0.5f * z_[c] + w_slope_[c] * (u_[c] * inverse));
+      out[c] = dz * inverse * power_[c] * u_slope_[c];
+    }
+    return {-1, row_, 0, 0};
+  }
+
+  void write_dof_gradient(float* chunk_row) const {
+    std::copy_n(dof_grad_, width_, chunk_row + column_);
+  }
+
+ private:
+  float in_rest(int c, float value) const {
+    return bit_cast<float>(bit_cast<uint32_t>(value) & in_rest_[c]);
+  }
+
+  float u(const float* cos, int c) const {
+    const float value = u_at_zero_[c] - u_slope_[c] * in_rest(c, cos[c]);
+    return mask(!(value < 0), value);
+  }
+
+  void set_in_rest(int c, bool in) {
+    in_rest_[c] = -uint32_t(in);
+    peak_[c] = in ? p_.peak[first_ + c] : kLowest<float>;
+  }
+
+  void mark_slots(bool in) {
+    for_each_slot(p_, row_, first_, width_, [&](int c) { set_in_rest(c, in); });
+  }
+
+  const Problem<float>& p_;
+  const Matrix cosines_;
+  const int64_t column_, first_;
+  const int width_, padded_;
+  int64_t row_ = -1;
+
+  // u = u_at_zero_ - u_slope_ * (the product's result). Outside the rest, peak_ is kLowest.
+  alignas(64) float u_at_zero_[kStrip], u_slope_[kStrip], peak_[kStrip], power_[kStrip];
+  alignas(64) float peak_slope_[kStrip], w_slope_[kStrip], dof_grad_[kStrip];
+  alignas(64) uint32_t in_rest_[kStrip];
+  alignas(64) float u_[kStrip], z_[kStrip];  // in the backward pass z_ holds log1p(u)
+};
+
+// Calls use(strip) with the cheaper of the two kinds that serves these columns.
+template <class T, class Use>
+void with_strip(const Problem<T>& p, const Chunk& chunk, int64_t column, Use use) {
+  if constexpr (sizeof(T) == 4) {
+    if (PlainStrip::serves(p, chunk, column)) return use(PlainStrip(p, chunk, column));
+  }
+  use(Strip<T>(p, chunk, column));
+}
+
+}  // namespace student::cpu
