@@ -72,7 +72,7 @@ def allocate(inputs: Inputs, spec: Spec) -> list[Tensor]:
     state += classes * size.per_class + size.fixed
     copied = 0 if means.dtype == operand == wide else classes
 
-    kept = 0
+    kept: int | torch.SymInt = 0
     if spec.keep or (_weighs(inputs, spec) and spec.term != interface.RANK):
         pitch = _native.PITCH
         room = spec.workspace - _scratch(features, spec)

@@ -27,6 +27,7 @@ def identify(
     means, dof, raw, weight = classes
     autocast = torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
     key: list[object] = [id(options), raw, torch.is_grad_enabled(), autocast]
+    given: tuple[Any, ...]
     try:
         if type(target) is MixedTarget:
             given = features, means, dof, *target, weight
