@@ -63,7 +63,7 @@ def table(results: list[Result], images: bool = False) -> str:
 
 
 def _milliseconds(timing: Timing | None) -> str | None:
-    return None if timing is None else f"{timing.median * 1e3:.4g}"
+    return None if timing is None else f"{float(f'{timing.median * 1e3:.4g}'):g}"
 
 
 def write(stem: Path, results: list[Result], machine: dict[str, object], images: bool) -> None:
@@ -92,7 +92,7 @@ def plot(path: Path, results: list[Result], machine: dict[str, object]) -> None:
                 ours = result.contender in ("native", "triton", "student")
                 spread = [[1e3 * (wall.median - wall.low)], [1e3 * (wall.high - wall.median)]]
                 bar = axes.barh(row, 1e3 * wall.median, xerr=spread, color="C0" if ours else "0.7")
-                axes.bar_label(bar, [f"{1e3 * wall.median:.3g}"], padding=3, fontsize=8)
+                axes.bar_label(bar, [str(_milliseconds(wall))], padding=3, fontsize=8)
             else:
                 axes.text(0, row, f" {result.status}", va="center", fontsize=8)
         axes.set_yticks(range(len(own)), [result.contender for result in own])
