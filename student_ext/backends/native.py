@@ -75,7 +75,7 @@ def allocate(inputs: Inputs, spec: Spec) -> list[Tensor]:
     kept: int | torch.SymInt = 0
     if spec.keep or (_weighs(inputs, spec) and spec.term != interface.RANK):
         pitch = _native.PITCH
-        room = spec.workspace - _scratch(features, spec)
+        room: int | torch.SymInt = spec.workspace - _scratch(features, spec)
         if features.is_cuda:  # the unit features, and the sum and addend of their gradient
             room = torch.sym_max(room - batch * dim * (operand.itemsize + 2 * wide.itemsize), 0)
         room //= product.itemsize * pitch

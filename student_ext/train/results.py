@@ -46,7 +46,7 @@ def write_results(trainer: Trainer, output: Path, plots: bool) -> dict[str, Any]
         image = data.train.image if data.train.has_images else None
         issues.save(output / "label_issues.csv", image=image)
         metrics["label_issues"] = int(issues.is_label_issue.sum())
-        console.print(f"{issues.summary()}; see {output / 'label_issues.html'}")
+        console.print(issues.summary() + (f"; see {output / 'label_issues.html'}" if plots else ""))
     if settings.head == "student" and "test" in data.tests:
         metrics["calibration_error"] = _calibration(trainer)
     if plots:
