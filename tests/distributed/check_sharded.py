@@ -55,7 +55,11 @@ def compare(job, backend, case, split, own_target=None, **options):
     job.close(f"{what}: loss", got, want[rows] if want.ndim else want)
     job.close(f"{what}: features", own.grad / job.size, joined.grad[rows])
     job.close(f"{what}: means", sharded.means.grad, whole.means.grad[held(sharded)])
-    job.close(f"{what}: dof", sharded.raw_dof.grad, whole.raw_dof.grad[held(sharded)])
+    # As one vector: a rank's share may be a single number, in which the rows all but cancel.
+    dof = torch.zeros_like(whole.raw_dof)
+    dof[held(sharded)] = sharded.raw_dof.grad
+    torch.distributed.all_reduce(dof)
+    job.close(f"{what}: dof", dof, whole.raw_dof.grad)
 
     labels = case.target.labels[:, 0] if isinstance(case.target, MixedTarget) else case.target
     if "regularizer" in options:
