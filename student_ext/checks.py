@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,7 +23,7 @@ def check_number(
     open_high: bool = False,
 ) -> None:
     """Require a finite number from 0 to `high`."""
-    if isinstance(value, bool | str | Tensor) or not hasattr(value, "__float__"):
+    if isinstance(value, bool) or not isinstance(value, (float, int, np.floating, np.integer)):
         raise TypeError(f"{name} must be a number, but is {value!r}")
     open_high = open_high or high == math.inf
     above = value > 0 if open_low else value >= 0
@@ -33,7 +34,7 @@ def check_number(
 
 
 def check_integer(name: str, value: int, low: float = -math.inf) -> None:
-    if isinstance(value, bool | Tensor) or not hasattr(value, "__index__"):
+    if isinstance(value, bool) or not isinstance(value, (int, np.integer)):
         raise TypeError(f"{name} must be an integer, but is {value!r}")
     if value < low:
         raise ValueError(f"{name} must be at least {low}, but is {value}")

@@ -59,7 +59,7 @@ class Sizes(NamedTuple):
     def of(inputs: Inputs, spec: Spec) -> "Sizes":
         labels = inputs.labels
         given = labels.shape[1] if labels is not None and labels.ndim == 2 else 1
-        slots = given + (spec.term == interface.JNPL)
+        slots = given + int(spec.term == interface.JNPL)
         powers = (
             len(_fit(inputs.dof.dtype == torch.float64, spec.half, weighs(inputs, spec)))
             if spec.bounded

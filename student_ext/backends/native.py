@@ -183,7 +183,7 @@ def _weighs(inputs: Inputs, spec: Spec) -> bool:
 def _slots(inputs: Inputs, spec: Spec) -> int:
     labels = inputs.labels
     given = labels.shape[1] if labels is not None and labels.ndim == 2 else 1
-    return given + (spec.term == interface.JNPL)
+    return given + int(spec.term == interface.JNPL)
 
 
 def _message_bytes(inputs: Inputs, spec: Spec) -> int:

@@ -136,7 +136,8 @@ def test_bf16_products_on_the_cpu(engine, monkeypatch, form, spread, wrong):
     monkeypatch.setattr(precision, "_CPU_HAS_BF16", True)
     with torch.autocast("cpu", torch.bfloat16), torch.profiler.profile(record_shapes=True) as trace:
         check(engine, case, 3e-2, form=form, workspace=200_000)
-    assert any(e.name == "aten::mm" and "c10::BFloat16" in e.input_dtypes for e in trace.events())
+    events = trace.profiler.kineto_results.events()
+    assert any(e.name() == "aten::mm" and "c10::BFloat16" in e.dtypes() for e in events)
 
 
 def test_the_three_kinds_of_target_agree(engine):
