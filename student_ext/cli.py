@@ -44,4 +44,4 @@ def info() -> None:
         for backend in ("eager", "native", "triton"):
             reason = backends.why_missing(backend, device_type)
             click.echo(f"  {backend:<7} {f'missing: {reason}' if reason else 'available'}")
-        click.echo(f"  auto    takes {backends.fastest(device_type, torch.float32)}")
+        click.echo(f"  auto    takes {backends.fastest(device_type)}")

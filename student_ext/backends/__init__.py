@@ -55,14 +55,14 @@ def choose(options: Options, features: Tensor) -> str:
         unsupported = ""
 
     if options.backend == "auto":
-        return "eager" if unsupported else fastest(device_type, features.dtype)
+        return "eager" if unsupported else fastest(device_type)
     reason = unsupported or why_missing(options.backend, device_type)
     if reason:
         raise RuntimeError(f"backend {options.backend!r} cannot run on {device_type}: {reason}")
     return options.backend
 
 
-def fastest(device_type: str, dtype: torch.dtype) -> str:
+def fastest(device_type: str) -> str:
     # On the CPU, Triton means its interpreter, which is for checking only.
     candidates = ("native",) if device_type != "cuda" else ("triton", "native")
     for backend in candidates:
