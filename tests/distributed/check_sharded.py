@@ -85,7 +85,7 @@ def triton(job):
 
 
 def odd_batches(job):
-    backend = backends.fastest(job.device.type, torch.float32)
+    backend = backends.fastest(job.device.type)
     compare(job, backend, job.case(37, rows=0), "even")
     compare(job, backend, job.case(37, ignored=12), "uneven")
     compare(job, backend, job.case(37).cast(torch.float64), "uneven", base="gce")

@@ -31,7 +31,7 @@ def torchrun(ranks, *arguments, **environment):
 
 
 def need_kernels(device):
-    if backends.fastest(device, torch.float32) == "eager":
+    if backends.fastest(device) == "eager":
         pytest.skip(f"no fused backend on {device}")
 
 
