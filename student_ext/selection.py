@@ -47,6 +47,7 @@ class SelfFilter:
         window: epochs of history, 1 to 8.
         top: defaults to max(1, K // 20).
         floor: the share of each class that is always kept, and at least one sample of it.
+        quorum: a class with fewer samples that pass is not learnt yet, and is kept whole.
     """
 
     def __init__(
@@ -58,6 +59,7 @@ class SelfFilter:
         window: int = 3,
         top: int | None = None,
         floor: float = 0.1,
+        quorum: int = 5,
     ) -> None:
         top = min(max(1, num_classes // 20), _WORST) if top is None else top
         for name, value, low, high in (
@@ -66,12 +68,13 @@ class SelfFilter:
             ("window", window, 1, 8),
             ("top", top, 1, min(num_classes, _WORST)),
             ("floor", floor, 0, 1),
+            ("quorum", quorum, 0, np.inf),
         ):
             if not low <= value <= high:
                 raise ValueError(f"{name} must be in [{low}, {high}], got {value}")
         self.labels = _integers(labels, "labels", num_classes).astype(np.int32)
         self.num_classes, self.warmup, self.window = num_classes, warmup, window
-        self.top, self.floor = top, floor
+        self.top, self.floor, self.quorum = top, floor, quorum
         self.epoch = 0
         self.kept = np.ones(len(self.labels), bool)
         self._history = np.zeros(len(self.labels), np.uint8)  # bit i: agreed i epochs ago
@@ -127,7 +130,9 @@ class SelfFilter:
     def _with_floor(self, kept: np.ndarray) -> np.ndarray:
         """Fill each class up to its floor, best-ranked first, then most recently agreeing."""
         sizes = np.bincount(self.labels, minlength=self.num_classes)
-        floors = np.maximum(1, np.floor(self.floor * sizes))
+        passed = np.bincount(self.labels[kept], minlength=self.num_classes)
+        # Ranks say nothing in a class that is not learnt, and a few wrong picks would lock it in.
+        floors = np.where(passed < self.quorum, sizes, np.maximum(1, np.floor(self.floor * sizes)))
         agreement = np.unpackbits(self._history[:, None], axis=1).sum(1, dtype=np.int16)
         order = np.lexsort((-agreement, self._ranks, ~kept, self.labels))
         labels = self.labels[order]

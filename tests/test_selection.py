@@ -14,6 +14,11 @@ from student_ext.selection import SelfFilter, rank_of_label
 fast = settings(max_examples=60, deadline=None, derandomize=True)
 
 
+def unguarded(labels, classes, **options):
+    """A filter that also selects in tiny classes."""
+    return SelfFilter(labels, classes, quorum=0, **options)
+
+
 def feed(selector, *epochs):
     """Each epoch holds every sample's rank."""
     for ranks in epochs:
@@ -25,26 +30,26 @@ def feed(selector, *epochs):
 @fast
 @given(st.lists(st.booleans(), min_size=1, max_size=12), st.integers(1, 8))
 def test_a_sample_is_kept_if_it_agrees_now_and_has_not_fluctuated(agrees, window):
-    selector = SelfFilter([0, 0], 10, warmup=0, window=window)
+    selector = unguarded([0, 0], 10, warmup=0, window=window)
     kept = feed(selector, *([0, int(not agree)] for agree in agrees))  # sample 0 fills the floor
     fluctuated = any(early and not late for early, late in combinations(agrees[-window:], 2))
     assert kept == [True, agrees[-1] and not fluctuated]
 
 
 def test_nothing_is_dropped_during_the_warm_up_and_dropped_samples_return():
-    selector = SelfFilter([0, 0], 10, warmup=2)
+    selector = unguarded([0, 0], 10, warmup=2)
     assert feed(selector, [0, 5]) == [True, True]
     assert feed(selector, [0, 5]) == [True, False]
     assert feed(selector, [0, 0]) == [True, True]
 
 
 def test_agreement_widens_with_the_number_of_classes():
-    assert feed(SelfFilter([0] * 3, 100, warmup=0), [0, 4, 5]) == [True, True, False]
-    assert feed(SelfFilter([0] * 3, 100, warmup=0, top=1), [0, 4, 5]) == [True, False, False]
+    assert feed(unguarded([0] * 3, 100, warmup=0), [0, 4, 5]) == [True, True, False]
+    assert feed(unguarded([0] * 3, 100, warmup=0, top=1), [0, 4, 5]) == [True, False, False]
 
 
 def test_a_sample_without_a_prediction_keeps_its_state():
-    selector = SelfFilter([0] * 3, 10, warmup=0)
+    selector = unguarded([0] * 3, 10, warmup=0)
     feed(selector, [0, 0, 3])
     assert feed(selector, [0]) == [True, True, False]
 
@@ -56,11 +61,19 @@ def test_a_sample_without_a_prediction_keeps_its_state():
 )
 def test_each_class_keeps_its_floor_of_best_ranked_samples_and_no_more(samples, floor):
     labels, ranks = np.array(samples).T
-    kept = np.array(feed(SelfFilter(labels, 5, warmup=0, floor=floor), ranks))
+    kept = np.array(feed(unguarded(labels, 5, warmup=0, floor=floor), ranks))
     for label in set(labels):
         mine = labels == label
         assert kept[mine].sum() == max(1, int(floor * mine.sum()), (ranks[mine] == 0).sum())
         assert ranks[mine & kept].max() <= ranks[mine & ~kept].min(initial=9)
+
+
+def test_a_class_is_kept_whole_until_it_is_learnt():
+    selector = SelfFilter([0] * 8 + [1] * 8, 10, warmup=0)
+    four, five = [0] * 4 + [3] * 4, [0] * 5 + [3] * 3
+    passing = [rank == 0 for rank in five]
+    assert feed(selector, five + four) == passing + [True] * 8
+    assert feed(selector, five + five) == passing + passing
 
 
 @pytest.mark.parametrize("kind", ["scores", "array", "best three", "student ranks"])
@@ -68,7 +81,7 @@ def test_every_kind_of_prediction_gives_the_same_selection(kind):
     torch.manual_seed(0)
     head, features, labels = StudentLoss(8, 4), torch.randn(200, 4), torch.randint(8, (200,))
     scores, ids = head.logits(features), torch.arange(200)
-    selector = SelfFilter(labels, 8, warmup=0, top=2, floor=0)
+    selector = unguarded(labels, 8, warmup=0, top=2, floor=0)
     if kind == "student ranks":
         selector.update_ranks(ids, head.label_rank(features, labels))
     else:
@@ -79,7 +92,7 @@ def test_every_kind_of_prediction_gives_the_same_selection(kind):
 
 
 def test_predicted_classes_serve_where_only_the_best_one_counts():
-    selector = SelfFilter([0, 0, 1], 10, warmup=0)
+    selector = unguarded([0, 0, 1], 10, warmup=0)
     selector.update([2, 1, 0], [1, 7, 0])
     assert selector.end_epoch().tolist() == [True, False, True]
 
@@ -123,6 +136,7 @@ def test_a_filter_saved_in_the_middle_of_an_epoch_goes_on_like_the_original():
         (lambda f: SelfFilter([0, 40], 40), r"labels must be in \[0, 40\), got 40"),
         (lambda f: SelfFilter([0.5], 2), "labels must be integers"),
         (lambda f: SelfFilter([0], 2, window=9), "window .* got 9"),
+        (lambda f: SelfFilter([0], 2, quorum=-1), "quorum .* got -1"),
         (lambda f: f.update_ranks([-1], [0]), "ids .* got -1"),
         (lambda f: f.update_ranks([0, 1], [0]), "2 ids and 1 ranks"),
         (lambda f: f.update([0], torch.zeros(1, 3)), r"scores must be \[1, 40\]"),

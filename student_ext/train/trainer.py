@@ -75,6 +75,9 @@ class Trainer:
         labels, labelled = self.cleaner.labels(), self.cleaner.labelled()
         rows, dropped = shuffle(np.flatnonzero(labelled)), shuffle(np.flatnonzero(~labelled))
         size = max(2, min(settings.batch_size, len(rows) // world.size))
+        # The kept samples repeat, or selection would also cost the run a share of its steps.
+        rounds = -(-len(labels) // len(rows))
+        rows = np.concatenate([shuffle(rows) for _ in range(rounds)])[: len(labels)]
         steps = -(-len(rows) // (size * world.size))
         unlabelled = self._views(dropped, steps, size) if self.term and len(dropped) else None
 
@@ -154,7 +157,7 @@ class Trainer:
             _, features, labels = self.probe("train")
             figures["temperature"] = fit_through_noise(head, features, labels)
             if tested:
-                right = head.label_rank(features, labels) == 0
+                right = head.topk(features, 1)[1][:, 0] == labels  # a rank of 0 may be a tie
                 figures["train_accuracy"] = 100 * float(right.double().mean())
         self._survey(head, epoch)
         if tested:

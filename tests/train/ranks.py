@@ -41,7 +41,7 @@ def train(name, flags, stop_after=None):
     dist.barrier()
 
 
-selector = SelfFilter([0] * 6, 10, warmup=0)
+selector = SelfFilter([0] * 6, 10, warmup=0, quorum=0)
 selector.update_ranks([rank, 2 + rank, 4], [0, 3, 3 * rank])
 assert selector.end_epoch().tolist() == [True, True, False, False, True, True]
 

@@ -13,6 +13,8 @@ from filelock import FileLock
 from PIL import Image
 
 from student_ext import bases
+from student_ext.train.heads import LinearHead
+from student_ext.train.optimiser import Optimiser
 from student_ext.train.trainer import Trainer
 from tests import layouts
 
@@ -60,6 +62,19 @@ def test_selection_keeps_the_clean_samples_and_the_thresholds_fire(train, blobs,
     assert metrics["relabelled"] > 10 and metrics["relabel_accuracy"] > 90
     metrics = train(blobs, NOISY, "--select-after 2 --semi --head", head, name="semi")
     assert metrics["pseudo_labelled"] > 10 and metrics["test_accuracy"] > 90
+
+
+def test_selection_takes_no_steps_from_a_run(train, blobs, monkeypatch):
+    step, times = Optimiser.step, []
+    monkeypatch.setattr(Optimiser, "step", lambda *a: (times.append(int(a[2])), step(*a)))
+    assert train(blobs, NOISY, "--select")["kept"] < 200
+    assert np.bincount(times).tolist() == [9] * 6
+
+
+def test_a_tie_between_all_classes_is_no_right_answer(train, blobs, monkeypatch):
+    monkeypatch.setattr(LinearHead, "logits", lambda self, x: 0 * self.linear(x))
+    metrics = train(blobs, "--epochs 1 --head linear")
+    assert metrics["train_accuracy"] == metrics["test_accuracy"] == 25
 
 
 @pytest.mark.parametrize("flag", ["--reg-weight", "--warmup-reg-weight"])
