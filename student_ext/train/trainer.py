@@ -75,9 +75,9 @@ class Trainer:
         labels, labelled = self.cleaner.labels(), self.cleaner.labelled()
         rows, dropped = shuffle(np.flatnonzero(labelled)), shuffle(np.flatnonzero(~labelled))
         size = max(2, min(settings.batch_size, len(rows) // world.size))
-        # The kept samples repeat, or selection would also cost the run a share of its steps.
-        rounds = -(-len(labels) // len(rows))
-        rows = np.concatenate([shuffle(rows) for _ in range(rounds)])[: len(labels)]
+        if settings.filters:  # the kept samples repeat, or selection would cost the run steps
+            rounds = -(-len(labels) // len(rows))
+            rows = np.concatenate([shuffle(rows) for _ in range(rounds)])[: len(labels)]
         steps = -(-len(rows) // (size * world.size))
         unlabelled = self._views(dropped, steps, size) if self.term and len(dropped) else None
 
