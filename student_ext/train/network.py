@@ -62,6 +62,17 @@ class Network(nn.Module):
         self.head.temperature.copy_(self.predictor.temperature)
         self._gathered = []
 
+    @contextmanager
+    def statistics_held(self) -> Iterator[None]:
+        """Batch norm works as in training, but its running statistics do not move."""
+        norms: list[Any] = [m for m in self.modules() if getattr(m, "track_running_stats", False)]
+        momenta = [norm.momentum for norm in norms]
+        for norm in norms:
+            norm.momentum = 0.0
+        yield
+        for norm, momentum in zip(norms, momenta, strict=True):
+            norm.momentum = momentum
+
     def whole_state(self) -> dict[str, Tensor]:
         """The state dict that an unsharded network would have. Every rank calls this."""
         with self.gathered():

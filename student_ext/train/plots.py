@@ -78,7 +78,8 @@ def distances(values: np.ndarray, wrong: np.ndarray, path: Path) -> None:
         axes.hist(values[wrong], bins, alpha=0.7, label="mislabelled")
         axes.legend()
     axes.set(title="Center distances", xlabel="distance to the label's mean", ylabel="samples")
-    axes.set_yscale("log")  # the few samples between the two peaks are the ones to see
+    axes.set_yscale("symlog", linthresh=10)  # shows the few samples between the two peaks
+    axes.yaxis.set_major_formatter("{x:,.0f}")
     figure.savefig(path, dpi=120)
 
 

@@ -107,6 +107,8 @@ def _start(
     trainer = Trainer(settings, data, inputs, world, runtime.workers)
     if state:
         trainer.load_state_dict(state)
+    elif settings.pretrained and settings.head == "student":
+        trainer.aim_means()
     if world.main:
         progress.console.print(_describe(trainer))
         rundir.write_json(output / rundir.SETTINGS, asdict(settings))

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from student_ext import regularizers
@@ -52,6 +53,24 @@ class Trainer:
         self.feeds = {name: Feed(s, inputs, world.device, workers) for name, s in splits.items()}
         self.history: list[Figures] = []
 
+    @torch.no_grad()
+    def aim_means(self) -> None:
+        """Point the means at their classes' average features, before a pretrained model's run.
+
+        Its learning rate is too low to turn random means in the steps that a small data set gives.
+        """
+        network, labels = self.network, self.data.train.labels
+        rows = np.random.default_rng(self.settings.seed).permutation(len(labels))
+        size = self._batch_size(len(rows))
+        sums = torch.zeros(network.classes, network.dim, device=self.world.device)
+        network.eval().backbone.train()  # the features of a step: batch norm sees this data
+        for part, x, readable in self._views(rows, self._steps(len(rows), size), size):
+            features = F.normalize(network.features(x))[torch.from_numpy(readable)]
+            sums.index_add_(0, torch.as_tensor(labels[part[readable]], device=x.device), features)
+        self.world.add_up(sums)
+        sums[~sums.any(1)] = 1  # a class with no readable image; a zero mean would never learn
+        network.head.init_from_linear(F.normalize(sums))
+
     def epoch(self, on_step: Callable[[float, int], None]) -> Figures:
         """Train one more epoch. `on_step` gets the epochs done and the samples of that step."""
         figures: Figures = {"epoch": len(self.history) + 1}
@@ -74,11 +93,11 @@ class Trainer:
 
         labels, labelled = self.cleaner.labels(), self.cleaner.labelled()
         rows, dropped = shuffle(np.flatnonzero(labelled)), shuffle(np.flatnonzero(~labelled))
-        size = max(2, min(settings.batch_size, len(rows) // world.size))
+        size = self._batch_size(len(rows))
         if settings.filters:  # the kept samples repeat, or selection would cost the run steps
             rounds = -(-len(labels) // len(rows))
             rows = np.concatenate([shuffle(rows) for _ in range(rounds)])[: len(labels)]
-        steps = -(-len(rows) // (size * world.size))
+        steps = self._steps(len(rows), size)
         unlabelled = self._views(dropped, steps, size) if self.term and len(dropped) else None
 
         network.train()
@@ -92,7 +111,8 @@ class Trainer:
             loss = network.loss(*augment.mix(x, target, settings))
             if self.term and unlabelled:
                 weak = next(unlabelled)[1]
-                term, used = self.term(network, weak, augment.strong(weak), settings.threshold)
+                with network.statistics_held():  # no prediction is ever made on a strong view
+                    term, used = self.term(network, weak, augment.strong(weak), settings.threshold)
                 loss = loss + settings.semi_weight * term
                 sums[1] += used
             self.optimiser.step(loss, now)
@@ -105,6 +125,12 @@ class Trainer:
         speed = steps * size * world.size / (time.perf_counter() - started)
         figures = {"loss": mean_loss, "samples_per_second": speed}
         return figures | ({"pseudo_labelled": 100 * mean_used} if unlabelled else {})
+
+    def _batch_size(self, count: int) -> int:
+        return max(2, min(self.settings.batch_size, count // self.world.size))
+
+    def _steps(self, count: int, size: int) -> int:
+        return -(-count // (size * self.world.size))
 
     def _views(
         self, rows: np.ndarray, steps: int, size: int

@@ -39,6 +39,10 @@ class World:
         """Run `action` on rank 0 alone; every rank gets its result."""
         return self.gather(action() if self.main else None)[0]  # type: ignore[return-value]
 
+    def add_up(self, tensor: torch.Tensor) -> None:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+
     def copy_buffers_from_main(self, module: torch.nn.Module) -> None:
         if self.size > 1:
             for buffer in module.buffers():

@@ -4,15 +4,18 @@ import json
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 import pytest
+import timm
 import torch
 from filelock import FileLock
 from PIL import Image
 
 from student_ext import bases
+from student_ext.train import augment
 from student_ext.train.heads import LinearHead
 from student_ext.train.optimiser import Optimiser
 from student_ext.train.trainer import Trainer
@@ -95,6 +98,23 @@ def test_another_semi_supervised_term_plugs_in(train, blobs, tmp_path, monkeypat
     monkeypatch.syspath_prepend(tmp_path)
     metrics = train(blobs, "--noise pair:0.2 --epochs 2 --semi --semi-term my_term:consistency")
     assert metrics["pseudo_labelled"] == 25
+
+
+def test_the_semi_supervised_views_leave_batch_norm_alone(train, blobs, tmp_path):
+    flags = "--noise pair:0.3 --epochs 2 --lr 0 --semi --threshold 0"
+    with mock.patch.object(augment, "strong", side_effect=lambda x: 1000 * x) as strong:
+        train(blobs, flags)
+    assert strong.called
+    assert checkpoint(tmp_path / "run")["network"]["backbone.3.running_var"].max() < 10
+
+
+def test_a_pretrained_model_starts_from_its_class_averages(train, tmp_path, monkeypatch):
+    create = timm.create_model  # random weights stand in for the download
+    monkeypatch.setattr(timm, "create_model", lambda name, _, **rest: create(name, **rest))
+    root = layouts.class_folders(tmp_path / "data", size=32)
+    (root / "train/cat/broken.jpg").touch()
+    flags = "--model test_resnet --pretrained --img-size 32 --epochs 20 --val-interval 20 --lr 0"
+    assert train(root, flags, "-b 6")["test_accuracy"] > 90
 
 
 def test_sgd_starts_fast_with_many_classes(train, tmp_path):
