@@ -118,7 +118,7 @@ void CpuKernels<T>::tile(const Problem<T>& p, const Gradients<T>& g, const Chunk
     for (int64_t task = begin; task < end; ++task) {
       const int64_t group = task / strips, last = std::min((group + 1) * kGroup, p.batch);
       const int64_t column = task % strips * kStrip;
-      const int64_t bytes = std::min<int64_t>(kStrip, chunk.width - column) * size_of(g.tile.dtype);
+      const int64_t bytes = strip_width(chunk, column) * size_of(g.tile.dtype);
       with_strip(p, chunk, column, [&](auto&& strip) {
         for (int64_t i = group * kGroup; i < last; ++i) {
           if (!p.row[i].counted) {

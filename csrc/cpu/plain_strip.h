@@ -6,23 +6,18 @@
 
 namespace student::cpu {
 
-class PlainStrip {
+class PlainStrip : public StripColumns {
  public:
   static bool serves(const Problem<float>& p, const Chunk& chunk, int64_t column) {
     const float* inv_dof = p.inv_dof + chunk.first + column;
-    const int64_t width = std::min<int64_t>(kStrip, chunk.width - column);
+    const int width = strip_width(chunk, column);
     return !p.weighs() && p.spec.term != Term::kJNPL && p.product == Dtype::kF32 &&
            width >= 4 * kLanes &&
            std::all_of(inv_dof, inv_dof + width, [](float inverse) { return inverse >= 0.125f; });
   }
 
   PlainStrip(const Problem<float>& p, const Chunk& chunk, int64_t column)
-      : p_(p),
-        cosines_(chunk.cosines),
-        column_(column),
-        first_(chunk.first + column),
-        width_(int(std::min<int64_t>(kStrip, chunk.width - column))),
-        padded_(int(round_up(width_, kLanes))) {
+      : StripColumns(chunk, column), p_(p) {
     for (int c = 0; c < padded_; ++c) {
       const int64_t k = first_ + std::min(c, width_ - 1);
       u_at_zero_[c] = p.spec.scale * p.inv_dof[k];
@@ -34,8 +29,6 @@ class PlainStrip {
       set_in_rest(c, c < width_);
     }
   }
-
-  bool is_first() const { return first_ == 0; }
 
   void load(int64_t i) {
     if (row_ >= 0) mark_slots(true);
@@ -109,9 +102,6 @@ class PlainStrip {
   }
 
   const Problem<float>& p_;
-  const Matrix cosines_;
-  const int64_t column_, first_;
-  const int width_, padded_;
   int64_t row_ = -1;
 
   // u = u_at_zero_ - u_slope_ * (the product's result). Outside the rest, peak_ is kLowest.

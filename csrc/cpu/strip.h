@@ -30,19 +30,33 @@ void for_each_slot(const Problem<T>& p, int64_t i, int64_t first, int width, Use
   }
 }
 
-template <class T>
-class Strip {
+// A strip takes columns [column, column + kStrip) of the chunk, or as many as it has.
+inline int strip_width(const Chunk& chunk, int64_t column) {
+  return int(std::min<int64_t>(kStrip, chunk.width - column));
+}
+
+class StripColumns {
  public:
-  // Columns [column, column + kStrip) of the chunk, or as many as it has.
-  Strip(const Problem<T>& p, const Chunk& chunk, int64_t column)
-      : p_(p),
-        cosines_(chunk.cosines),
-        features_(p.features, p.dim),
-        means_(p.means, p.dim),
+  bool is_first() const { return first_ == 0; }
+
+ protected:
+  StripColumns(const Chunk& chunk, int64_t column)
+      : cosines_(chunk.cosines),
         column_(column),
         first_(chunk.first + column),
-        width_(int(std::min<int64_t>(kStrip, chunk.width - column))),
-        padded_(int(round_up(width_, kLanes))) {
+        width_(strip_width(chunk, column)),
+        padded_(int(round_up(width_, kLanes))) {}
+
+  const Matrix cosines_;
+  const int64_t column_, first_;
+  const int width_, padded_;
+};
+
+template <class T>
+class Strip : public StripColumns {
+ public:
+  Strip(const Problem<T>& p, const Chunk& chunk, int64_t column)
+      : StripColumns(chunk, column), p_(p), features_(p.features, p.dim), means_(p.means, p.dim) {
     for (int c = 0; c < padded_; ++c) {
       const int64_t k = first_ + std::min(c, width_ - 1);
       to_cosine_[c] = p.to_cosine(k);
@@ -56,8 +70,6 @@ class Strip {
       dof_grad_[c] = cos_[c] = weight_[c] = slope_[c] = 0;
     }
   }
-
-  bool is_first() const { return first_ == 0; }
 
   // Makes row i the current one: d and z of every column, and which columns are in the rest.
   void load(int64_t i) {
@@ -243,10 +255,7 @@ class Strip {
   }
 
   const Problem<T>& p_;
-  const Matrix cosines_;
   RowBuffer<T> features_, means_;
-  const int64_t column_, first_;
-  const int width_, padded_;
   int64_t row_ = -1;
   int refined_ = -1;
 
