@@ -34,6 +34,25 @@ def _small_cnn(inputs: Inputs, blocks: list[list[int]], padding: int, dim: int) 
     return nn.Sequential(*layers, nn.Flatten(), *_dense(channels * side * side, dim))
 
 
+def _paper_cnn(inputs: Inputs, blocks: list[list[int]], dim: int) -> nn.Module:
+    """The Student loss's authors' networks: padded, pooled last, and with their initial weights."""
+    layers: list[nn.Module] = []
+    channels, side = inputs.shape[:2]
+    for block in blocks:
+        for width in block:
+            convolution = nn.Conv2d(channels, width, 3, padding=1, bias=False)
+            nn.init.kaiming_uniform_(convolution.weight, nonlinearity="relu")
+            layers += [convolution, nn.BatchNorm2d(width), nn.ReLU(inplace=True)]
+            channels = width
+        layers.insert(-1, nn.MaxPool2d(2))  # it commutes with the ReLU, and spares it work
+        side //= 2
+    if side < 1:
+        raise ValueError(f"images of side {inputs.shape[1]} are too small; raise --img-size")
+    dense = _dense(channels * side * side, dim)
+    nn.init.xavier_uniform_(dense[0].get_parameter("weight"))
+    return nn.Sequential(*layers, nn.Flatten(), *dense)
+
+
 def _cifar_resnet(inputs: Inputs, depth: int) -> nn.Module:
     """torchvision's ResNet with a stem that keeps the resolution."""
     from torchvision.models import get_model
@@ -54,6 +73,8 @@ OWN: dict[str, Callable[[Inputs], nn.Module]] = {
     "cnn2": partial(_small_cnn, blocks=[[32], [64]], padding=0, dim=128),
     "cnn3": partial(_small_cnn, blocks=[[32], [64], [64]], padding=1, dim=128),
     "cnn6": partial(_small_cnn, blocks=[[64, 64], [128, 128], [196, 196]], padding=1, dim=256),
+    "paper-cnn2": partial(_paper_cnn, blocks=[[32], [64]], dim=128),
+    "paper-cnn6": partial(_paper_cnn, blocks=[[64, 64], [128, 128], [196, 196]], dim=256),
     "cifar-resnet18": partial(_cifar_resnet, depth=18),
     "cifar-resnet34": partial(_cifar_resnet, depth=34),
     "mlp": _mlp,

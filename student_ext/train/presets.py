@@ -22,10 +22,10 @@ _SELF_FILTERING = {
 }  # fmt: skip
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "mnist": _GREY | {"weight_decay": 1e-3, "margin": 0.3},
+    "mnist": _GREY | {"model": "paper-cnn2", "weight_decay": 1e-3, "margin": 0.3},
     "mnist-2d": _GREY | {"feature_dim": 2, "margin": 0.3},
     "omniglot": _GREY | {"model": "cnn3", "epochs": 15, "margin": 0.01},
-    "cifar10": _CIFAR | {"model": "cnn6", "epochs": 120, "margin": 0.1},
+    "cifar10": _CIFAR | {"model": "paper-cnn6", "epochs": 120, "margin": 0.1},
     "cifar100": _CIFAR | {"model": "cifar-resnet34", "epochs": 200, "margin": 0.05},
     "animal10n": _REAL | {"model": "vgg19_bn", "img_size": 64, "lr": 0.1, "weight_decay": 1e-3},
     "webvision": _WEBVISION | {"dataset": "webvision-mini"},
