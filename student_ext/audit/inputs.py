@@ -8,12 +8,25 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from student_ext.data import Data, InputError, Split
 from student_ext.data.labels import Labels, from_array, whole_number
 from student_ext.data.npz import checked_vectors
 from student_ext.data.strings import Strings
 from student_ext.data.tables import Table, read_table
 
 _TENSOR_NAMES = ("features", "embeddings")
+
+
+def load_features(
+    features: Tensor | ArrayLike | Path,
+    labels: Tensor | ArrayLike | Path,
+    ids: ArrayLike | None = None,
+    **columns: str | None,
+) -> Data:
+    """Finite features [N, D] as they are stored, with their labels and ids."""
+    x, given, names = read_inputs(features, labels, ids, columns.get("label_column"))
+    rows = np.arange(len(x))
+    return Data(Split(names or rows, given.indices, array=x, rows=rows), given.classes, "features")
 
 
 def read_inputs(
@@ -29,22 +42,22 @@ def read_inputs(
     if isinstance(labels, str | Path) and Path(labels).suffix.lower() != ".npy":
         table = _table(Path(labels), column, len(x))
     elif column is not None:
-        raise ValueError(f"{y_name} is no table, so it has no column {column!r}")
+        raise InputError(f"{y_name} is no table, so it has no column {column!r}")
     given = table.labels if table else from_array(_array(labels), y_name)
     if len(x) != len(given):
         counts = f"{x_name} has {len(x)} rows, but {y_name} has {len(given)} labels"
-        raise ValueError(f"{counts}: {_unmatched(len(x), len(given), table)}")
+        raise InputError(f"{counts}: {_unmatched(len(x), len(given), table)}")
     if len(given.classes) < 2:
-        raise ValueError(
+        raise InputError(
             f"{y_name} has one class, {given.classes[0]!r}; an audit needs two or more"
         )
     if len(given.classes) == len(given) > 100:
-        raise ValueError(f"{y_name}: no two labels are equal, so these look like ids, not classes")
+        raise InputError(f"{y_name}: no two labels are equal, so these look like ids, not classes")
     names = table.keys if table else None
     if ids is not None:
         names = Strings(map(str, _array(ids).tolist()))
         if len(names) != len(x):
-            raise ValueError(f"there are {len(names)} ids for {len(x)} rows")
+            raise InputError(f"there are {len(names)} ids for {len(x)} rows")
     return x, given, names
 
 
@@ -94,7 +107,7 @@ def _npy(path: Path) -> np.ndarray:
         return np.lib.format.open_memmap(path, "r")
     except ValueError as error:
         hint = "; save names with .astype(str)" if "objects" in str(error) else ""
-        raise ValueError(
+        raise InputError(
             f"{path} is not a plain .npy array: {str(error).rstrip('.')}{hint}"
         ) from None
 
@@ -108,10 +121,10 @@ def _safetensors(path: Path) -> Tensor:
             matrices = [name for name in names if len(file.get_slice(name).get_shape()) == 2]
             chosen = [name for name in matrices if name in _TENSOR_NAMES] or matrices
             if len(chosen) != 1:
-                raise ValueError(
+                raise InputError(
                     f"{path} must hold one matrix, or one named 'features';"
                     f" it holds {', '.join(names) or 'nothing'}"
                 )
             return file.get_tensor(chosen[0])
     except SafetensorError as error:
-        raise ValueError(f"{path} is not a safetensors file: {error}") from None
+        raise InputError(f"{path} is not a safetensors file: {error}") from None

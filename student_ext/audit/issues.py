@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from student_ext.data.files import write_csv
 from student_ext.data.strings import Strings
-from student_ext.data.tables import write_csv
 
 if TYPE_CHECKING:
     from PIL.Image import Image

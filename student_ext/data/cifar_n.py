@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from .errors import InputError
 from .split import Data
 
 _CLEAN = "clean_label"
@@ -38,15 +39,15 @@ def with_labels(data: Data, spec: str) -> Data:
     noisy = [entry for entry in sets if entry != _CLEAN and "coarse" not in entry]
     key = key or (noisy[0] if len(noisy) == 1 else "")
     if key not in (*noisy, _CLEAN):
-        raise ValueError(f"{spec}: name a label set as {name}:SET, one of {', '.join(noisy)}")
+        raise InputError(f"{spec}: name a label set as {name}:SET, one of {', '.join(noisy)}")
     clean, labels = data.train.labels, np.asarray(sets[key])
     if not np.array_equal(sets[_CLEAN], clean):
-        raise ValueError(
+        raise InputError(
             f"{name} does not match these images: it is for another data set, or in TensorFlow's"
             " order, as the _ordered.npy files are"
         )
     if labels.shape != clean.shape or not np.isin(labels, range(len(data.classes))).all():
-        raise ValueError(f"{name}: {key} does not hold one class number for each image")
+        raise InputError(f"{name}: {key} does not hold one class number for each image")
     train = replace(data.train, labels=labels.astype(np.int64), clean_labels=clean)
     return replace(data, train=train)
 
@@ -66,7 +67,7 @@ def _read(path: Path) -> dict[str, Any]:
                 with torch.serialization.safe_globals([*named, *dtypes]):
                     sets = torch.load(file, weights_only=True)
         except Exception as error:  # a broken pickle can raise anything
-            raise ValueError(f"{path} is not a CIFAR-N label file of plain arrays") from error
+            raise InputError(f"{path} is not a CIFAR-N label file of plain arrays") from error
     if not isinstance(sets, dict) or _CLEAN not in sets:
-        raise ValueError(f"{path} is not a CIFAR-N label file: it has no {_CLEAN}")
+        raise InputError(f"{path} is not a CIFAR-N label file: it has no {_CLEAN}")
     return sets

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import csv
+import errno
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
-from typing import TextIO
+from typing import IO, Any
+
+from .errors import InputError
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".gif", ".bmp", ".tif", ".tiff", ".webp"),
@@ -14,6 +20,10 @@ IMAGE_SUFFIXES = (
 )
 _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")  # they hold thumbnails and deleted files
 _RUN_FILES = ("settings.json", "checkpoint.pt")  # a training run's folder, whose plots are no data
+_REPORTS = (".csv", ".html", ".onnx", ".pt2")  # no folder's layout reads these
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# Text that a spreadsheet would run, or such text behind apostrophes of its own.
+FORMULA = r"'*(?!-[0-9]+(\.[0-9]+)?\Z)(\s*[=+@-]|[\t\r\n])"
 
 
 def is_image_name(name: str) -> bool:
@@ -44,15 +54,49 @@ def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
         yield from (f"{name}/{path}" for path in walk(folder / name, (*above, real)))
 
 
+def check_output(
+    path: str | Path, inputs: Iterable[str | Path | None] = (), overwrite: bool = False
+) -> None:
+    """Refuse to replace one of `inputs`, files or folders, and without `overwrite` anything."""
+    if not (real := Path(path).resolve()).exists():
+        return
+    for source in (Path(name).resolve() for name in inputs if name and Path(name).exists()):
+        inside = source in real.parents and real.suffix not in _REPORTS
+        if inside or real.samefile(source) or real in source.parents:
+            raise InputError(f"{path} is an input, and would be overwritten: choose another name")
+    if not (real.is_file() or real.is_dir()):
+        raise InputError(f"{path} is a device or a pipe: name a file")
+    if not overwrite:
+        raise InputError(f"{path} exists: choose another name, or add --overwrite")
+
+
 @contextmanager
-def replacing(path: str | Path) -> Iterator[TextIO]:
-    """A text file that takes the place of `path` only once it is complete."""
-    path = Path(path)
+def replacing(path: str | Path, binary: bool = False) -> Iterator[IO[Any]]:
+    """A file that takes the place of `path` only once it is complete. Text is UTF-8."""
+    path = Path(path).resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
+    text: dict[str, Any] = {"encoding": "utf-8", "errors": "backslashreplace", "newline": ""}
     try:
-        with open(partial, "w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        with open(partial, "wb") if binary else open(partial, "w", **text) as file:
             yield file
+            file.flush()
+            os.fsync(file.fileno())
         partial.replace(path)
+    except (OSError, RuntimeError) as error:
+        for cause in (error, error.__context__):  # torch.save wraps a failed write
+            if isinstance(cause, OSError) and cause.errno in _NO_ROOM:
+                raise OSError(cause.errno, cause.strerror, str(path)) from None
+        raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_csv(path: str | Path, header: Iterable[str], rows: Iterable[Sequence[object]]) -> None:
+    """Write a table atomically. A formula gets a leading apostrophe, which `read_csv` removes."""
+    runs = re.compile(FORMULA).match
+    with replacing(path) as file:
+        csv.writer(file).writerows(
+            [f"'{cell}" if isinstance(cell, str) and runs(cell) else cell for cell in row]
+            for row in chain([header], rows)
+        )

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from .errors import InputError
 from .files import contents, walk
 from .labels import Labels, from_array
 from .split import Data, Split
@@ -54,7 +55,7 @@ def scan_classes(root: Path) -> tuple[Strings, Labels]:
             classes.append(unicodedata.normalize("NFC", name))
             counts.append(len(paths) - before)
     if not classes:
-        raise ValueError(
+        raise InputError(
             f"{root} has no class folders with images; if a file lists the labels, give that file"
         )
     return paths, Labels(np.repeat(np.arange(len(classes)), counts), classes)
@@ -81,10 +82,10 @@ def load_animal10n(root: Path) -> Data:
 def _scan_animals(folder: Path) -> tuple[Strings, Labels]:
     names = contents(folder)[1]
     if not names:
-        raise ValueError(f"{folder} holds no images")
+        raise InputError(f"{folder} holds no images")
     for name in names:
         if not _ANIMAL_NAME.match(name):
-            raise ValueError(f"{folder / name}: the name must start with a label, as in 3_img.jpg")
+            raise InputError(f"{folder / name}: the name must start with a label, as in 3_img.jpg")
     return Strings(names), from_array([name.partition("_")[0] for name in names], str(folder))
 
 
@@ -95,5 +96,5 @@ def find_images(source: str | Path) -> Split:
         return Split(Strings([source.name]), np.full(1, -1), root=source.parent)
     paths = Strings(walk(source))
     if not paths:
-        raise ValueError(f"{source} holds no images")
+        raise InputError(f"{source} holds no images")
     return Split(paths, np.full(len(paths), -1), root=source)

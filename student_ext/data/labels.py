@@ -11,6 +11,8 @@ from decimal import Decimal
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .errors import InputError
+
 # 3, 3.0 and numpy.savetxt's 3.000e+00, but not 3.000, which is three thousand in much of Europe.
 _NUMBER = re.compile(r"(?!.*\.\d{3}$)[+-]?\d{1,30}(\.\d*([eE][+-]?\d\d?)?|[eE][+-]\d\d)?")
 _MISSING = re.compile(r"|nan|[+-]?inf(inity)?|#?n/a|<na>|#[a-z/0]+[!?]", re.IGNORECASE)
@@ -30,7 +32,7 @@ class Labels:
         """These labels as indices into the training set's `classes`."""
         position = {name: index for index, name in enumerate(classes)}
         if unknown := [name for name in self.classes if name not in position]:
-            raise ValueError(f"{source}: the training data has no class {unknown[0]!r}")
+            raise InputError(f"{source}: the training data has no class {unknown[0]!r}")
         return np.array([position[name] for name in self.classes], np.int64)[self.indices]
 
 
@@ -39,7 +41,7 @@ def encode(codes: np.ndarray, spellings: Sequence[str], where: Callable[[int], s
     names = [unicodedata.normalize("NFC", text).strip() for text in spellings]
     if missing := [code for code, name in enumerate(names) if is_missing(name)]:
         row = int(np.isin(codes, missing).argmax())
-        raise ValueError(f"{where(row)}: the label is missing (found {names[codes[row]]!r})")
+        raise InputError(f"{where(row)}: the label is missing (found {names[codes[row]]!r})")
     numbers = [whole_number(name) for name in names]
     if None in numbers:
         classes = sorted(set(names))
@@ -57,10 +59,10 @@ def from_array(values: ArrayLike, source: str) -> Labels:
     elif array.ndim == 2 and ((array == 1).sum(1) == 1).all() and (array != 0).sum() == len(array):
         array = array.argmax(1)
     if array.ndim != 1:
-        raise ValueError(f"{source}: expected one label a row, got shape {array.shape}")
+        raise InputError(f"{source}: expected one label a row, got shape {array.shape}")
     if array.dtype.kind == "f" and (fraction := np.abs(array - array.round()) > 0).any():
         row = fraction.argmax()
-        raise ValueError(f"{source}, row {row}: the label {array[row]} is not a whole number")
+        raise InputError(f"{source}, row {row}: the label {array[row]} is not a whole number")
     if array.dtype.kind == "O":
         array = np.array(["" if value is None else str(value) for value in array])
     distinct, codes = np.unique(array, return_inverse=True)
@@ -97,4 +99,4 @@ def reject_slips(labels: Labels, where: Callable[[int], str]) -> None:
         else:
             continue
         row = int((labels.indices == index).argmax())
-        raise ValueError(f"{where(row)}: the label {name!r} {problem}; correct or rename it")
+        raise InputError(f"{where(row)}: the label {name!r} {problem}; correct or rename it")

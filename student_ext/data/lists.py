@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from .errors import InputError
 from .folders import TEST_NAMES, TRAIN_NAMES
 from .split import Data, Split
 from .strings import Strings
@@ -24,7 +25,7 @@ def load_list(path: Path, column: str | None = None) -> Data:
     names = np.array(table.splits.tolist())
     if (unknown := ~np.isin(names, TRAIN_NAMES + TEST_NAMES)).any():
         row = unknown.argmax()
-        raise ValueError(
+        raise InputError(
             f"{path}, line {table.lines[row]}: the split {table.splits[row]!r} is none of"
             " train, val and test"
         )
@@ -45,8 +46,8 @@ def listed_split(path: Path, table: Table, labels: np.ndarray) -> Split:
     paths, root = locate(table.keys, path)
     if root is None:
         first = path.absolute().parent / paths[0]
-        raise ValueError(f"{path}: no image was found; line {table.lines[0]} points to {first}")
-    return Split(paths, labels, root=root)
+        raise InputError(f"{path}: no image was found; line {table.lines[0]} points to {first}")
+    return Split(paths, labels, root=root, rows=np.arange(len(labels)))
 
 
 def locate(keys: Strings, listing: Path, root: Path | None = None) -> tuple[Strings, Path | None]:

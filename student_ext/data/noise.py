@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from .split import Data, Split, UnreadableImage
+from .errors import InputError, UnreadableImage
+from .split import Data, Split
 
 # CIFAR-100's 20 superclasses, each as the ids of its five classes.
 CIFAR100_SUPERCLASSES = (
@@ -61,13 +62,13 @@ def parse(spec: str) -> tuple[str, float]:
         return "symmetric", 0.0
     kind, _, text = spec.partition(":")
     if kind not in KINDS:
-        raise ValueError(f"noise {spec!r}: expected KIND:RATE, with KIND one of {', '.join(KINDS)}")
+        raise InputError(f"noise {spec!r}: expected KIND:RATE, with KIND one of {', '.join(KINDS)}")
     try:
         rate = float(text)
     except ValueError:
         rate = np.nan
     if not 0 <= rate <= 1:
-        raise ValueError(f"noise {spec!r}: the rate must be from 0 to 1, as in {kind}:0.4")
+        raise InputError(f"noise {spec!r}: the rate must be from 0 to 1, as in {kind}:0.4")
     return kind, rate
 
 
@@ -100,10 +101,10 @@ def apply(spec: str | None, data: Data, seed: int) -> Data:
 def _asymmetric_map(name: str, count: int) -> np.ndarray:
     if name not in ASYMMETRIC:
         named = ", ".join(f"asymmetric-{known}:RATE" for known in ASYMMETRIC)
-        raise ValueError(f"{name} data has no asymmetric noise map: use {named} or pair:RATE")
+        raise InputError(f"{name} data has no asymmetric noise map: use {named} or pair:RATE")
     expected, moves = ASYMMETRIC[name]
     if count != expected:
-        raise ValueError(f"the {name} noise map needs {expected} classes, but the data has {count}")
+        raise InputError(f"the {name} noise map needs {expected} classes, but the data has {count}")
     return np.array([moves.get(label, label) for label in range(count)])
 
 

@@ -8,6 +8,7 @@ from zipfile import BadZipFile
 
 import numpy as np
 
+from .errors import InputError
 from .labels import from_array, whole_number
 from .split import Data, Split
 
@@ -20,7 +21,7 @@ def load_npz(path: Path) -> Data:
     for key, entry in labels.items():
         samples = arrays[x_key := "x" + key[1:].removesuffix("_clean")]
         if samples.ndim == 0 or len(samples) != len(entry) or not len(entry):
-            raise ValueError(
+            raise InputError(
                 f"{path}: {x_key} has shape {samples.shape}, {key} {len(entry)} labels"
             )
     classes = sorted({name for entry in labels.values() for name in entry.classes})
@@ -42,18 +43,18 @@ def _read(path: Path) -> dict[str, np.ndarray]:
             held = archive.files
             arrays = {key.lower(): archive[key] for key in held if key.lower() in _KEYS}
     except (BadZipFile, zlib.error, EOFError, ValueError) as error:
-        raise ValueError(f"{path} is not an .npz archive of plain arrays: {error}") from None
+        raise InputError(f"{path} is not an .npz archive of plain arrays: {error}") from None
     for part in ["train", "test"] if {"x_test", "y_test"} & set(arrays) else ["train"]:
         for key in (f"x_{part}", f"y_{part}"):
             if key not in arrays:
-                raise ValueError(f"{path} has no {key}; it holds {', '.join(held) or 'nothing'}")
+                raise InputError(f"{path} has no {key}; it holds {', '.join(held) or 'nothing'}")
     return arrays
 
 
 def checked_vectors(array: np.ndarray, source: str) -> np.ndarray:
     """`array` itself, if it holds finite features [N, D]."""
     if array.ndim != 2 or not array.size or array.dtype.kind not in "biuf":
-        raise ValueError(f"{source}: expected numbers [N, D], got {array.dtype} {array.shape}")
+        raise InputError(f"{source}: expected numbers [N, D], got {array.dtype} {array.shape}")
     return _finite(array, source)
 
 
@@ -62,7 +63,7 @@ def _finite(array: np.ndarray, source: str) -> np.ndarray:
     bad = np.flatnonzero(~(np.isfinite(rows.min(1)) & np.isfinite(rows.max(1))))
     if len(bad):
         others = f", as do {len(bad) - 1} more" if len(bad) > 1 else ""
-        raise ValueError(f"{source}: row {bad[0]} holds NaN or infinity{others}")
+        raise InputError(f"{source}: row {bad[0]} holds NaN or infinity{others}")
     return array
 
 
@@ -70,7 +71,7 @@ def _samples(arrays: dict[str, np.ndarray], path: Path) -> dict[str, np.ndarray]
     """Float32 vectors or uint8 images, with the test set on the training set's scale."""
     train = arrays["x_train"]
     if (test := arrays.get("x_test", train)).shape[1:] != train.shape[1:]:
-        raise ValueError(f"{path}: x_train has shape {train.shape}, but x_test {test.shape}")
+        raise InputError(f"{path}: x_train has shape {train.shape}, but x_test {test.shape}")
     if train.ndim <= 2:
         return {
             key: checked_vectors(array, f"{path}: {key}").astype(np.float32, copy=False)
@@ -92,7 +93,7 @@ def _channels_last(array: np.ndarray, source: str) -> np.ndarray:
     if array.ndim == 4 and array.shape[3] not in (1, 3) and array.shape[1] in (1, 3):
         array = array.transpose(0, 2, 3, 1)
     if array.shape[3:] not in ((), (1,), (3,)) or array.dtype.kind not in "biuf":
-        raise ValueError(
+        raise InputError(
             f"{source}: expected images with 1 or 3 channels, got {array.dtype} {array.shape}"
         )
     if array.dtype.kind == "f":

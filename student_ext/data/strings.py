@@ -36,7 +36,7 @@ class Strings:
     def __iter__(self) -> Iterator[str]:
         return (self[row] for row in range(len(self)))
 
-    def take(self, rows: np.ndarray) -> Strings:
+    def take(self, rows: np.ndarray, axis: int = 0) -> Strings:
         return Strings(self[row] for row in map(int, rows))
 
     def tolist(self) -> list[str]:

@@ -9,10 +9,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice, takewhile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from .files import IMAGE_SUFFIXES, is_image_name, replacing
+from .errors import InputError
+from .files import FORMULA, IMAGE_SUFFIXES, is_image_name
 from .labels import Labels, encode, is_missing, reject_slips, whole_number
 from .strings import Strings
 
@@ -59,9 +61,9 @@ def read_table(path: Path, *, paths: bool = False, column: str | None = None) ->
             layout = _header(path, head, paths, column) or _headerless(path, head, paths)
             return _read(path, chain(head, file), layout)
     except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text: save it as 'CSV UTF-8'") from None
+        raise InputError(f"{path} is not UTF-8 text: save it as 'CSV UTF-8'") from None
     except csv.Error as error:
-        raise ValueError(f"{path} is not a valid CSV file: {error}") from None
+        raise InputError(f"{path} is not a valid CSV file: {error}") from None
 
 
 def _read(path: Path, lines: Iterable[str], layout: _Layout) -> Table:
@@ -71,28 +73,28 @@ def _read(path: Path, lines: Iterable[str], layout: _Layout) -> Table:
     for number, cells in _rows(islice(lines, layout.skip, None), layout.separator):
         number += layout.skip
         if len(cells) > layout.width:
-            raise ValueError(
+            raise InputError(
                 f"{path}, line {number}: {len(cells)} fields where {layout.width} are expected;"
                 f" put a value that contains {layout.separator!r} in quotes"
             )
         if len(cells) <= layout.label:
             found = layout.separator.join(cells)[:60]
-            raise ValueError(f"{path}, line {number}: the label is missing after {found!r}")
+            raise InputError(f"{path}, line {number}: the label is missing after {found!r}")
         cells += [""] * (layout.width - len(cells))
         if "\n" in (label := cells[layout.label]):
-            raise ValueError(f"{path}, line {number}: a line break or an open quote in the label")
+            raise InputError(f"{path}, line {number}: a line break or an open quote in the label")
         if layout.key is not None:
             if not cells[layout.key]:
-                raise ValueError(f"{path}, line {number}: the id or path is missing")
+                raise InputError(f"{path}, line {number}: the id or path is missing")
             keys.append(cells[layout.key])
         if layout.split is not None:
             splits.append(cells[layout.split].lower())
         codes.append(spellings.setdefault(label, len(spellings)))
         numbers.append(number)
     if not codes:
-        raise ValueError(f"{path} holds no labels")
+        raise InputError(f"{path} holds no labels")
     if keys and keys[-1].lower().rstrip(":") in ("total", "grand total", "sum"):
-        raise ValueError(f"{path}, line {numbers[-1]}: a row of totals is no sample; delete it")
+        raise InputError(f"{path}, line {numbers[-1]}: a row of totals is no sample; delete it")
 
     def where(row: int) -> str:
         return f"{path}, line {numbers[row]}"
@@ -148,13 +150,13 @@ def _header(path: Path, head: list[str], paths: bool, column: str | None) -> _La
                 ]
                 key = files[0] if files else 0 if not cells[0] else None
             if paths and key is None:
-                raise ValueError(f"{path}, line {number}: no column is named 'path'")
+                raise InputError(f"{path}, line {number}: no column is named 'path'")
             width = max(len(cells), (key or 0) + 1)
             layout = _Layout(separator, number, width, label, key, _column(names, ("split",)))
             fitting = sum(len(row) == width for row in below) - len(below)
             found.append(((known, width > 1, fitting, -number), layout))
     if column and not found:
-        raise ValueError(f"{path} has no column named {column!r}")
+        raise InputError(f"{path} has no column named {column!r}")
     return max(found, key=lambda entry: entry[0])[1] if found else None
 
 
@@ -184,7 +186,7 @@ def _headerless(path: Path, head: list[str], paths: bool) -> _Layout:
 def _one_column(path: Path, head: list[str], skip: int, paths: bool) -> _Layout:
     rows = list(_rows(head[skip:], ","))
     if rows and (paths or is_image_name(rows[-1][1][0])):
-        raise ValueError(f"{path}: expected an image's path and its label on each line")
+        raise InputError(f"{path}: expected an image's path and its label on each line")
     numeric = [whole_number(cells[0]) is not None for _, cells in rows]
     if len(rows) > 1 and not numeric[0] and all(numeric[1:]) and not is_missing(rows[0][1][0]):
         skip += rows[0][0]  # a word above numbers is their heading
@@ -217,8 +219,8 @@ def _is_heading(first: list[str], rest: list[list[str]], key: int) -> bool:
     return any(all(map(kind, keys)) and not kind(first[key]) for kind in kinds)
 
 
-def _needs_header(path: Path, number: int, cells: list[str]) -> ValueError:
-    return ValueError(
+def _needs_header(path: Path, number: int, cells: list[str]) -> InputError:
+    return InputError(
         f"{path}, line {number}: cannot tell which of {', '.join(cells[:8])} is the label;"
         " name its column 'label' in a header row"
     )
@@ -236,15 +238,10 @@ def _column(names: list[str], wanted: Sequence[str]) -> int | None:
     return next((names.index(name) for name in wanted if name in names), None)
 
 
-def write_csv(path: str | Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Write a table atomically. Text that a spreadsheet would run gets a leading apostrophe."""
-    with replacing(path) as file:
-        writer = csv.writer(file)
-        writer.writerow(header)
-        writer.writerows([_as_text(cell) for cell in row] for row in rows)
+def read_csv(path: str | Path) -> Any:
+    """A table with a header as a DataFrame of text, indexed by line."""
+    import pandas as pd
 
-
-def _as_text(cell: object) -> object:
-    if isinstance(cell, str) and re.match(r"\s*[=+@-]|[\t\r\n]", cell):
-        return cell if re.fullmatch(r"-\d+", cell) else "'" + cell
-    return cell
+    frame = pd.read_csv(path, dtype=str, na_filter=False)
+    frame.index += 2
+    return frame.map(lambda cell: re.sub(f"^'(?={FORMULA})", "", cell))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from .errors import InputError
 from .split import Data, Split
 
 # Name -> (torchvision's class, the folder that it makes under its root).
@@ -37,7 +38,7 @@ def load_torchvision(source: Path, name: str, download: bool) -> Data:
 
     root = _root(source, name)
     if root is None and not download:
-        raise ValueError(
+        raise InputError(
             f"{source} has no {DATASETS[name][1]} folder; --dataset-download fetches it"
         )
     # CIFAR's files are pickles. torchvision opens them only if they have the published checksums.
@@ -46,7 +47,7 @@ def load_torchvision(source: Path, name: str, download: bool) -> Data:
         parts = [reader(root or source, train=train, download=download) for train in (True, False)]
     except RuntimeError as error:
         cause = error if download else "files are missing, or are not the published ones"
-        raise ValueError(f"cannot read {name} in {source}: {cause}") from error
+        raise InputError(f"cannot read {name} in {source}: {cause}") from error
     train, test = (
         Split(
             np.arange(len(part)),

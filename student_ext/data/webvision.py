@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from .errors import InputError
 from .files import contents
 from .folders import scan_classes
 from .labels import Labels, from_array
@@ -31,7 +32,7 @@ def load_webvision(root: Path, mini: bool, imagenet: Path | None) -> Data:
     for paths, _ in parts:
         if paths and not (folder := root / paths[0].partition("/")[0]).is_dir():
             hint = "" if mini else "; the 50-class subset (webvision-mini) needs only google/"
-            raise ValueError(f"{info} lists images in {folder}, which is missing{hint}")
+            raise InputError(f"{info} lists images in {folder}, which is missing{hint}")
     labels = np.concatenate([labels for _, labels in parts])
     train = Split(Strings(chain(*(paths for paths, _ in parts))), labels, root=root)
 
@@ -39,13 +40,13 @@ def load_webvision(root: Path, mini: bool, imagenet: Path | None) -> Data:
     if (listing := info / "val_filelist.txt").exists():
         folders = [root / name for name in ("val_images_256", "val_images", "val")]
         if not (found := [folder for folder in folders if folder.is_dir()]):
-            raise ValueError(f"{listing} lists images in {folders[0]}, which is missing")
+            raise InputError(f"{listing} lists images in {folders[0]}, which is missing")
         tests["test"] = Split(*_read_list(listing, mini), root=found[0])
 
     count = 1 + max(int(split.labels.max(initial=0)) for split in (train, *tests.values()))
     names = _synsets(info)[: MINI_CLASSES if mini else None]
     if names and len(names) < count:
-        raise ValueError(f"{info}: the lists use label {count - 1}, which synsets.txt lacks")
+        raise InputError(f"{info}: the lists use label {count - 1}, which synsets.txt lacks")
     classes = names or [str(label) for label in range(count)]
     if imagenet is None and (root / "imagenet" / "val").is_dir():
         imagenet = root / "imagenet"
@@ -58,7 +59,7 @@ def _read_list(path: Path, mini: bool) -> tuple[Strings, np.ndarray]:
     table = read_table(path, paths=True)
     assert table.keys is not None
     if not all(name.isdecimal() for name in table.labels.classes):
-        raise ValueError(f"{path}: WebVision's labels are class numbers from 0")
+        raise InputError(f"{path}: WebVision's labels are class numbers from 0")
     labels = np.array(table.labels.classes, np.int64)[table.labels.indices]
     if not mini:
         return table.keys, labels
@@ -77,7 +78,7 @@ def _synsets(info: Path) -> list[str]:
 def _imagenet(source: Path, synsets: list[str], count: int) -> Split:
     """The validation images of the first `count` classes."""
     if not synsets:
-        raise ValueError(
+        raise InputError(
             "ImageNet's classes are matched through info/synsets.txt, which is missing"
         )
     if source.is_file():
@@ -102,7 +103,7 @@ def _devkit_labels(folder: Path) -> tuple[Strings, Labels]:
 
     kits = [above / "ILSVRC2012_devkit_t12" / "data" for above in (folder, folder.parent)]
     if not (found := [kit for kit in kits if kit.is_dir()]):
-        raise ValueError(
+        raise InputError(
             f"{folder} has no class folders: unpack ILSVRC2012_devkit_t12 beside it, for the labels"
         )
     # The kit numbers the classes in an order of its own.
@@ -113,7 +114,7 @@ def _devkit_labels(folder: Path) -> tuple[Strings, Labels]:
     names = contents(folder)[1]
     labels = [by_name.get(Path(name).stem) for name in names]
     if None in labels:
-        raise ValueError(
+        raise InputError(
             f"{folder / names[labels.index(None)]} is not in ImageNet's validation set"
         )
     return Strings(names), from_array(np.array(labels), str(folder))

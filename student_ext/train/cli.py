@@ -109,7 +109,7 @@ def predict(directory: Path, images: tuple[Path, ...], **options: Any) -> None:
 
     IMAGES are image files, folders of them, .npy arrays, or .npz archives.
     """
-    from student_ext.data.tables import write_csv
+    from student_ext.data.files import write_csv
 
     from .predict import COLUMNS, Predictor
 

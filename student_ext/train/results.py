@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from student_ext.calibration import calibration_error
-from student_ext.data.tables import write_csv
+from student_ext.data.files import write_csv
 
 from . import rundir
 from .gradcam import draw_grad_cam

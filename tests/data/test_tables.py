@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from student_ext.data import write_csv
 from student_ext.data.strings import Strings
-from student_ext.data.tables import read_table, write_csv
+from student_ext.data.tables import read_table
 
 PATHS = ["a 1.jpg", "b.jpg", "c.jpg"]
 NAMES = ["café", "big dog", "café"]

@@ -1,0 +1,21 @@
+"""The flags that say how to read a table. Each is a keyword of `load` too."""
+
+from collections.abc import Callable
+
+import click
+
+COLUMN_OPTIONS = {
+    "label_column": "The labels' column.  [default: `label`, or the only one left]",
+    "path_column": "The pictures' column.  [default: the one that holds pictures]",
+    "text_column": "The texts' column.  [default: `text`]",
+    "id_column": "The column that names the rows.  [default: `id`]",
+    "split_column": "The column of train and test, or `none`.  [default: the one that holds them]",
+    "unlabelled": "The label that marks a row as unlabelled, or `none`.  [default: -1]",
+}
+
+
+def column_options(command: Callable) -> Callable:
+    """Add the flags to a click command, which gets each as a string or None."""
+    for name, text in reversed(COLUMN_OPTIONS.items()):
+        command = click.option(f"--{name.replace('_', '-')}", metavar="NAME", help=text)(command)
+    return command
