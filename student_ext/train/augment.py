@@ -10,6 +10,7 @@ from torch import Tensor
 
 from student_ext import MixedTarget
 
+from .inputs import Inputs
 from .settings import Settings
 
 
@@ -17,10 +18,10 @@ def _uniform(x: Tensor, reach: float, *shape: int) -> Tensor:
     return x.new_empty(len(x), *shape).uniform_(-reach, reach)
 
 
-def shift(x: Tensor) -> Tensor:
+def shift(x: Tensor, reach: int = 0) -> Tensor:
     """A random crop after padding with the edge: by 2 pixels at side 28, by 4 at side 32."""
     count, _, height, width = x.shape
-    reach = height // 8 if height >= 32 else max(1, height // 12)
+    reach = reach or (height // 8 if height >= 32 else max(1, height // 12))
     offsets = torch.randint(-reach, reach + 1, (2, count, 1), device=x.device)
     rows = (torch.arange(height, device=x.device) + offsets[0]).clamp(0, height - 1)
     columns = (torch.arange(width, device=x.device) + offsets[1]).clamp(0, width - 1)
@@ -28,24 +29,43 @@ def shift(x: Tensor) -> Tensor:
     return x.gather(3, columns[:, None, None, :].expand_as(x))
 
 
-def weak(x: Tensor, augment: str, cropped: bool = False) -> Tensor:
+def _on_black(x: Tensor, degrees: float, inputs: Inputs) -> Tensor:
+    """The paper's view of CIFAR: a crop after padding by 4, a flip and a rotation."""
+    black = inputs.normalise(x.new_zeros(1, *inputs.shape))
+    x = shift(F.pad(x - black, [1] * 4), reach=4)[..., 1:-1, 1:-1]
+    x = _flip(x)
+    if degrees:
+        warp = F.pad(_rotation(x, degrees), (0, 1))
+        grid = F.affine_grid(warp, list(x.shape), align_corners=False)
+        x = F.grid_sample(x, grid, "nearest", align_corners=False)
+    return x + black
+
+
+def _flip(x: Tensor) -> Tensor:
+    return torch.where(_uniform(x, 1, 1, 1, 1) > 0, x.flip(3), x)
+
+
+def _rotation(x: Tensor, degrees: float) -> Tensor:
+    angle = _uniform(x, math.radians(degrees))
+    return torch.stack([angle.cos(), -angle.sin(), angle.sin(), angle.cos()], 1).view(-1, 2, 2)
+
+
+def weak(x: Tensor, augment: str, inputs: Inputs, cropped: bool = False) -> Tensor:
     """The view that `--augment` names. `cropped` says that the loader has cropped already."""
     if x.ndim == 2 or augment == "none":
         return x
+    if augment.startswith("paper"):
+        return _on_black(x, 20 if augment == "paper-cifar100" else 0, inputs)
     if not cropped:
         x = shift(x)
-    if augment == "crop-flip":
-        x = torch.where(_uniform(x, 1, 1, 1, 1) > 0, x.flip(3), x)
-    return x
+    return _flip(x) if augment == "crop-flip" else x
 
 
 def strong(x: Tensor) -> Tensor:
     """FixMatch's strong view: a warp, a change of tone and a cut-out; for vectors, dropout."""
     if x.ndim == 2:
         return F.dropout(x, 0.3)
-    angle = _uniform(x, math.radians(15))
-    rotation = torch.stack([angle.cos(), -angle.sin(), angle.sin(), angle.cos()], 1).view(-1, 2, 2)
-    warp = torch.cat([rotation + _uniform(x, 0.15, 2, 2), _uniform(x, 0.1, 2, 1)], 2)
+    warp = torch.cat([_rotation(x, 15) + _uniform(x, 0.15, 2, 2), _uniform(x, 0.1, 2, 1)], 2)
     grid = F.affine_grid(warp, list(x.shape), align_corners=False)
     x = F.grid_sample(x, grid, padding_mode="border", align_corners=False)
     if x.shape[1] > 1:

@@ -29,9 +29,9 @@ class Cleaner:
     def watches(self, epoch: int) -> bool:
         """Whether the predictions after this epoch, counted from 1, reach any selection."""
         settings = self.settings
-        return (
-            settings.filters and settings.select_after - settings.window < epoch < settings.epochs
-        )
+        selection, between = divmod(epoch - settings.select_after, settings.select_interval)
+        in_time = -settings.window < selection and epoch < settings.epochs
+        return settings.filters and in_time and not between
 
     def observe(self, head: Any, rows: np.ndarray, features: Tensor, labels: Tensor) -> None:
         self.filter.update_ranks(rows, head.label_rank(features, labels))
@@ -40,8 +40,10 @@ class Cleaner:
             confident = confidence >= self.settings.threshold
             self._guesses.append((rows[confident], predicted[confident]))
 
-    def end_epoch(self, world: World) -> None:
-        kept = self.filter.end_epoch()
+    def end_epoch(self, epoch: int, world: World) -> None:
+        kept = self.filter.end_epoch()  # with nothing observed, it stays as it is
+        if not self.watches(epoch):
+            return
         self.corrections.fill(_NONE)  # made afresh, so a wrong correction does not stick
         for guesses in world.gather(self._guesses):
             for rows, predicted in guesses:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,7 +12,8 @@ from click.core import ParameterSource
 
 from .settings import AXES, Runtime, Settings, flag
 
-_ALIASES = {"batch_size": ["-b"]}
+_ALIASES = {"--batch-size": ["-b"]}
+_TYPES = {"bool": click.BOOL, "int": click.INT, "float": click.FLOAT, "str": click.STRING}
 _PATH = click.Path(path_type=Path)
 
 
@@ -29,26 +29,43 @@ class _Several(click.ParamType):
         return [self.each.convert(part.strip(), param, ctx) for part in value.split(",")]
 
 
-def _settings_options(axes: tuple[str, ...] = ()) -> Callable:
+class _Setting(click.Option):
+    group = ""
+
+
+class _Grouped(click.Command):
+    """Lists the settings under their groups' headings."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        groups: dict[str, list] = {"Options": []}
+        for parameter in self.get_params(ctx):
+            if isinstance(parameter, click.Option):
+                group = parameter.group if isinstance(parameter, _Setting) else "Options"
+                groups.setdefault(group, []).append(parameter.get_help_record(ctx))
+        for group, records in groups.items():
+            with formatter.section(group):
+                formatter.write_dl(records)
+
+
+def _settings_options(axes: tuple[str, ...] = ()) -> list[click.Parameter]:
     """One flag for each field of `Settings`; those named in `axes` take lists."""
-
-    def decorate(command: Callable) -> Callable:
-        for option in reversed([f for f in fields(Settings) if f.metadata]):
-            name, text, choices = flag(option.name), *map(option.metadata.get, ("help", "choices"))
-            shown = bool(option.default) and "[default" not in str(text)
-            common = {"default": option.default, "help": text, "show_default": shown}
-            if isinstance(option.default, bool):
-                command = click.option(f"{name}/--no-{name[2:]}", **common)(command)
-                continue
-            kind = (
-                click.Choice(choices) if choices else click.types.convert_type(None, option.default)
-            )
-            kind = _Several(kind) if option.name in axes else kind
-            names = [name, *_ALIASES.get(option.name, [])]
-            command = click.option(*names, type=kind, **common)(command)
-        return command
-
-    return decorate
+    options: list[click.Parameter] = []
+    for setting in [f for f in fields(Settings) if f.metadata]:
+        name, about = flag(setting.name), setting.metadata
+        kind = click.Choice(about["choices"]) if about["choices"] else _TYPES[str(setting.type)]
+        text = about["help"]
+        if setting.default is None and "[default" not in text:
+            text += "  [default: from the data]"
+        option = _Setting(
+            [f"{name}/--no-{name[2:]}" if kind is click.BOOL else name, *_ALIASES.get(name, [])],
+            type=_Several(kind) if setting.name in axes else kind,
+            default=setting.default,
+            help=text,
+            show_default=bool(setting.default),
+        )
+        option.group = about["group"]
+        options.append(option)
+    return options
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:
@@ -69,11 +86,10 @@ def _runtime(options: dict[str, Any], resume: bool) -> Runtime:
     return Runtime(resume, **{key: options.pop(key) for key in ("device", "workers", "plots")})
 
 
-@click.command()
+@click.command(cls=_Grouped, params=_settings_options())
 @click.argument("data")
 @click.option("--output", type=_PATH, required=True, help="A new directory for this run.")
 @click.option("--resume", is_flag=True, help="Continue the run in that directory, if there is one.")
-@_settings_options()
 @_device
 @_workers
 @_plots
@@ -129,19 +145,18 @@ def predict(directory: Path, images: tuple[Path, ...], **options: Any) -> None:
             click.echo(table.read_text("utf-8"), nl=False)
 
 
-@click.command()
+@click.command(cls=_Grouped, params=_settings_options(AXES))
 @click.argument("data")
 @click.option("--output", type=_PATH, required=True, help="A new directory for the runs.")
 @click.option("--resume", is_flag=True, help="Keep the runs that are there, and do the rest.")
-@_settings_options(AXES)
 @_device
 @_workers
 @_plots
 def grid(output: Path, resume: bool, **options: Any) -> None:
     """Train on DATA with every combination of the values given with commas.
 
-    Prints the test accuracy's mean and standard deviation over the seeds, beside the figure
-    published for the preset's full set-up.
+    Prints the test accuracy's mean and standard deviation over the seeds, and the published figure
+    where the set-up is the published one.
     """
     from .grid import run_grid
 

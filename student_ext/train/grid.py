@@ -10,11 +10,10 @@ from typing import Any
 import pandas as pd
 
 from . import rundir
-from .presets import check
+from .presets import with_preset
 from .progress import console
-from .published import published
 from .run import absolute_paths, train
-from .settings import AXES, Runtime, Settings, flag
+from .settings import AXES, Runtime, flag
 
 _MARKER = "grid.json"
 _UNUSED = {"linear": ("form", "margin", "center_weight"), "gaussian": ("form",)}
@@ -36,7 +35,7 @@ def run_grid(given: dict[str, Any], output: Path, runtime: Runtime) -> pd.DataFr
     shared = absolute_paths({key: value for key, value in given.items() if key not in AXES})
     runs = combinations({key: given[key] for key in AXES if key in given})
     for point in runs.values():  # a typing error in the last run should not wait for the others
-        check(shared | point)
+        with_preset(shared | point)
     with rundir.claimed(output, _MARKER, runtime) as world:
         world.on_main(lambda: _record(shared, output))
         for number, (name, point) in enumerate(runs.items(), 1):
@@ -65,10 +64,11 @@ def _table(runs: dict[Path, dict[str, Any]]) -> pd.DataFrame:
     shown = [key for key in AXES if key != "seed" and any(key in point for point in runs.values())]
     rows = []
     for directory, point in runs.items():
-        settings = Settings(**rundir.read_json(directory / rundir.SETTINGS))
-        accuracy = rundir.read_json(directory / rundir.METRICS).get("test_accuracy")
-        row = {key: str(point.get(key, "")) for key in shown} or {"head": settings.head}
-        rows.append(row | {"accuracy": accuracy, "published": published(settings)})
+        head = rundir.read_json(directory / rundir.SETTINGS)["head"]
+        metrics = rundir.read_json(directory / rundir.METRICS)
+        accuracy = metrics["test_accuracy"]
+        row = {key: str(point.get(key, "")) for key in shown} or {"head": head}
+        rows.append(row | {"accuracy": accuracy, "published": metrics.get("published")})
     frame = pd.DataFrame(rows).astype({"accuracy": float, "published": float})
     return frame.groupby(shown or ["head"], sort=False, as_index=False).agg(
         runs=("accuracy", "size"),

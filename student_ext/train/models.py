@@ -63,6 +63,14 @@ def _cifar_resnet(inputs: Inputs, depth: int) -> nn.Module:
     return model
 
 
+def _paper_resnet(inputs: Inputs) -> nn.Module:
+    model = _cifar_resnet(inputs, 34)
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d):
+            nn.init.kaiming_uniform_(module.weight, nonlinearity="relu")
+    return model
+
+
 def _mlp(inputs: Inputs) -> nn.Module:
     hidden = _dense(torch.Size(inputs.shape).numel(), 512)
     output = _dense(512, 128)[:-1]
@@ -75,6 +83,7 @@ OWN: dict[str, Callable[[Inputs], nn.Module]] = {
     "cnn6": partial(_small_cnn, blocks=[[64, 64], [128, 128], [196, 196]], padding=1, dim=256),
     "paper-cnn2": partial(_paper_cnn, blocks=[[32], [64]], dim=128),
     "paper-cnn6": partial(_paper_cnn, blocks=[[64, 64], [128, 128], [196, 196]], dim=256),
+    "paper-resnet34": _paper_resnet,
     "cifar-resnet18": partial(_cifar_resnet, depth=18),
     "cifar-resnet34": partial(_cifar_resnet, depth=34),
     "mlp": _mlp,

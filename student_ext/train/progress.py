@@ -1,4 +1,4 @@
-"""What a run shows: a bar with its throughput, and a line for each tested epoch."""
+"""What a run shows: a bar with its throughput, and a line for each epoch."""
 
 from __future__ import annotations
 

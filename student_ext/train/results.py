@@ -15,6 +15,7 @@ from student_ext.data.files import write_csv
 from . import rundir
 from .gradcam import draw_grad_cam
 from .progress import console
+from .published import published
 from .trainer import Figures, Trainer
 
 _POINTS, _DISTANCES, _HELD_OUT = 1000, 5000, 10_000  # the samples behind each figure
@@ -40,6 +41,8 @@ def write_results(trainer: Trainer, output: Path, plots: bool) -> dict[str, Any]
     }
     if data.train.clean_labels is not None:
         metrics["noise_rate"] = 100 * float((data.train.labels != data.train.clean_labels).mean())
+    if figure := published(settings, data, trainer.world.size):
+        metrics["published"] = figure
     write_epochs(trainer.history, output)
     if trainer.scores:
         issues = trainer.scores.issues(data.classes, ids=data.train.ids)

@@ -12,11 +12,12 @@ import numpy as np
 from student_ext.data import Data, load, noise
 
 from . import progress, rundir
+from .defaults import resolve
 from .inputs import Inputs, measure
 from .models import pretrained_inputs
-from .presets import check, preset_values, resolve
+from .presets import with_preset
 from .results import write_epochs, write_results
-from .settings import Runtime, Settings, flag
+from .settings import EARLIER, Runtime, Settings, flag
 from .trainer import Trainer
 from .world import World
 
@@ -50,29 +51,29 @@ def _with_stored(given: dict[str, Any], output: Path) -> dict[str, Any]:
     """A resumed run keeps its settings; flags may repeat them, but not change them."""
     if not (output / rundir.SETTINGS).exists():
         return given
-    stored = asdict(Settings()) | rundir.read_json(output / rundir.SETTINGS)
+    stored = EARLIER | rundir.read_json(output / rundir.SETTINGS)
     for key, value in given.items():
         if key not in _PATHS and stored[key] != value:
             raise ValueError(f"{output} was run with {flag(key)} {stored[key]}, not {value}")
     return stored | given
 
 
-def _prepare(chosen: dict[str, Any], data: Data | None) -> Data:
+def _prepare(settings: Settings, data: Data | None) -> Data:
     if data is None:
         data = load(
-            chosen["data"],
-            dataset=chosen.get("dataset") or None,
-            test=chosen.get("test_data") or None,
-            labels=chosen.get("labels") or None,
-            download=chosen.get("dataset_download", False),
+            settings.data,
+            dataset=settings.dataset or None,
+            test=settings.test_data or None,
+            labels=settings.labels or None,
+            download=settings.dataset_download,
         )
-    seed, size = chosen.get("seed", 0), chosen.get("train_size", 0)
+    seed, size = settings.seed, settings.train_size
     if size > len(data.train):
         raise ValueError(f"--train-size is {size}, but there are {len(data.train)} samples")
     if size:
         rows = np.random.default_rng(seed).permutation(len(data.train))[:size]
         data = replace(data, train=data.train.subset(np.sort(rows)))
-    return noise.apply(chosen.get("noise"), data, seed)
+    return noise.apply(settings.noise, data, seed)
 
 
 def _fingerprint(data: Data) -> str:
@@ -88,12 +89,11 @@ def _fingerprint(data: Data) -> str:
 def _start(
     given: dict[str, Any], output: Path, runtime: Runtime, world: World, data: Data | None
 ) -> Trainer:
-    check(given)
-    chosen = preset_values(given)
-    if chosen.get("dataset_download") and world.size > 1:  # one rank downloads, the others wait
+    chosen = with_preset(given)
+    if chosen.dataset_download and world.size > 1:  # one rank downloads, the others wait
         world.on_main(lambda: len(_prepare(chosen, data).train))
     data = _prepare(chosen, data)
-    settings = resolve(given, data)
+    settings = resolve(chosen, data)
     state = None
     if world.on_main((output / rundir.CHECKPOINT).exists):
         state = rundir.load_checkpoint(output)
@@ -142,5 +142,4 @@ def _fit(trainer: Trainer, output: Path) -> None:
             if main:
                 rundir.save_checkpoint(output, about | state)
                 write_epochs(trainer.history, output)
-                if "train_accuracy" in figures:
-                    progress.show_epoch(figures, epochs)
+                progress.show_epoch(figures, epochs)

@@ -5,109 +5,115 @@ from __future__ import annotations
 import math
 import os
 from dataclasses import dataclass, field, fields
+from functools import partial
 from typing import Any
 
+from student_ext.options import BACKENDS, FORMS
+
 HEADS = ("student", "linear", "gaussian")
+AUGMENTS = ("none", "crop", "crop-flip", "paper-cifar10", "paper-cifar100")
 # The settings of which `grid` takes several values.
 AXES = (
     "head", "base", "form", "noise", "margin", "center_weight", "window", "reg_threshold", "seed",
 )  # fmt: skip
-INF = math.inf
+_SHARE, _FROM_0, _FROM_1 = (0, 1), (0, math.inf), (1, math.inf)
 
 
-def _option(default: Any, text: str, *, choices: tuple = (), limits: tuple = ()) -> Any:
-    return field(default=default, metadata={"help": text, "choices": choices, "limits": limits})
+def _option(group: str, default: Any, text: str, limits: tuple = (), choices: tuple = ()) -> Any:
+    about = {"group": group, "help": text, "choices": choices, "limits": limits}
+    return field(default=default, metadata=about)
+
+
+_data, _model, _head, _optimiser, _augment, _select, _review = (
+    partial(_option, group)
+    for group in ("Data", "Model", "Head", "Optimiser", "Augmentation", "Selection", "Testing")
+)
 
 
 @dataclass(frozen=True)
 class Settings:
-    """What decides a run's result. `presets.resolve` fills in the values that suit the data."""
+    """What decides a run's result. None stands for "from the data", until `resolve` fills it in."""
 
     data: str = ""
-    preset: str = _option("", "Start from a published set-up; other flags override it.")
+    preset: str = _data("", "Start from a published set-up; other flags override it.")
+    dataset: str = _data("", "The layout of DATA.  [default: detected]")
+    dataset_download: bool = _data(False, "Let torchvision download MNIST or CIFAR into DATA.")
+    test_data: str = _data("", "A test folder or list; for WebVision, ImageNet's validation set.")
+    labels: str = _data("", "CIFAR-N labels as FILE:SET, or a list's column of labels.")
+    train_size: int = _data(0, "Train on this many random samples; 0 is all.", _FROM_0)
+    noise: str = _data("none", "Add label noise: symmetric|pair|instance|asymmetric:RATE.")
+    seed: int = _data(0, "Seeds the subset, noise, weights and order.", _FROM_0)
 
-    dataset: str = _option("", "The layout of DATA.  [default: detected]")
-    dataset_download: bool = _option(False, "Let torchvision download MNIST or CIFAR into DATA.")
-    test_data: str = _option("", "A test folder or list; for WebVision, ImageNet's validation set.")
-    labels: str = _option("", "CIFAR-N labels as FILE:SET, or a list's column of labels.")
-    train_size: int = _option(0, "Train on this many random samples; 0 is all.", limits=(0, INF))
-    noise: str = _option("none", "Add label noise: symmetric|pair|instance|asymmetric:RATE.")
-    seed: int = _option(0, "Seeds the subset, noise, weights and order.", limits=(0, INF))
+    model: str = _model(None, "cnn2, cnn3, cnn6, cifar-resnet18|34, mlp, or a timm model.")
+    pretrained: bool = _model(False, "Start a timm model from its published weights.")
+    img_size: int = _model(None, "Side of the input.", _FROM_0)
+    feature_dim: int = _model(0, "Size of the features.  [default: the model's]", _FROM_0)
 
-    model: str = _option("", "cnn2, cnn3, cnn6, cifar-resnet18|34, mlp, or a timm model.")
-    pretrained: bool = _option(False, "Start a timm model from its published weights.")
-    img_size: int = _option(0, "Side of the input.  [default: from the data]", limits=(0, INF))
-    feature_dim: int = _option(0, "Size of the features.  [default: the model's]", limits=(0, INF))
+    head: str = _head("student", "The classifier and its loss.", choices=HEADS)
+    base: str = _head("ce", "Base loss: a name, or a name and its arguments (sce:6:0.1).")
+    form: str = _head(None, "Form of the Student loss.  [default: the head's own]", choices=FORMS)
+    margin: float = _head(None, "Margin on the label.", _FROM_0)
+    center_weight: float = _head(0.05, "Weight of the center term.", _FROM_0)
+    paper_epochs: float = _head(None, "Epochs to start in the paper form.", _FROM_0)
+    covariance: bool = _head(False, "Let the Gaussian head learn diagonal covariances.")
+    backend: str = _head("auto", "Kernels of the Student head.", choices=BACKENDS)
+    sharded: bool = _head(False, "Under torchrun, split the Student head's classes over ranks.")
 
-    head: str = _option("student", "The classifier and its loss.", choices=HEADS)
-    base: str = _option("ce", "Base loss: a name, or a name and its arguments (sce:6:0.1).")
-    form: str = _option("bounded", "Form of the Student loss.", choices=("bounded", "paper"))
-    margin: float = _option(
-        0.1, "Margin on the label.  [default: 0.3 up to 10 classes, else 0.1]", limits=(0, INF)
-    )
-    center_weight: float = _option(0.05, "Weight of the center term.", limits=(0, INF))
-    paper_epochs: float = _option(
-        0.0, "Start in the paper form.  [default: 1 under SGD from 1,000 classes]", limits=(0, INF)
-    )
-    covariance: bool = _option(False, "Let the Gaussian head learn diagonal covariances.")
-    backend: str = _option(
-        "auto", "Kernels of the Student head.", choices=("auto", "native", "triton", "eager")
-    )
-    sharded: bool = _option(False, "Under torchrun, split the Student head's classes over ranks.")
+    epochs: int = _optimiser(20, "Passes over the data.", _FROM_1)
+    batch_size: int = _optimiser(128, "Samples in a step, on each rank.", (2, math.inf))
+    opt: str = _optimiser("adam", "Optimiser.", choices=("adam", "sgd"))
+    lr: float = _optimiser(None, "Learning rate.", _FROM_0)
+    momentum: float = _optimiser(0.9, "Momentum of SGD.", _SHARE)
+    weight_decay: float = _optimiser(5e-4, "L2 penalty on every parameter.", _FROM_0)
+    clip_grad: float = _optimiser(5.0, "Largest gradient norm; 0 is no limit.", _FROM_0)
+    amp: bool = _optimiser(True, "Mixed precision, where the hardware has it.")
 
-    epochs: int = _option(20, "Passes over the data.", limits=(1, INF))
-    batch_size: int = _option(128, "Samples in a step, on each rank.", limits=(2, INF))
-    opt: str = _option("adam", "Optimiser.", choices=("adam", "sgd"))
-    lr: float = _option(
-        1e-3, "Learning rate.  [default: 0.001 for Adam, 0.1 for SGD]", limits=(0, INF)
-    )
-    momentum: float = _option(0.9, "Momentum of SGD.", limits=(0, 1))
-    weight_decay: float = _option(5e-4, "L2 penalty on every parameter.", limits=(0, INF))
-    clip_grad: float = _option(5.0, "Largest gradient norm; 0 is no limit.", limits=(0, INF))
-    amp: bool = _option(True, "Mixed precision, where the hardware has it.")
-    val_interval: int = _option(1, "Test every so many epochs, and at the end.", limits=(1, INF))
-    audit_passes: int = _option(10, "Epochs that the label scores average.", limits=(1, INF))
+    augment: str = _augment(None, "The random view of an image.", choices=AUGMENTS)
+    mixup: float = _augment(0.0, "Mixup's alpha; 0 is off.", _FROM_0)
+    cutmix: float = _augment(0.0, "CutMix's alpha; 0 is off.", _FROM_0)
+    smoothing: float = _augment(0.0, "Label smoothing.", _SHARE)
 
-    augment: str = _option(
-        "none", "[default: crop for small grey images, crop-flip for others]",
-        choices=("none", "crop", "crop-flip"),
-    )  # fmt: skip
-    mixup: float = _option(0.0, "Mixup's alpha; 0 is off.", limits=(0, INF))
-    cutmix: float = _option(0.0, "CutMix's alpha; 0 is off.", limits=(0, INF))
-    smoothing: float = _option(0.0, "Label smoothing.", limits=(0, 1))
+    select: bool = _select(False, "Self-Filtering: train on the samples that look clean.")
+    select_after: int = _select(None, "Warm-up epochs.  [default: a fifth]", _FROM_1)
+    select_interval: int = _select(2, "Epochs from one selection to the next.", _FROM_1)
+    window: int = _select(3, "Selections in which a sample must not fluctuate.", (1, 8))
+    semi: bool = _select(False, "Use dropped samples without their labels; implies --select.")
+    semi_term: str = _select("student_ext.train.semi:fixmatch", "That term, as MODULE:FUNCTION.")
+    semi_weight: float = _select(1.0, "Weight of that term.", _FROM_0)
+    relabel: bool = _select(False, "Give dropped samples a confident prediction; implies --select.")
+    threshold: float = _select(0.95, "Confidence for --semi and --relabel.", _SHARE)
+    reg_weight: float = _select(0.0, "Confidence regulariser after the warm-up.", _FROM_0)
+    warmup_reg_weight: float = _select(0.0, "The one during the warm-up.", _FROM_0)
+    reg_threshold: float = _select(0.2, "T of both regularisers.", _SHARE)
 
-    select: bool = _option(False, "Self-Filtering: train on the samples that look clean.")
-    select_after: int = _option(4, "Warm-up epochs.  [default: a fifth]", limits=(1, INF))
-    window: int = _option(3, "Epochs in which a sample must not fluctuate.", limits=(1, 8))
-    semi: bool = _option(False, "Use dropped samples without their labels; implies --select.")
-    semi_term: str = _option("student_ext.train.semi:fixmatch", "That term, as MODULE:FUNCTION.")
-    semi_weight: float = _option(1.0, "Weight of that term.", limits=(0, INF))
-    relabel: bool = _option(False, "Give dropped samples a confident prediction; implies --select.")
-    threshold: float = _option(0.95, "Confidence for --semi and --relabel.", limits=(0, 1))
-    reg_weight: float = _option(0.0, "Confidence regulariser after the warm-up.", limits=(0, INF))
-    warmup_reg_weight: float = _option(0.0, "The one during the warm-up.", limits=(0, INF))
-    reg_threshold: float = _option(0.2, "T of both regularisers.", limits=(0, 1))
+    val_interval: int = _review(None, "Test every so many epochs, and at the end.", _FROM_1)
+    audit_passes: int = _review(None, "Passes that the label scores average.", _FROM_1)
 
     def __post_init__(self) -> None:
         for option in fields(self):
-            value = getattr(self, option.name)
+            if (value := getattr(self, option.name)) is None:
+                continue
             choices, limits = option.metadata.get("choices"), option.metadata.get("limits")
             if choices and value not in choices:
                 raise ValueError(f"{flag(option.name)} must be one of {choices}, got {value!r}")
             if limits and not (math.isfinite(value) and limits[0] <= value <= limits[1]):
-                wanted = f"at least {limits[0]}" if limits[1] == INF else f"in {list(limits)}"
+                wanted = f"at least {limits[0]}" if limits[1] == math.inf else f"in {list(limits)}"
                 raise ValueError(f"{flag(option.name)} must be {wanted}, got {value}")
         if self.sharded and self.head != "student":
             raise ValueError(f"--sharded needs the Student head, got --head {self.head}")
-        if self.filters and self.select_after >= self.epochs:
+        if self.filters and self.epochs and (self.select_after or 1) >= self.epochs:
             raise ValueError(
-                f"selection would never start: --select-after is {self.select_after} "
+                f"selection would never start: --select-after is {self.select_after or 1} "
                 f"and --epochs is {self.epochs}"
             )
 
     @property
     def filters(self) -> bool:
         return self.select or self.semi or self.relabel
+
+
+# How a run that was stored before a setting existed had it.
+EARLIER = {"select_interval": 1}
 
 
 @dataclass(frozen=True)

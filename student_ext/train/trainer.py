@@ -18,6 +18,7 @@ from student_ext.data import Data
 
 from . import augment
 from .cleaning import Cleaner
+from .defaults import probe_size
 from .feed import Feed
 from .heads import IGNORE
 from .inputs import Inputs
@@ -139,7 +140,7 @@ class Trainer:
         feed, kind = self.feeds["train"], self.settings.augment
         mine = self.world.share(np.resize(rows, steps * size * self.world.size))
         for part, x, readable in feed.batches(mine, size, random_crop=kind != "none"):
-            yield part, augment.weak(x, kind, feed.crops), readable
+            yield part, augment.weak(x, kind, self.inputs, feed.crops), readable
 
     def _regularizer(self, done: int) -> Any:
         settings = self.settings
@@ -179,9 +180,13 @@ class Trainer:
         self.world.copy_buffers_from_main(self.network.backbone)
         tested = epoch % settings.val_interval == 0 or epoch == settings.epochs
         figures: Figures = {}
-        if tested or (epoch >= settings.select_after and (settings.semi or settings.relabel)):
-            _, features, labels = self.probe("train")
-            figures["temperature"] = fit_through_noise(head, features, labels)
+        thresholds = (settings.semi or settings.relabel) and self.cleaner.watches(epoch)
+        fitted = thresholds or epoch == settings.epochs
+        if tested or fitted:
+            count = _PROBE if fitted else probe_size(len(self.data.train))
+            _, features, labels = self.probe("train", count)
+            if fitted:
+                figures["temperature"] = fit_through_noise(head, features, labels)
             if tested:
                 right = head.topk(features, 1)[1][:, 0] == labels  # a rank of 0 may be a tie
                 figures["train_accuracy"] = 100 * float(right.double().mean())
@@ -206,7 +211,7 @@ class Trainer:
         if scores:
             scores.end_epoch()
         if self.settings.filters:
-            self.cleaner.end_epoch(self.world)
+            self.cleaner.end_epoch(epoch, self.world)
 
     def _test(self, head: Any, name: str) -> Figures:
         counts = torch.zeros(3, dtype=torch.int64, device=self.world.device)

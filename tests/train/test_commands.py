@@ -10,7 +10,6 @@ import pytest
 import torch
 
 from student_ext import StudentLoss
-from student_ext.train.published import published
 from student_ext.train.settings import Settings
 from tests import layouts
 
@@ -76,21 +75,13 @@ def test_a_grid_averages_over_seeds_and_resumes(cli, blobs, tmp_path):
 
     linear = [json.loads(p.read_text())["test_accuracy"] for p in output.glob("*linear*/metrics*")]
     mean, std = np.mean(linear), np.std(linear, ddof=1)
-    assert re.search(rf"linear .* 2 +{mean:.2f} +{std:.2f} +50.13", printed)
-    assert pd.read_csv(output / "results.csv").published.tolist() == [97.76, 97.76, 50.13]
+    assert re.search(rf"linear .* 2 +{mean:.2f} +{std:.2f} +-", printed)
+    assert pd.read_csv(output / "results.csv").published.isna().all()  # this is not MNIST
 
 
 def test_a_grid_checks_every_run_before_the_first(cli, blobs, tmp_path):
     assert "'gc'" in cli("grid", blobs, "--output", tmp_path / "grid", "--base ce,gc", fails=True)
     assert not (tmp_path / "grid").exists()
-
-
-def test_published_figures_are_found_by_preset_head_base_and_noise():
-    assert published(Settings(preset="mnist", noise="asymmetric-mnist:0.4")) == 89.18
-    assert published(Settings(preset="webvision", base="sce:6:0.1")) == 79.04
-    assert published(Settings(preset="sft-cifar10", head="linear", noise="pair:0.4")) == 89.93
-    assert published(Settings(preset="mnist", noise="symmetric:0.5")) is None
-    assert published(Settings(noise="symmetric:0.6")) is None
 
 
 def test_the_demo_names_its_backend_and_the_student_head_wins(cli):

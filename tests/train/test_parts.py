@@ -70,6 +70,14 @@ def test_a_shift_is_a_crop_of_the_image_padded_with_its_edge(channels, side):
     assert len(shifted.unique(dim=0)) > 1
 
 
+@pytest.mark.parametrize("kind, least", [("paper-cifar10", 28 * 28), ("paper-cifar100", 650)])
+def test_the_papers_views_fill_with_black(kind, least):
+    inputs = Inputs((1, 32, 32), (0.5,), (0.25,))
+    views = augment.weak(torch.ones(200, 1, 32, 32), kind, inputs)
+    assert views.unique().tolist() == [-2, 1]
+    assert least <= (views == 1).sum((1, 2, 3)).min() <= 28 * 28
+
+
 @pytest.mark.parametrize("rate", [0.0, 0.6])
 def test_confidence_matches_the_true_accuracy_through_label_noise(rate):
     head, x = build_head(Settings(head="linear"), 10, 10), 3 * torch.randn(20_000, 10)
@@ -83,7 +91,7 @@ def test_confidence_matches_the_true_accuracy_through_label_noise(rate):
 
 @pytest.mark.parametrize("count", [20, 2000])
 def test_a_model_that_guesses_gets_no_confidence(count):
-    head, x = build_head(Settings(), 10, 10), torch.randn(count, 10)
+    head, x = build_head(Settings(form="bounded", margin=0.1), 10, 10), torch.randn(count, 10)
     fit_through_noise(head, x, torch.randint(10, (count,)))
     assert head.topk(x, 1)[0].mean() < 0.5
 
@@ -117,7 +125,7 @@ def test_grad_cam_lights_up_the_evidence_and_not_the_rest():
 
 
 def test_a_transformer_from_timm_takes_the_size_and_channels_of_the_data():
-    network = Network(Settings(model="test_vit", feature_dim=2), grey(32), 3, CPU)
+    network = Network(Settings(model="test_vit", feature_dim=2, head="linear"), grey(32), 3, CPU)
     x = torch.randn(2, 1, 32, 32)
     assert network.features(x).shape == (2, 2)
     assert grad_cam(network, x)[0].shape == (2, 32, 32)

@@ -1,13 +1,15 @@
 """Every preset, end to end with its own model, on a small tree in its data set's layout."""
 
-import json
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
-from student_ext import bases
-from student_ext.data import load
-from student_ext.train.presets import PRESETS, base_of, preset_values, resolve
-from student_ext.train.settings import Settings
+from student_ext import StudentLoss, bases
+from student_ext.data import Data, Split, load
+from student_ext.train.defaults import resolve
+from student_ext.train.presets import PRESETS, base_of, with_preset
+from student_ext.train.published import published
 from tests import layouts
 
 
@@ -40,10 +42,6 @@ def test_preset_runs(train, preset, tmp_path, monkeypatch):
     assert 0 <= metrics["test_accuracy"] <= metrics["test_top5"] <= 100 and metrics["loss"] > 0
     assert ("imagenet_accuracy" in metrics) == preset.startswith("webvision")
     assert ("selection_f1" in metrics) == preset.startswith("sft")
-    stored = json.loads((tmp_path / "run/settings.json").read_text())
-    for key, value in PRESETS[preset].items():
-        if key not in ("epochs", "img_size", "select_after", "margin", "model"):
-            assert stored[key] == value
     (tmp_path / "run/checkpoint.pt").unlink()  # hundreds of megabytes
 
 
@@ -59,19 +57,19 @@ def test_preset_runs(train, preset, tmp_path, monkeypatch):
     ],
 )
 def test_presets_follow_the_paper_by_noise_and_yield_to_flags(given, margin, center_weight):
-    settings = Settings(**preset_values(given))
+    settings = with_preset(given)
     assert (settings.margin, settings.center_weight) == (margin, center_weight)
 
 
 def test_a_preset_brings_the_published_arguments_of_a_base_loss():
-    assert base_of(Settings(preset="webvision", base="sce")) == bases.SCE(6, 0.1)
-    assert base_of(Settings(preset="webvision", base="sce:1:2")) == bases.SCE(1, 2)
-    assert base_of(Settings(base="sce")) == "sce"
+    assert base_of(with_preset({"preset": "webvision", "base": "sce"})) == bases.SCE(6, 0.1)
+    assert base_of(with_preset({"preset": "webvision", "base": "sce:1:2"})) == bases.SCE(1, 2)
+    assert base_of(with_preset({"base": "sce"})) == "sce"
 
 
 def test_defaults_follow_the_data_and_not_the_noise(tmp_path):
     def defaults(path, **given):
-        settings = resolve(given, load(path))
+        settings = resolve(with_preset(given), load(path))
         return settings.model, settings.img_size, settings.augment, settings.margin
 
     grey = layouts.mnist(tmp_path / "grey")
@@ -80,3 +78,58 @@ def test_defaults_follow_the_data_and_not_the_noise(tmp_path):
     assert defaults(layouts.npz(tmp_path / "a.npz", 11)) == ("cnn6", 16, "crop-flip", 0.1)
     assert defaults(layouts.class_folders(tmp_path / "large", size=80))[:2] == ("resnet18", 224)
     assert defaults(layouts.npz(tmp_path / "b.npz", vectors=True))[0] == "mlp"
+
+
+@pytest.mark.parametrize(
+    "preset, values",
+    [
+        ("mnist", ("paper-cnn2", "adam", 0.001, 0.001, 128, 50, 0.3, "none")),
+        ("cifar10", ("paper-cnn6", "adam", 0.001, 1e-4, 128, 120, 0.1, "paper-cifar10")),
+        ("cifar100", ("paper-resnet34", "adam", 0.001, 1e-5, 128, 200, 0.05, "paper-cifar100")),
+        ("animal10n", ("vgg19_bn", "sgd", 0.1, 0.001, 128, 200, 0.01, "crop-flip")),
+        ("webvision", ("inception_resnet_v2", "sgd", 0.01, 5e-4, 32, 200, 0.01, "crop-flip")),
+    ],
+)
+def test_presets_hold_the_authors_values(preset, values):
+    s = resolve(with_preset({"preset": preset}), sized([10, 10]))
+    assert (s.model, s.opt, s.lr, s.weight_decay, s.batch_size, s.epochs) == values[:6]
+    assert (s.margin, s.augment, s.center_weight, s.form) == (*values[6:], 0.05, "bounded")
+
+
+def sized(counts, test=10, kind="npz"):
+    labels = np.repeat(np.arange(len(counts)), counts)
+    images = np.broadcast_to(np.zeros((8, 8), np.uint8), (len(labels), 8, 8))
+    train = Split(np.arange(len(labels)), labels, labels, images)
+    tests = {"test": train.subset(np.arange(test))}
+    return Data(train, [str(label) for label in range(len(counts))], kind, tests)
+
+
+def test_without_a_preset_the_form_is_the_heads_own():
+    data = sized([2] * 1000)
+    settings = resolve(with_preset({"opt": "sgd"}), data)
+    assert settings.form == StudentLoss(2, 2).form
+    assert settings.paper_epochs == (settings.form == "bounded")
+
+
+def test_a_figure_is_published_only_for_its_own_set_up():
+    mnist = sized([5923, 6742, 5958, 6131, 5842, 5421, 5918, 6265, 5851, 5949])
+
+    def figure(data=mnist, ranks=1, **given):
+        given = {"preset": "mnist", "noise": "symmetric:0.6"} | given
+        return published(resolve(with_preset(given), data), data, ranks)
+
+    assert figure() == figure(seed=3, backend="eager", margin=0.3) == 97.76
+    assert figure(noise="asymmetric-mnist:0.4") == 89.18
+    assert figure(head="linear") == 50.13
+    assert figure(base="sce:0.01:1") == 98.21
+    assert figure(base="js:0.9", head="linear") == 93.43
+    assert figure(sized([5000] * 10), preset="cifar10", base="sce") == 80.68
+    web = sized([65_895] + [1] * 49, kind="webvision-mini")
+    assert figure(web, preset="webvision", noise="none", base="sce") == 79.04
+    for other in (
+        {"base": "sce"}, {"base": "jnpl"}, {"epochs": 20}, {"margin": 0.1}, {"form": "paper"},
+        {"select": True}, {"noise": "symmetric:0.5"}, {"noise": "asymmetric-cifar10:0.4"},
+        {"preset": ""}, {"ranks": 2}, {"data": sized([6000] * 10)},
+        {"data": replace(mnist, train=mnist.train.subset(np.arange(10_000)))},
+    ):  # fmt: skip
+        assert figure(**other) is None, other

@@ -17,6 +17,7 @@ from PIL import Image
 from student_ext import bases
 from student_ext.train import augment
 from student_ext.train.heads import LinearHead
+from student_ext.train.network import Network
 from student_ext.train.optimiser import Optimiser
 from student_ext.train.trainer import Trainer
 from tests import layouts
@@ -44,7 +45,9 @@ def test_a_run_learns_through_noise_and_finds_the_wrong_labels(train, blobs, tmp
 
 
 def test_the_reported_accuracy_is_the_last_and_not_the_best(train, blobs, tmp_path):
-    metrics = train(blobs, "--head linear --noise symmetric:0.55 --epochs 25 --lr 0.01")
+    metrics = train(
+        blobs, "--head linear --noise symmetric:0.55 --epochs 25 --lr 0.01 --val-interval 1"
+    )
     accuracies = pd.read_csv(tmp_path / "run/epochs.csv").test_accuracy
     assert metrics["test_accuracy"] == accuracies.iloc[-1] < accuracies.max() - 5
 
@@ -72,6 +75,15 @@ def test_selection_takes_no_steps_from_a_run(train, blobs, monkeypatch):
     monkeypatch.setattr(Optimiser, "step", lambda *a: (times.append(int(a[2])), step(*a)))
     assert train(blobs, NOISY, "--select")["kept"] < 200
     assert np.bincount(times).tolist() == [9] * 6
+
+
+@pytest.mark.parametrize("flags", ["", "--select"])
+def test_a_default_run_looks_at_few_samples_beside_those_it_trains_on(train, tmp_path, flags):
+    """A look takes a third of a step's work at most, so 0.75 looks are a quarter of the time."""
+    data = layouts.npz(tmp_path / "data.npz", train=4000, test=2000, vectors=True)
+    with mock.patch.object(Network, "features", autospec=True, side_effect=Network.features) as spy:
+        train(data, "-b 2000 --head student", flags)
+    assert 0 < sum(len(call.args[1]) for call in spy.call_args_list) < 0.75 * 20 * 4000
 
 
 def test_a_tie_between_all_classes_is_no_right_answer(train, blobs, monkeypatch):
@@ -123,7 +135,7 @@ def test_sgd_starts_fast_with_many_classes(train, tmp_path):
     x = centers[y] + 0.3 * rng.normal(size=(5000, 32))
     path = tmp_path / "many.npz"
     np.savez(path, x_train=x[:4000], y_train=y[:4000], x_test=x[4000:], y_test=y[4000:])
-    flags = "--opt sgd --epochs 3 --val-interval 3"
+    flags = "--form bounded --opt sgd --epochs 3 --val-interval 3"
     slow = train(path, flags, "--paper-epochs 0", name="bounded")["test_accuracy"]
     assert train(path, flags)["test_accuracy"] > slow + 10
 
