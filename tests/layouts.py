@@ -111,6 +111,39 @@ def animal10n(root, per_class=2, size=64):
     return root
 
 
+def clothing1m(root):
+    """Three noisy training images, one of each clean split, and one in no list."""
+    keys = [f"images/{n}/0{n}/{n}11,{n}22.jpg" for n in range(7)]
+    rows = [f"{key} {n % 3}" for n, key in enumerate(keys)]
+    lists = {
+        "category_names_eng": ["T-Shirt", "Shirt", "Down Coat"],
+        "noisy_label_kv": [*rows[:3], f"{keys[3]} 2", rows[6]],
+        "clean_label_kv": rows[3:6],
+        "noisy_train_key_list": keys[:3],
+        "clean_test_key_list": keys[3:4],
+        "clean_val_key_list": keys[4:5],
+        "clean_train_key_list": keys[5:6],
+    }
+    for n, key in enumerate(keys):
+        save_image(root / key, n % 3)
+    for name, lines in lists.items():
+        (root / f"{name}.txt").write_text("\n".join(lines) + "\n")
+    return root
+
+
+def food101n(root):
+    """Food-101N_release, with food-101 beside it."""
+    noisy, clean = root / "Food-101N_release", root / "food-101"
+    for folder, name, suffix in ((noisy, "imagelist.tsv", ".jpg"), (clean, "test.txt", "")):
+        lines = ["class_name/key"] if suffix else []
+        for label, dish in enumerate(("apple_pie", "waffles")):
+            save_image(folder / "images" / dish / "0a1b.jpg", label)
+            lines.append(f"{dish}/0a1b{suffix}")
+        (folder / "meta").mkdir()
+        (folder / "meta" / name).write_text("\n".join(lines) + "\n")
+    return noisy
+
+
 def mnist(root, name="MNIST", train=40, test=10):
     """torchvision's MNIST/raw, or FashionMNIST/raw. A picture's grey level is 25 x its label."""
     raw = root / name / "raw"

@@ -9,10 +9,11 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from student_ext.data import Data, InputError, Split
-from student_ext.data.labels import Labels, from_array, whole_number
-from student_ext.data.npz import checked_vectors
+from student_ext.data.checks import checked
+from student_ext.data.labels import Labels, from_array
+from student_ext.data.npz import checked_vectors, read_npy
 from student_ext.data.strings import Strings
-from student_ext.data.tables import Table, read_table
+from student_ext.data.tables import Options, Table, read_table
 
 _TENSOR_NAMES = ("features", "embeddings")
 
@@ -24,9 +25,31 @@ def load_features(
     **columns: str | None,
 ) -> Data:
     """Finite features [N, D] as they are stored, with their labels and ids."""
-    x, given, names = read_inputs(features, labels, ids, columns.get("label_column"))
-    rows = np.arange(len(x))
-    return Data(Split(names or rows, given.indices, array=x, rows=rows), given.classes, "features")
+    x_name, y_name = _name(features, "features"), _name(labels, "labels")
+    x, marker = checked_vectors(_array(features, x_name), x_name), columns.get("unlabelled")
+    rows, table = np.arange(len(x)), None
+    if isinstance(labels, str | Path) and Path(labels).suffix.lower() != ".npy":
+        table = _table(Path(labels), columns, len(x))
+    elif named := [name for key, name in columns.items() if name and key != "unlabelled"]:
+        raise InputError(f"{y_name} is no table, so it has no column {named[0]!r}")
+    given = table.labels(marker) if table else from_array(_array(labels, y_name), y_name, marker)
+    if len(x) != (count := len(given.indices)):
+        counts = f"{x_name} has {len(x)} rows, but {y_name} has {count} labels"
+        raise InputError(f"{counts}: {_unmatched(len(x), count, table)}")
+    names = None if ids is None else Strings(map(str, _array(ids, "ids").tolist()))
+    if names is not None and len(names) != len(x):
+        raise InputError(f"there are {len(names)} ids for {len(x)} rows")
+    if table and names is None:
+        names = _ids(table, columns)
+    data = Data(
+        Split(names or rows, given.indices, array=x),
+        given.classes,
+        "features",
+        source=Path(labels) if isinstance(labels, str | Path) else None,
+        columns={r: n for r, n in table.columns.items() if r != "split"} if table else {},
+        left_out={"titles and repeated headers": table.frame.attrs["skipped"]} if table else {},
+    )
+    return checked(data, marker)
 
 
 def read_inputs(
@@ -35,81 +58,74 @@ def read_inputs(
     ids: ArrayLike | None,
     column: str | None,
 ) -> tuple[np.ndarray, Labels, Strings | None]:
-    """Finite features [N, D], their labels, and their ids if they have any."""
-    x_name, y_name = _name(features, "features"), _name(labels, "labels")
-    x = checked_vectors(_array(features), x_name)
-    table = None
-    if isinstance(labels, str | Path) and Path(labels).suffix.lower() != ".npy":
-        table = _table(Path(labels), column, len(x))
-    elif column is not None:
-        raise InputError(f"{y_name} is no table, so it has no column {column!r}")
-    given = table.labels if table else from_array(_array(labels), y_name)
-    if len(x) != len(given):
-        counts = f"{x_name} has {len(x)} rows, but {y_name} has {len(given)} labels"
-        raise InputError(f"{counts}: {_unmatched(len(x), len(given), table)}")
-    if len(given.classes) < 2:
-        raise InputError(
-            f"{y_name} has one class, {given.classes[0]!r}; an audit needs two or more"
-        )
-    if len(given.classes) == len(given) > 100:
-        raise InputError(f"{y_name}: no two labels are equal, so these look like ids, not classes")
-    names = table.keys if table else None
-    if ids is not None:
-        names = Strings(map(str, _array(ids).tolist()))
-        if len(names) != len(x):
-            raise InputError(f"there are {len(names)} ids for {len(x)} rows")
-    return x, given, names
+    data = load_features(features, labels, ids, label_column=column)
+    assert data.train.array is not None
+    return data.train.array, Labels(data.train.labels, data.classes), data.train.ids  # type: ignore[return-value]
 
 
-def _table(path: Path, column: str | None, rows: int) -> Table:
-    table = read_table(path, column=column)
-    labels = table.labels
-    first = labels.classes[labels.indices[0]]
-    # One row too many, whose word comes nowhere else: a heading of the user's own.
-    surplus = len(labels) == rows + 1 and table.lines[0] == 1
-    if surplus and whole_number(first) is None and labels.indices[0] not in labels.indices[1:]:
-        return read_table(path, column=first)
+def _table(path: Path, columns: Options, rows: int) -> Table:
+    table = read_table(path, columns, samples=False)
+    frame = table.frame
+    first = frame.attrs["header"] + 1
+    # In a single column, a spreadsheet saves an empty cell as an empty line.
+    if frame.shape[1] == 1 and len(frame) < rows == frame.index[-1] + 1 - first:
+        return Table(path, frame.reindex(range(first, first + rows), fill_value=""), table.columns)
     return table
 
 
+def _ids(table: Table, columns: Options) -> Strings | None:
+    if not (roles := [role for role in ("id", "path") if role in table.columns]):
+        return None
+    ids = table.keys(roles[0])
+    if not columns.get("id_column") and all(map(str.isdecimal, ids)):
+        numbers = np.array([float(name) for name in ids])
+        in_order = np.arange(len(ids)) + min(numbers.min(), 1)
+        if np.array_equal(np.sort(numbers), in_order):
+            table.refuse(
+                numbers != in_order,
+                "the ids are row numbers in another order. If they are the features' rows, sort"
+                " the table by them; if the features are in the table's order, add"
+                f" --id-column {table.columns[roles[0]]!r}",
+            )
+    return ids
+
+
 def _unmatched(rows: int, labels: int, table: Table | None) -> str:
-    if labels < rows:
-        message = f"row {labels} (from 0) has no label"
-        if table is not None and len(gaps := np.flatnonzero(np.diff(table.lines) > 1)):
-            message += f"; is one missing on the empty line {table.lines[gaps[0]] + 1}?"
-        return message
+    cause = f"row {min(rows, labels)} (from 0) has no {'label' if labels < rows else 'features'}"
     if table is None:
-        return f"row {rows} (from 0) has no features"
-    message = f"row {rows} (from 0), on line {table.lines[rows]}, has no features"
-    first = table.labels.classes[table.labels.indices[0]]
-    return f"{message}; the labels start on line {table.lines[0]}, with {first!r}"
+        return cause
+    lines, header, column = table.frame.index, table.frame.attrs["header"], table.columns["label"]
+    if labels > rows:
+        return (
+            f"row {rows} (from 0), on line {lines[rows]}, has no features; the labels start on line"
+            f" {lines[0]}, with {table['label'].iloc[0]!r} (if that is a heading, name it with"
+            " --label-column)"
+        )
+    if len(gaps := np.flatnonzero(np.diff(lines) > 1)):
+        return f"{cause}; is one missing after line {lines[gaps[0]]}?"
+    if header > 0:
+        return f"{cause}; if {column!r} on line {header} is a label, put a header `label` above it"
+    return cause
 
 
 def _name(source: object, default: str) -> str:
     return str(source) if isinstance(source, str | Path) else default
 
 
-def _array(source: Tensor | ArrayLike | Path) -> np.ndarray:
+def _array(source: Tensor | ArrayLike | Path, name: str) -> np.ndarray:
     if isinstance(source, str | Path):
         path = Path(source)
-        source = _safetensors(path) if path.suffix.lower() == ".safetensors" else _npy(path)
+        source = _safetensors(path) if path.suffix.lower() == ".safetensors" else read_npy(path)
     if isinstance(source, Tensor):
         tensor = source.detach().cpu()
         # NumPy has no bfloat16 or float8.
         return (
             tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
         ).numpy()
-    return np.asarray(source)
-
-
-def _npy(path: Path) -> np.ndarray:
     try:
-        return np.lib.format.open_memmap(path, "r")
-    except ValueError as error:
-        hint = "; save names with .astype(str)" if "objects" in str(error) else ""
-        raise InputError(
-            f"{path} is not a plain .npy array: {str(error).rstrip('.')}{hint}"
-        ) from None
+        return np.asarray(source)
+    except ValueError:
+        raise InputError(f"{name}: the rows are lists of different lengths") from None
 
 
 def _safetensors(path: Path) -> Tensor:

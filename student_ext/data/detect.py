@@ -6,11 +6,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from . import cifar_n, folders, lists, npz, vision, webvision
+from . import cifar_n, folders, lists, npz, published, shards, vision, webvision
+from .checks import checked
 from .errors import InputError
-from .split import Data
+from .files import contents
+from .options import COLUMN_OPTIONS
+from .split import Data, joined
+from .tables import Options
 
-DATASETS = ("folder", "webvision", "webvision-mini", "animal10n", *vision.DATASETS)
+DATASETS = (
+    *("folder", "classes", "shards", "webvision", "webvision-mini", "animal10n"),
+    *("clothing1m", "food101n", *vision.DATASETS),
+)
 
 
 def load(
@@ -23,66 +30,82 @@ def load(
     classes: Sequence[str] | None = None,
     **columns: str | None,
 ) -> Data:
-    """The data at `source`: an .npz archive, a list of images, or a folder.
+    """The data at `source`: a folder, a table of paths or texts, an .npz archive, or shards.
 
     dataset: a folder's layout, one of DATASETS; detected if None.
-    test: class folders or a list to test on; for WebVision, ImageNet's validation set.
-    labels: other training labels: a column of a list, or for CIFAR a CIFAR-N file as FILE:SET.
+    test: samples to test on; for WebVision ImageNet's validation set, for Food-101N Food-101.
+    labels: other training labels: a table's column, or for CIFAR a CIFAR-N file as FILE:SET.
     download: let torchvision fetch `dataset` into `source`.
+    classes: those of a stored run, which the labels must match.
+    columns: any of COLUMN_OPTIONS.
     """
-    source, labels = Path(source), labels or columns.get("label_column")
+    source, test = Path(source), Path(test) if test else None
+    if unknown := columns.keys() - COLUMN_OPTIONS:
+        raise TypeError(f"load() got an unexpected keyword argument {min(unknown)!r}")
     if dataset is not None and dataset not in DATASETS:
         raise InputError(f"unknown dataset {dataset!r}: expected one of {', '.join(DATASETS)}")
     if download and dataset not in vision.DATASETS:
         raise InputError(f"to download, name the dataset: one of {', '.join(vision.DATASETS)}")
     for path in (None if download else source, test):
-        if path is not None and not Path(path).exists():
+        if path is not None and not path.exists():
             raise FileNotFoundError(f"{path} does not exist")
-    if source.is_file():
-        kind = "npz" if source.suffix.lower() == ".npz" else "list"
-    else:
-        kind = dataset or _layout(source)
-    if labels and kind not in ("list", "cifar10", "cifar100"):
-        raise InputError(f"labels {labels!r}: only lists and CIFAR have other labels, not {kind}")
+    kind = layout(source) if source.is_file() else dataset or layout(source)
+    if classes and kind == "folder" and set(classes) <= set(contents(source)[0]):
+        kind = "classes"
+    if classes and {"-1", "NA", "NULL"} & set(classes):
+        columns["unlabelled"] = columns.get("unlabelled") or "\0"
+    noisy = {"label_column": labels} if labels and not kind.startswith("cifar") else {}
+    for key, name in (columns | noisy).items():
+        if name and key != "unlabelled" and kind not in ("list", "shards"):
+            raise InputError(f"column {name!r}: only tables and shards have columns, not {kind}")
 
     if kind.startswith("webvision"):
-        data = webvision.load_webvision(source, kind != "webvision", Path(test) if test else None)
+        data = webvision.load_webvision(source, kind != "webvision", test)
+    elif kind == "food101n":
+        data = published.load_food101n(source, test)
     else:
-        data = _load(source, kind, labels, download)
-        if test is not None:
-            data = _with_test(data, Path(test))
-    if not len(data.train):
-        raise InputError(f"{source} holds no training samples")
-    if len(data.classes) < 2:
-        raise InputError(f"{source} has one class, {data.classes[0]!r}; training needs two or more")
-    return replace(data, source=source)
+        data = _load(source, kind, columns | noisy, download)
+        data = cifar_n.with_labels(data, labels) if labels and kind.startswith("cifar") else data
+        data = _with_test(data, test, columns) if test else data
+    return checked(replace(data, source=source), columns.get("unlabelled"), classes or ())
 
 
-def _layout(root: Path) -> str:
-    if webvision.is_webvision(root):
-        return "webvision"
-    if folders.is_animal10n(root):
-        return "animal10n"
-    if len(found := vision.present(root)) > 1:
-        raise InputError(f"{root} holds {' and '.join(found)}: choose one with --dataset")
+def layout(source: Path) -> str:
+    if shards.is_shards(source):
+        return "shards"
+    if source.is_file():
+        return "npz" if source.suffix.lower() == ".npz" else "list"
+    marks = {
+        "webvision": webvision.is_webvision,
+        "animal10n": folders.is_animal10n,
+        "clothing1m": published.clothing1m_lists,
+        "food101n": published.is_food101n,
+    }
+    found = [name for name, mark in marks.items() if mark(source)] or vision.present(source)
+    if len(found) > 1:
+        raise InputError(f"{source} holds {' and '.join(found)}: choose one with --dataset")
     return found[0] if found else "folder"
 
 
-def _load(source: Path, kind: str, labels: str | None, download: bool) -> Data:
-    if kind == "npz":
-        return npz.load_npz(source)
-    if kind == "list":
-        return lists.load_list(source, labels)
-    if kind == "folder":
-        return folders.load_folders(source)
-    if kind == "animal10n":
-        return folders.load_animal10n(source)
-    data = vision.load_torchvision(source, kind, download)
-    return cifar_n.with_labels(data, labels) if labels else data
+def _load(source: Path, kind: str, columns: Options, download: bool = False) -> Data:
+    if kind in vision.DATASETS:
+        return vision.load_torchvision(source, kind, download)
+    return {
+        "npz": lambda: npz.load_npz(source, columns.get("unlabelled")),
+        "list": lambda: lists.load_list(source, columns),
+        "shards": lambda: shards.load_shards(source, columns),
+        "folder": lambda: folders.load_folders(source),
+        "classes": lambda: folders.load_classes(source),
+        "animal10n": lambda: folders.load_animal10n(source),
+        "clothing1m": lambda: published.load_clothing1m(source),
+    }[kind]()
 
 
-def _with_test(data: Data, source: Path) -> Data:
+def _with_test(data: Data, source: Path, columns: Options) -> Data:
     if data.train.array is not None:
         raise InputError(f"test {source}: {data.kind} data takes its test set from its own files")
-    read = folders.folder_split if source.is_dir() else lists.list_split
-    return replace(data, tests={**data.tests, "test": read(source, data.classes)})
+    kind = layout(source) if source.is_file() or shards.is_shards(source) else "classes"
+    other = _load(source, kind, {**columns, "split_column": "none"})
+    if other.train.array is not None or other.train.has_images != data.train.has_images:
+        raise InputError(f"test {source}: its samples are of another kind than the training data's")
+    return joined({"train": data, "test": other})

@@ -44,6 +44,8 @@ def column_scale(
     agreement = np.array([_agreement(judged / scale, labels[rows]) for scale in scales])
     if spread.max() > _ABSURD * usual:  # no embedding is like that, whatever a few labels say
         agreement[0] = -1
+    if np.mean(spread > _LARGE * usual) > 0.1:  # nor one with a few columns added
+        agreement[1] = -1
     scale = scales[np.argmax(agreement * _CLEAR_GAIN >= agreement.max())]
     return centre * unit, scale * unit * (np.mean((spread / scale) ** 2) ** 0.5 or 1)
 

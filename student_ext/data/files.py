@@ -6,6 +6,7 @@ import csv
 import errno
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
@@ -30,8 +31,8 @@ def is_image_name(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
 
 
-def contents(folder: str | Path) -> tuple[list[str], list[str]]:
-    """The sorted names of a folder's subfolders and of its images, without stray files."""
+def contents(folder: str | Path, skipped: Counter | None = None) -> tuple[list[str], list[str]]:
+    """The sorted names of a folder's subfolders and of its images. `skipped` counts other files."""
     folders, images = [], []
     with os.scandir(folder) as entries:
         for entry in entries:
@@ -41,17 +42,21 @@ def contents(folder: str | Path) -> tuple[list[str], list[str]]:
                 folders.append(entry.name)
             elif is_image_name(entry.name):
                 images.append(entry.name)
+            elif skipped is not None:
+                skipped["files without an image's suffix"] += 1
     return sorted(folders), sorted(images)
 
 
-def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
+def walk(
+    folder: Path, above: tuple[Path, ...] = (), skipped: Counter | None = None
+) -> Iterator[str]:
     """The images at any depth, as sorted paths relative to `folder`. Links are followed."""
     if (real := folder.resolve()) in above or all((folder / name).exists() for name in _RUN_FILES):
         return
-    folders, images = contents(folder)
+    folders, images = contents(folder, skipped)
     yield from images
     for name in folders:
-        yield from (f"{name}/{path}" for path in walk(folder / name, (*above, real)))
+        yield from (f"{name}/{path}" for path in walk(folder / name, (*above, real), skipped))
 
 
 def check_output(

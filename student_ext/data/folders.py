@@ -4,52 +4,54 @@ from __future__ import annotations
 
 import re
 import unicodedata
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 
 from .errors import InputError
 from .files import contents, walk
-from .labels import Labels, from_array
-from .split import Data, Split
+from .labels import from_array, ordered
+from .names import split_name
+from .split import Data, Split, joined
 from .strings import Strings
 
-TRAIN_NAMES = ("train", "training")
-TEST_NAMES = ("test", "testing", "val", "valid", "validation")
 _ANIMAL_NAME = re.compile(r"(\d+)_")
 
 
 def load_folders(root: Path) -> Data:
-    """`root/CLASS/...`, or `root/train/CLASS/...` beside `test` or `val`."""
-    folders = {name.lower(): root / name for name in contents(root)[0]}
-    train = next((folders[name] for name in TRAIN_NAMES if name in folders), None)
-    tests = [folders[name] for name in TEST_NAMES if name in folders]
-    # Among vehicles, "train" is a class.
-    if train is None or not (tests or contents(train)[0] or len(folders) == 1):
-        train, tests = root, []
-    paths, labels = scan_classes(train)
-    splits: dict[str, Split] = {}
-    for folder in tests:
-        if contents(folder)[0]:  # a competition's test images lie in one folder, without labels
-            name = folder.name.lower() if splits else "test"
-            splits[name] = folder_split(folder, labels.classes)
-    return Data(Split(paths, labels.indices, root=train), labels.classes, "folder", splits)
+    """`root/CLASS/...`, or `root/SPLIT/CLASS/...`."""
+    inner = {name: set(_with_images(root / name)) for name in _with_images(root)}
+    named = {name: split_name(name, within=True) for name in inner if inner[name]}
+    splits = {split: name for name, split in named.items() if split}
+    others = [name for name in inner if name not in splits.values()]
+    shared = set.intersection(*inner.values()) if len(inner) > 1 else set()
+    if not splits and len(shared) < 2:
+        return load_classes(root)
+    # Beside bus/ and car/, train/ may be a class. A flat test/ is a competition's, without labels.
+    alone = len(splits) == 1 and not all(split_name(name, within=True) for name in others)
+    if "train" not in splits or alone or len(splits) < sum(map(bool, named.values())):
+        raise InputError(
+            f"{root}: cannot tell whether {', '.join(list(inner)[:6])} are classes or splits; add"
+            " --dataset classes, or give the training folder, with --test-data for the other"
+        )
+    data = joined({split: load_classes(root / name) for split, name in splits.items()})
+    data.left_out["images outside class folders"] += len(contents(root)[1])
+    data.left_out.update({f"images in {name}/": len(list(walk(root / name))) for name in others})
+    return data
 
 
-def folder_split(root: Path, classes: list[str]) -> Split:
-    paths, labels = scan_classes(root)
-    return Split(paths, labels.within(classes, root), root=root)
+def _with_images(folder: Path) -> list[str]:
+    return [name for name in contents(folder)[0] if any(walk(folder / name, (folder.resolve(),)))]
 
 
-def scan_classes(root: Path) -> tuple[Strings, Labels]:
+def load_classes(root: Path) -> Data:
     """The images under each subfolder, labelled with its name. One without images is no class."""
-    paths, classes, counts = Strings(), [], []
-    folders = contents(root)[0]
-    if all(name.isdecimal() for name in folders):
-        folders.sort(key=int)
-    for name in folders:
+    paths, classes, counts, skipped = Strings(), [], [], Counter[str]()
+    folders, loose = contents(root)
+    for name in ordered(folders):
         before = len(paths)
-        for path in walk(root / name, (root.resolve(),)):
+        for path in walk(root / name, (root.resolve(),), skipped):
             paths.append(f"{name}/{path}")
         if len(paths) > before:
             classes.append(unicodedata.normalize("NFC", name))
@@ -58,35 +60,28 @@ def scan_classes(root: Path) -> tuple[Strings, Labels]:
         raise InputError(
             f"{root} has no class folders with images; if a file lists the labels, give that file"
         )
-    return paths, Labels(np.repeat(np.arange(len(classes)), counts), classes)
+    train = Split(paths, np.repeat(np.arange(len(classes)), counts), root=root)
+    left_out = {"images outside class folders": len(loose), **skipped}
+    return Data(train, classes, "folder", left_out=left_out)
 
 
 def is_animal10n(root: Path) -> bool:
-    if not (root / "training").is_dir():
-        return False
-    images = contents(root / "training")[1]
+    images = contents(root / "training")[1] if (root / "training").is_dir() else []
     return 2 * sum(bool(_ANIMAL_NAME.match(name)) for name in images) > len(images)
 
 
 def load_animal10n(root: Path) -> Data:
     """Flat `training` and `testing` folders of files named LABEL_anything."""
-    paths, labels = _scan_animals(root / "training")
-    train = Split(paths, labels.indices, root=root / "training")
-    tests = {}
-    if (folder := root / "testing").is_dir():
-        paths, test_labels = _scan_animals(folder)
-        tests["test"] = Split(paths, test_labels.within(labels.classes, folder), root=folder)
-    return Data(train, labels.classes, "animal10n", tests)
+    tests = {"test": _animals(root / "testing")} if (root / "testing").is_dir() else {}
+    return joined({"train": _animals(root / "training"), **tests})
 
 
-def _scan_animals(folder: Path) -> tuple[Strings, Labels]:
+def _animals(folder: Path) -> Data:
     names = contents(folder)[1]
-    if not names:
-        raise InputError(f"{folder} holds no images")
-    for name in names:
-        if not _ANIMAL_NAME.match(name):
-            raise InputError(f"{folder / name}: the name must start with a label, as in 3_img.jpg")
-    return Strings(names), from_array([name.partition("_")[0] for name in names], str(folder))
+    if unnamed := [name for name in names if not _ANIMAL_NAME.match(name)]:
+        raise InputError(f"{folder / unnamed[0]}: the name must start with a label, as in 3_a.jpg")
+    labels = from_array([name.partition("_")[0] for name in names], str(folder))
+    return Data(Split(Strings(names), labels.indices, root=folder), labels.classes, "animal10n")
 
 
 def find_images(source: str | Path) -> Split:

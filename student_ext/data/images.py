@@ -3,58 +3,98 @@
 from __future__ import annotations
 
 import io
+import re
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, ImageStat, UnidentifiedImageError
 
 from .errors import UnreadableImage
+from .pixels import black_and_white, to_bytes
 
 # Files are read by content, whatever their suffix. PostScript is left out: it is a program.
 _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
 _JPEG_END = b"\xff\xd9"
 _MOST_LOST = 0.1  # of the rows of a JPEG file that was cut short
+_MOST_PIXELS = 500_000_000
+_ENOUGH = 2048  # pixels a side: a JPEG file of twice that or more is decoded smaller
+_THINNEST = 32  # a sliver would take gigabytes once its short side is scaled up
+_LIGHT = 192  # what is lighter would vanish on white
+_WHITES = (1, 255, 4095, 65535)
+
+if Image.MAX_IMAGE_PIXELS is not None:  # Pillow's own limit lies below phones' cameras
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, _MOST_PIXELS)
 
 
-def read_image(path: str | Path) -> Image.Image:
-    """The picture in a file as upright RGB, with transparent parts on white."""
+def read_image(path: str | Path, blob: bytes | None = None) -> Image.Image:
+    """The picture in a file, or in `blob` if that holds the file, as upright RGB."""
     try:
-        with Image.open(path, formats=_FORMATS) as opened:
-            image = _decoded(opened, Path(path))
+        image = _decoded(blob or Path(path).read_bytes())
         # Broken EXIF data is common, and no reason to lose the picture.
         with suppress(Exception):
             ImageOps.exif_transpose(image, in_place=True)
-        return _rgb(image)
+        if max(image.size) <= _THINNEST * min(image.size):
+            return _rgb(image)
+        long = min(max(image.size), _ENOUGH)
+        size = (long, long // _THINNEST)
+        return _rgb(image).resize(size if image.width > image.height else size[::-1])
     except UnidentifiedImageError as error:
         raise UnreadableImage(f"{path}: not an image, or in an unknown format") from error
+    except Image.DecompressionBombError as error:
+        raise UnreadableImage(f"{path}: over {_MOST_PIXELS:,} pixels; scale it down") from error
     except Exception as error:  # Pillow's decoders raise many types
         raise UnreadableImage(f"{path}: {getattr(error, 'strerror', None) or error}") from error
 
 
-def _decoded(image: Image.Image, path: Path) -> Image.Image:
+def _opened(blob: bytes) -> Image.Image:
+    image = Image.open(io.BytesIO(blob), formats=_FORMATS)
+    if image.width * image.height > _MOST_PIXELS:
+        raise Image.DecompressionBombError
+    image.draft(None, (_ENOUGH, _ENOUGH))
+    return image
+
+
+def _decoded(blob: bytes) -> Image.Image:
+    image = _opened(blob)
+    deep = re.search(r"RGB[AX]?;16[BLN]", str(getattr(image, "tile", "")[:1]))
     # Pillow's LOAD_TRUNCATED_IMAGES is global, and would pass a blank picture as a good one.
     try:
         image.load()
     except OSError:
         if image.format != "JPEG":
             raise
-        image = Image.open(io.BytesIO(path.read_bytes() + _JPEG_END))
+        image = _opened(blob + _JPEG_END)
         rows = np.asarray(image).reshape(image.height, -1)
         lost = ((rows == 127) | (rows == 128)).all(1)  # the decoder fills with mid grey
         if lost.mean() > _MOST_LOST:
             raise
-    return image
+    return _deep_colour(image, blob, deep[0]) if deep else image
+
+
+def _deep_colour(upper: Image.Image, blob: bytes, mode: str) -> Image.Image:
+    """Pillow keeps the upper byte of 16-bit colours. In the other byte order it gives the lower."""
+    swapped = mode[:-1] + ("L" if mode[-1] == "B" else "B")
+    lower: Any = _opened(blob)
+    lower.tile = [
+        tile._replace(args=swapped if tile.args == mode else (swapped, *tile.args[1:]))
+        for tile in lower.tile
+    ]
+    pixels = np.array(upper)
+    colours = 256 * pixels[..., :3].astype(np.uint16) + np.asarray(lower)[..., :3]
+    pixels[..., :3] = to_bytes(colours, *black_and_white(colours, _WHITES))
+    upper.paste(Image.fromarray(pixels))
+    return upper
 
 
 def _rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):
-        # Pillow's own conversion clips these at 255, which turns a 16-bit picture white.
-        values = np.nan_to_num(np.asarray(image, np.float32))
-        white = (
-            1 if image.mode == "F" and values.max() <= 1 else 255 if image.mode == "F" else 65535
-        )
-        image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+    if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255
+        pixels = np.nan_to_num(np.asarray(image), posinf=0, neginf=0)
+        image = Image.fromarray(to_bytes(pixels, *black_and_white(pixels, _WHITES)))
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = image.convert("RGBA")
+        shown = ImageStat.Stat(image.convert("L"), image.getchannel("A"))
+        ground = "black" if shown.sum[0] > _LIGHT * shown.count[0] else "white"
+        image = Image.alpha_composite(Image.new("RGBA", image.size, ground), image)
     return image.convert("RGB")

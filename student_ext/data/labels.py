@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
@@ -13,78 +13,108 @@ from numpy.typing import ArrayLike
 
 from .errors import InputError
 
-# 3, 3.0 and numpy.savetxt's 3.000e+00, but not 3.000, which is three thousand in much of Europe.
-_NUMBER = re.compile(r"(?!.*\.\d{3}$)[+-]?\d{1,30}(\.\d*([eE][+-]?\d\d?)?|[eE][+-]\d\d)?")
-_MISSING = re.compile(r"|nan|[+-]?inf(inity)?|#?n/a|<na>|#[a-z/0]+[!?]", re.IGNORECASE)
+_INTEGER = re.compile(r"[+-]?[0-9]{1,99}")
+# 3.0 and numpy.savetxt's 3.000e+00, but not 3.000, which is three thousand in much of Europe.
+_FLOAT = re.compile(r"(?!.*\.\d{3}$)-?(0|[1-9]\d{0,29})([.,]0+|(\.\d+)?[eE]\+\d\d)")
+_EMPTY = re.compile(r"|#N/A|#[A-Z/0]+[!?]")  # the last two are a spreadsheet's errors
+_PERHAPS_EMPTY = {"NA", "N/A", "n/a", "nan", "NaN", "NULL", "<NA>", "\\N"}
+_LIST = re.compile(r"""\[(['"\d].*)?\]|\(['"\d].*\)|\{['"\d].*\}""")
 
 
 @dataclass(frozen=True, eq=False)
 class Labels:
-    """Sample i belongs to the class `classes[indices[i]]`."""
+    """Sample i belongs to the class `classes[indices[i]]`, or to none if its index is -1."""
 
     indices: np.ndarray  # [N] int64
-    classes: list[str]  # by value if all are whole numbers, else alphabetical
-
-    def __len__(self) -> int:
-        return len(self.indices)
+    classes: list[str]
 
     def within(self, classes: Sequence[str], source: object) -> np.ndarray:
         """These labels as indices into the training set's `classes`."""
         position = {name: index for index, name in enumerate(classes)}
         if unknown := [name for name in self.classes if name not in position]:
             raise InputError(f"{source}: the training data has no class {unknown[0]!r}")
-        return np.array([position[name] for name in self.classes], np.int64)[self.indices]
+        return np.array([*(position[name] for name in self.classes), -1], np.int64)[self.indices]
 
 
-def encode(codes: np.ndarray, spellings: Sequence[str], where: Callable[[int], str]) -> Labels:
+def ordered(names: Iterable[str]) -> list[str]:
+    """By value if all are whole numbers, else alphabetically."""
+    names = sorted(set(names))
+    return sorted(names, key=int) if all(map(_INTEGER.fullmatch, names)) else names
+
+
+def encode(
+    codes: np.ndarray, spellings: list[str], where: Callable[[int], str], unlabelled: str | None
+) -> Labels:
     """Labels for samples written as `spellings[codes[i]]`; `where(i)` places one in an error."""
-    names = [unicodedata.normalize("NFC", text).strip() for text in spellings]
-    if missing := [code for code, name in enumerate(names) if is_missing(name)]:
-        row = int(np.isin(codes, missing).argmax())
-        raise InputError(f"{where(row)}: the label is missing (found {names[codes[row]]!r})")
-    numbers = [whole_number(name) for name in names]
-    if None in numbers:
-        classes = sorted(set(names))
-    else:
-        names = [str(number) for number in numbers]
-        classes = sorted(set(names), key=int)
-    return Labels(Labels(codes, names).within(classes, ""), classes)
+
+    def refuse(name: str, problem: str) -> InputError:
+        row = int(np.argmax(codes == typed.index(name)))
+        return InputError(f"{where(row)}: the label {name!r} {problem}")
+
+    typed = [unicodedata.normalize("NFC", text).strip() for text in spellings]
+    whole = {name: _whole(name) for name in typed}
+    names = {n for n in typed if unlabelled not in (n, whole[n]) and not _EMPTY.fullmatch(n)}
+    doubtful = set() if unlabelled else names & _PERHAPS_EMPTY
+    names -= doubtful
+    numeric = all(_INTEGER.fullmatch(whole[name]) for name in names)
+    if doubtful and not numeric:
+        flags = f"--unlabelled {min(doubtful)!r} if so, or --unlabelled none if it is a class"
+        raise refuse(min(doubtful), f"may mean that there is none: add {flags}")
+    values = {whole[name] for name in names}
+    if not unlabelled and "-2" not in values and values != {"-1", "1"}:  # else a scale, or signs
+        names = {name for name in names if whole[name] != "-1"}
+    lists = all(map(_LIST.fullmatch, names))
+    for name in sorted(names):
+        parts = set(map(str.strip, re.split("[,;|]", name)))
+        if lists or (len(parts) > 1 and parts <= names) or re.fullmatch(r"\d+( +[\d.]+)+", name):
+            raise refuse(name, "is a list; give each sample one label")
+        if "\n" in name:
+            raise refuse(name, "holds a line break; is a quote left open?")
+        if not numeric and whole[name] != name and whole[name] in names:
+            raise refuse(name, f"is spelled {whole[name]!r} elsewhere; correct or rename it")
+    final = {name: whole[name] if numeric else name for name in names}
+    position = {name: index for index, name in enumerate(ordered(final.values()))}
+    indices = np.array([position[final[n]] if n in final else -1 for n in typed], np.int64)
+    return Labels(indices[codes], list(position))
 
 
-def from_array(values: ArrayLike, source: str) -> Labels:
+def _whole(name: str) -> str:
+    """3.0 as 3: a table's column of whole numbers turns to floats on its way through programs."""
+    number = Decimal(name.replace(",", ".")) if _FLOAT.fullmatch(name) else None
+    return str(int(number)) if number is not None and number == int(number) else name
+
+
+def from_array(values: ArrayLike, source: str, unlabelled: str | None = None) -> Labels:
     """Labels from numbers or names, shaped [N] or [N, 1], or from one-hot rows."""
     array = np.asarray(values)
     if array.ndim == 2 and array.shape[1] == 1:
         array = array[:, 0]
     elif array.ndim == 2 and ((array == 1).sum(1) == 1).all() and (array != 0).sum() == len(array):
         array = array.argmax(1)
-    if array.ndim != 1:
+    if array.ndim != 1 or array.dtype.kind == "V":
         raise InputError(f"{source}: expected one label a row, got shape {array.shape}")
-    if array.dtype.kind == "f" and (fraction := np.abs(array - array.round()) > 0).any():
-        row = fraction.argmax()
+    if array.dtype.kind == "f" and (bad := np.isinf(array) | (array > np.floor(array))).any():
+        row = bad.argmax()
         raise InputError(f"{source}, row {row}: the label {array[row]} is not a whole number")
     if array.dtype.kind == "O":
-        array = np.array(["" if value is None else str(value) for value in array])
+        array = np.array([_text(value, f"{source}, row {row}") for row, value in enumerate(array)])
     distinct, codes = np.unique(array, return_inverse=True)
-    spellings = [v.decode() if isinstance(v, bytes) else str(v) for v in distinct.tolist()]
-    return encode(codes, spellings, lambda row: f"{source}, row {row}")
+    spellings = [_text(value, source) for value in distinct.tolist()]
+    return encode(codes, spellings, lambda row: f"{source}, row {row}", unlabelled)
 
 
-def is_missing(text: str) -> bool:
-    return bool(_MISSING.fullmatch(text))
-
-
-def whole_number(text: str) -> int | None:
-    if not _NUMBER.fullmatch(text):
-        return None
-    number = Decimal(text)
-    return int(number) if number == int(number) else None
+def _text(value: object, where: str) -> str:
+    if isinstance(value, str | bytes):
+        return value if isinstance(value, str) else value.decode(errors="replace")
+    if isinstance(value, Iterable):
+        raise InputError(f"{where}: the label {value} is a list; give each sample one label")
+    return "" if str(value) in ("None", "nan", "<NA>") else str(value)
 
 
 def reject_slips(labels: Labels, where: Callable[[int], str]) -> None:
     """Stop at a slip of the hand that would otherwise become a class of its own."""
-    counts = np.bincount(labels.indices, minlength=len(labels.classes))
-    numeric = np.array([whole_number(name) is not None for name in labels.classes])
+    counts = np.bincount(labels.indices + 1, minlength=len(labels.classes) + 1)[1:]
+    numeric = np.array([_INTEGER.fullmatch(_whole(name)) for name in labels.classes], bool)
     lone_text = counts[numeric].sum() > counts[~numeric].sum() and (counts[~numeric] == 1).all()
     commonest: dict[str, int] = {}
     for index in np.argsort(-counts, kind="stable").tolist():

@@ -1,53 +1,67 @@
-"""A CSV or text file that lists images and their labels."""
+"""A table whose rows are samples: paths of images, or texts."""
 
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 from .errors import InputError
-from .folders import TEST_NAMES, TRAIN_NAMES
+from .names import plain, split_name
 from .split import Data, Split
 from .strings import Strings
-from .tables import Table, read_table
+from .tables import Options, Table, read_table
 
 _PROBES = 100  # paths tried in the search for the images' folder
+_YES, _NO = ("1", "true", "yes"), ("0", "false", "no")
 
 
-def load_list(path: Path, column: str | None = None) -> Data:
-    table = read_table(path, paths=True, column=column)
-    whole = listed_split(path, table, table.labels.indices)
-    if table.splits is None:
-        return Data(whole, table.labels.classes, "list")
-    names = np.array(table.splits.tolist())
-    if (unknown := ~np.isin(names, TRAIN_NAMES + TEST_NAMES)).any():
-        row = unknown.argmax()
-        raise InputError(
-            f"{path}, line {table.lines[row]}: the split {table.splits[row]!r} is none of"
-            " train, val and test"
-        )
-    tests: dict[str, Split] = {}
-    for name in TEST_NAMES:
-        if (rows := names == name).any():
-            tests[name if tests else "test"] = whole.subset(rows)
-    return Data(whole.subset(np.isin(names, TRAIN_NAMES)), table.labels.classes, "list", tests)
+def load_list(path: Path, options: Options) -> Data:
+    table = read_table(path, options)
+    data = labelled(table, samples(table), options.get("unlabelled"))
+    left_out = {"titles and repeated headers": table.frame.attrs["skipped"], **data.left_out}
+    return replace(data, left_out=left_out, table=lambda: read_table(path, options).frame)
 
 
-def list_split(path: Path, classes: list[str]) -> Split:
-    table = read_table(path, paths=True)
-    return listed_split(path, table, table.labels.within(classes, path))
-
-
-def listed_split(path: Path, table: Table, labels: np.ndarray) -> Split:
-    assert table.keys is not None
-    paths, root = locate(table.keys, path)
+def samples(table: Table) -> Split:
+    """Every row's picture or text, with no label."""
+    rows = np.arange(len(table.frame))
+    if "text" in table.columns:
+        ids = table.keys("id") if "id" in table.columns else rows
+        return Split(ids, np.full_like(rows, -1), texts=Strings(table["text"]), rows=rows)
+    paths, root = locate(table.keys("path"), table.source)
     if root is None:
-        first = path.absolute().parent / paths[0]
-        raise InputError(f"{path}: no image was found; line {table.lines[0]} points to {first}")
-    return Split(paths, labels, root=root, rows=np.arange(len(labels)))
+        first = table.source.absolute().parent / paths[0]
+        raise InputError(f"no image was found: {table.where(0)} points to {first}")
+    return Split(paths, np.full_like(rows, -1), root=root, rows=rows)
+
+
+def labelled(table: Table, whole: Split, unlabelled: str | None) -> Data:
+    labels = table.labels(unlabelled)
+    whole, splits = replace(whole, labels=labels.indices), _splits(table)
+    empty = np.asarray(table["text"] == "") if whole.texts else np.zeros(len(whole), bool)
+    parts = {name: whole.where((splits == name) & ~empty) for name in sorted({"train", *splits})}
+    train, left_out = parts.pop("train"), {"rows without a text": int(empty.sum())}
+    kind = "text" if whole.texts else "list"
+    return Data(train, labels.classes, kind, parts, columns=table.columns, left_out=left_out)
+
+
+def _splits(table: Table) -> np.ndarray:
+    if "split" not in table.columns:
+        return np.full(len(table.frame), "train", object)
+    codes, words = table["split"].factorize()
+    meanings = {}
+    if flagged := split_name(plain(table.columns["split"]).removeprefix("is")):
+        other = "test" if flagged == "train" else "train"
+        meanings = dict.fromkeys(_YES, flagged) | dict.fromkeys(_NO, other)
+    names = [split_name(word, within=True) or meanings.get(word.lower()) for word in words]
+    if None in names:
+        problem = f"the split {words[names.index(None)]!r} is none of train, val and test"
+        table.refuse(codes == names.index(None), f"{problem}; or add --split-column none")
+    return np.array(names, object)[codes]
 
 
 def locate(keys: Strings, listing: Path, root: Path | None = None) -> tuple[Strings, Path | None]:

@@ -10,7 +10,7 @@ COLUMN_OPTIONS = {
     "text_column": "The texts' column.  [default: `text`]",
     "id_column": "The column that names the rows.  [default: `id`]",
     "split_column": "The column of train and test, or `none`.  [default: the one that holds them]",
-    "unlabelled": "The label that marks a row as unlabelled, or `none`.  [default: -1]",
+    "unlabelled": "The label that, like an empty one, marks a row as unlabelled.  [default: -1]",
 }
 
 

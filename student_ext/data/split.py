@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .labels import Labels
 from .strings import Strings
 
 if TYPE_CHECKING:
@@ -45,6 +47,10 @@ class Split:
         rows = np.arange(len(self))[index if index.size else index.astype(np.int64)]
         each = {key: v for key, v in vars(self).items() if isinstance(v, np.ndarray | Strings)}
         return replace(self, **{key: values.take(rows, 0) for key, values in each.items()})
+
+    def where(self, mask: np.ndarray) -> Split:
+        """The samples under a mask, with no copy if that is all of them."""
+        return self if mask.all() else self.subset(mask)
 
     def path(self, index: int) -> Path | None:
         """The file of sample `index`, if it has one of its own."""
@@ -93,3 +99,16 @@ class Data:
         }
         lines = [f"  {title}: {', '.join(items)}" for title, items in parts.items() if items]
         return "\n".join([f"Read {self.source or 'data'} as {self.kind}", *lines])
+
+
+def joined(parts: dict[str, Data]) -> Data:
+    """The part called "train", with the other parts' samples as its tests, matched by name."""
+    data, tests, left_out = parts["train"], dict(parts["train"].tests), Counter[str]()
+    for name, part in parts.items():
+        left_out.update(part.left_out)
+        if name != "train":
+            if name in tests:
+                left_out[f"{name} rows that --test-data replaces"] = len(tests[name])
+            labels = Labels(part.train.labels, part.classes).within(data.classes, f"{name} split")
+            tests[name] = replace(part.train, labels=labels)
+    return replace(data, tests=tests, left_out=dict(left_out))

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from itertools import chain, compress
+from array import array
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
 from .errors import InputError
 from .files import contents
-from .folders import scan_classes
+from .folders import load_classes
 from .labels import Labels, from_array
-from .lists import listed_split
+from .lists import load_list
 from .split import Data, Split
 from .strings import Strings
-from .tables import read_table
 
 MINI_CLASSES = 50
 
@@ -24,11 +25,11 @@ def is_webvision(root: Path) -> bool:
 
 
 def load_webvision(root: Path, mini: bool, imagenet: Path | None) -> Data:
-    info = root / "info"
+    info, below = root / "info", MINI_CLASSES if mini else np.inf
     # Where info/ has train_filelist_all.txt too, it repeats the other two.
     lists = [info / f"train_filelist_{source}.txt" for source in ("google", "flickr")]
     lists = lists[:1] if mini else [path for path in lists if path.exists()]
-    parts = [_read_list(path, mini) for path in lists or [info / "train_filelist_all.txt"]]
+    parts = [read_numbered(path, below) for path in lists or [info / "train_filelist_all.txt"]]
     for paths, _ in parts:
         if paths and not (folder := root / paths[0].partition("/")[0]).is_dir():
             hint = "" if mini else "; the 50-class subset (webvision-mini) needs only google/"
@@ -41,7 +42,7 @@ def load_webvision(root: Path, mini: bool, imagenet: Path | None) -> Data:
         folders = [root / name for name in ("val_images_256", "val_images", "val")]
         if not (found := [folder for folder in folders if folder.is_dir()]):
             raise InputError(f"{listing} lists images in {folders[0]}, which is missing")
-        tests["test"] = Split(*_read_list(listing, mini), root=found[0])
+        tests["test"] = Split(*read_numbered(listing, below), root=found[0])
 
     count = 1 + max(int(split.labels.max(initial=0)) for split in (train, *tests.values()))
     names = _synsets(info)[: MINI_CLASSES if mini else None]
@@ -55,16 +56,17 @@ def load_webvision(root: Path, mini: bool, imagenet: Path | None) -> Data:
     return Data(train, classes, "webvision-mini" if mini else "webvision", tests)
 
 
-def _read_list(path: Path, mini: bool) -> tuple[Strings, np.ndarray]:
-    table = read_table(path, paths=True)
-    assert table.keys is not None
-    if not all(name.isdecimal() for name in table.labels.classes):
-        raise InputError(f"{path}: WebVision's labels are class numbers from 0")
-    labels = np.array(table.labels.classes, np.int64)[table.labels.indices]
-    if not mini:
-        return table.keys, labels
-    keep = labels < MINI_CLASSES
-    return Strings(compress(table.keys, keep)), labels[keep]
+def read_numbered(path: Path, below: float = np.inf) -> tuple[Strings, np.ndarray]:
+    """A published list of millions of paths and class numbers, read with no object a row."""
+    paths, labels = Strings(), array("q")
+    with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
+        for number, cells in enumerate((line.rsplit(None, 1) for line in file), 1):
+            if cells and not (len(cells) == 2 and cells[1].isdecimal()):
+                raise InputError(f"{path}, line {number}: expected a path and a class number")
+            if cells and int(cells[1]) < below:
+                paths.append(cells[0])
+                labels.append(int(cells[1]))
+    return paths, np.asarray(labels)
 
 
 def _synsets(info: Path) -> list[str]:
@@ -81,23 +83,18 @@ def _imagenet(source: Path, synsets: list[str], count: int) -> Split:
         raise InputError(
             "ImageNet's classes are matched through info/synsets.txt, which is missing"
         )
+    folder = source / "val" if (source / "val").is_dir() else source
     if source.is_file():
-        table = read_table(source, paths=True)
-        labels = table.labels
-        split = listed_split(source, table, labels.indices)
+        data = load_list(source, {"split_column": "none"})
     else:
-        folder = source / "val" if (source / "val").is_dir() else source
-        paths, labels = _devkit_labels(folder) if contents(folder)[1] else scan_classes(folder)
-        split = Split(paths, labels.indices, root=folder)
-    if all(name.isdecimal() for name in labels.classes):
-        known = [str(label) for label in range(len(synsets))]
-    else:
-        known = [name.split()[0] for name in synsets]
-    indices = labels.within(known, source)
-    return Split(split.ids, indices, root=split.root).subset(indices < count)
+        data = _devkit_labels(folder) if contents(folder)[1] else load_classes(folder)
+    numbered = all(name.isdecimal() for name in data.classes)
+    known = [str(label) if numbered else name.split()[0] for label, name in enumerate(synsets)]
+    labels = Labels(data.train.labels, data.classes).within(known, source)
+    return replace(data.train, labels=labels).subset(labels < count)
 
 
-def _devkit_labels(folder: Path) -> tuple[Strings, Labels]:
+def _devkit_labels(folder: Path) -> Data:
     """The images as ImageNet ships them: in one folder, with labels in the development kit."""
     from scipy.io import loadmat
 
@@ -117,4 +114,5 @@ def _devkit_labels(folder: Path) -> tuple[Strings, Labels]:
         raise InputError(
             f"{folder / names[labels.index(None)]} is not in ImageNet's validation set"
         )
-    return Strings(names), from_array(np.array(labels), str(folder))
+    given = from_array(np.array(labels), str(folder))
+    return Data(Split(Strings(names), given.indices, root=folder), given.classes, "imagenet")

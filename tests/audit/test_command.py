@@ -154,9 +154,8 @@ def test_labels_in_another_order(clusters):
     ("x", "labels", "message"),
     [
         (np.eye(4), "0\n1\n0\n", "row 3 (from 0) has no label"),
-        (np.eye(4), "0\n1\n\n0\n", "empty line 3"),
         (np.eye(2), "0\n1\n0\n1\n", "row 2 (from 0), on line 3, has no features"),
-        (np.eye(2), "Dogs\nbreed\na\nb\n", "start on line 1, with 'Dogs'"),
+        (np.eye(2), "Dogs\nbreed\na\nb\n", "start on line 2, with 'breed'"),
         (np.array([[0, 1], [1, 0], [1, np.nan]]), "0\n1\n0\n", "x.npy: row 2 holds NaN"),
         (np.array([[0, 1], [-np.inf, 0]]), "0\n1\n", "x.npy: row 1 holds NaN or infinity"),
         (np.ones((2, 3, 4)), "0\n1\n", "expected numbers [N, D]"),

@@ -1,3 +1,6 @@
+import struct
+import zlib
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -31,6 +34,58 @@ def test_modes(tmp_path, image, name, colour):
     got = read_image((tmp_path / name).rename(tmp_path / "any suffix.jpg"))
     assert (got.mode, got.size) == ("RGB", (16, 8))
     assert np.abs(np.asarray(got) - np.array(colour)).max() <= 3
+
+
+RAMP = np.arange(1024).reshape(32, 32) / 1023
+
+
+def assert_ramp(path):
+    got = np.asarray(read_image(path))[..., 0].ravel()[1:]
+    assert len(np.unique(got)) >= 64 and np.corrcoef(got, RAMP.ravel()[1:])[0, 1] > 0.999
+
+
+@pytest.mark.parametrize(
+    ("kind", "low", "high"),
+    [("u2", 0, 1023), ("u2", 0, 4095), ("u2", 30000, 30200), ("i4", -1000, 3000)]
+    + [("f4", 0, 1.02), ("f4", 0, 1e-3), ("f4", -1, 1), ("f4", 600, 3300)],
+)
+@pytest.mark.parametrize("hot", [False, True])
+def test_deep_pictures_keep_their_content(tmp_path, kind, low, high, hot):
+    pixels = (low + (high - low) * RAMP).astype(kind)
+    pixels[0, 0] = 65535 if hot else low
+    Image.fromarray(pixels).save(tmp_path / "a.tif")
+    assert_ramp(tmp_path / "a.tif")
+
+
+def test_twelve_bits_in_colour(tmp_path):
+    def chunk(name, body):
+        return struct.pack(">I", len(body)) + name + body + zlib.crc32(name + body).to_bytes(4)
+
+    rows = b"".join(b"\0" + row.repeat(3).astype(">u2").tobytes() for row in RAMP * 4095)
+    chunks = chunk(b"IHDR", struct.pack(">2I5B", 32, 32, 16, 2, 0, 0, 0))
+    chunks += chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+    (tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + chunks)
+    assert_ramp(tmp_path / "a.png")
+
+
+@pytest.mark.parametrize("ink", [0, 255])
+def test_a_drawing_on_nothing_stays_visible(tmp_path, ink):
+    image = Image.new("LA", (32, 32), (ink, 0))
+    image.putalpha(Image.fromarray((255 * RAMP).astype("u1")))
+    image.save(tmp_path / "a.png")
+    assert np.ptp(read_image(tmp_path / "a.png")) == 255
+
+
+def test_sizes(tmp_path):
+    Image.new("L", (1, 3000)).save(tmp_path / "sliver.png")
+    assert read_image(tmp_path / "sliver.png").size == (64, 2048)
+    Image.new("L", (16, 16), 90).save(path := tmp_path / "a.jpg")
+    blob, header = path.read_bytes(), struct.Struct(">B2H").pack
+    path.write_bytes(blob.replace(header(8, 16, 16), header(8, 12240, 16320)))
+    assert read_image(path).size == (4080, 3060)
+    path.write_bytes(blob.replace(header(8, 16, 16), header(8, 25000, 25000)))
+    with pytest.raises(UnreadableImage, match="over 500,000,000 pixels"), pytest.warns():
+        read_image(path)
 
 
 @pytest.mark.parametrize("name", ["photo.jpg", "photo.tif"])

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from student_ext.data import UnreadableImage, find_images, load
+from student_ext.data import InputError, UnreadableImage, find_images, load
 from tests import layouts
 from tests.layouts import label_of, save_image
+
+SPLIT_ROWS = [(0, "train"), (1, "train"), (1, "test")]
 
 
 def assert_paired(data):
@@ -79,8 +81,80 @@ def test_test_labels_go_by_name(tmp_path):
 
 def test_flat_train_and_test_are_not_two_classes(tmp_path):
     layouts.class_folders(tmp_path, ("train", "test"), test=0)
-    with pytest.raises(ValueError, match="no class folders"):
+    with pytest.raises(ValueError, match="name splits"):
         load(tmp_path)
+
+
+def tree(root, *folders):
+    for name in folders:
+        save_image(root / name / "0.png", 0, size=4)
+    return root
+
+
+@pytest.mark.parametrize(
+    "names", [("training_set", "test_set"), ("Train", "dev"), ("seg_train", "val2017")]
+)
+def test_split_folders_by_any_usual_name(tmp_path, names):
+    data = load(tree(tmp_path, *(f"{n}/{c}" for n in names for c in ("cat", "dog")), "pred"))
+    assert (data.classes, len(data.train), len(data.tests["test"])) == (["cat", "dog"], 2, 2)
+    assert "left out: 1 images in pred/" in data.summary()
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ("bus", "car", "train/steam", "train/diesel"),
+        ("cat", "dog", "test/cat", "test/dog"),
+        ("lernen/cat", "lernen/dog", "prüfen/cat", "prüfen/dog"),
+        ("cat/train", "cat/test", "dog/train", "dog/test"),
+        ("train_a/cat", "train_b/dog", "test/cat"),
+    ],
+)
+def test_folders_that_may_be_classes_or_splits(tmp_path, folders):
+    with pytest.raises(InputError, match="--dataset classes"):
+        load(tree(tmp_path, *folders))
+    names = sorted({folder.partition("/")[0] for folder in folders})
+    assert load(tmp_path, classes=names).classes == names
+    if "train_a" not in names:
+        assert load(tmp_path, dataset="classes").classes == names
+
+
+def test_a_folder_of_unlabelled_images(tmp_path):
+    tree(tmp_path, "Unlabeled", "cat", "dog", "todo", ".")
+    (tmp_path / "cat" / "notes.txt").touch()
+    data = load(tmp_path)
+    assert (data.classes, data.train.labels.tolist()) == (["cat", "dog", "todo"], [0, 1, 2])
+    assert data.unlabelled.path(0) == tmp_path / "Unlabeled/0.png"
+    assert sum(data.left_out.values()) == 2
+    assert load(tmp_path, unlabelled="todo").unlabelled.ids.tolist() == ["todo/0.png"]
+
+
+@pytest.mark.parametrize("rows", ["path,label,set\n{},{},{}", "{} {} {}"])
+def test_test_rows_are_not_trained_on(tmp_path, rows):
+    tree(tmp_path, *"abc")
+    header, _, row = rows.rpartition("\n")
+    lines = [row.format(f"{n}/0.png", *r) for n, r in zip("abc", SPLIT_ROWS, strict=True)]
+    (tmp_path / "list.txt").write_text("\n".join([header, *lines]))
+    data = load(tmp_path / "list.txt")
+    assert (len(data.train), data.tests["test"].ids.tolist()) == (2, ["c/0.png"])
+    (tmp_path / "list.txt").write_text("\n".join([header, *lines, row.format("a.png", 2, "val")]))
+    with pytest.raises(InputError, match="no class '2'"):
+        load(tmp_path / "list.txt")
+
+
+def test_clothing1m(tmp_path):
+    data = load(layouts.clothing1m(tmp_path))
+    assert (data.kind, data.classes) == ("clothing1m", ["T-Shirt", "Shirt", "Down Coat"])
+    assert [len(split) for split in (data.train, *data.tests.values())] == [3, 1, 1]
+    assert sum(data.left_out.values()) == 2
+    assert_paired(data)
+
+
+def test_food101n(tmp_path):
+    data = load(layouts.food101n(tmp_path))
+    assert (data.kind, data.classes) == ("food101n", ["apple_pie", "waffles"])
+    assert data.tests["test"].path(1) == tmp_path / "food-101/images/waffles/0a1b.jpg"
+    assert_paired(data)
 
 
 def test_list_with_a_split_column(tmp_path):
@@ -243,7 +317,7 @@ def test_no_file_is_unpickled_freely(tmp_path, monkeypatch):
         ({}, "one class, 'cat'"),
         ({"dataset": "svhn"}, "unknown dataset 'svhn'"),
         ({"dataset": "cifar10"}, "no cifar-10-batches-py folder"),
-        ({"labels": "human.pt"}, "only lists and CIFAR"),
+        ({"labels": "human.pt"}, "only tables and shards"),
     ],
 )
 def test_bad_requests(tmp_path, options, message):

@@ -38,6 +38,26 @@ def test_label_arrays(tmp_path, y):
     assert saved(tmp_path, y_train=y).train.labels.tolist() == LABELS.tolist()
 
 
+@pytest.mark.parametrize("stray", [1.001, 1.5, 300, -0.001, -9999])
+def test_a_stray_pixel_changes_no_other(tmp_path, stray):
+    x = IMAGES / 255
+    x[0, 0, 0, 0] = stray
+    assert np.array_equal(saved(tmp_path, x_train=x).train.array.ravel()[1:], IMAGES.ravel()[1:])
+
+
+@pytest.mark.parametrize("gain", [1e-4, 0.008, 16, 257])
+def test_any_range_keeps_its_levels(tmp_path, gain):
+    got = saved(tmp_path, x_train=IMAGES * float(gain)).train.array
+    assert len(np.unique(got)) == len(np.unique(IMAGES))
+
+
+@pytest.mark.parametrize("none", [-1, np.nan])
+def test_unlabelled_rows(tmp_path, none):
+    data = saved(tmp_path, y_train=np.where(LABELS == 2, none, LABELS))
+    assert (data.classes, data.unlabelled.ids.tolist()) == (["0", "1"], [2, 5])
+    assert np.array_equal(data.train.array, IMAGES[LABELS != 2])
+
+
 def test_vectors_and_clean_labels(tmp_path):
     x = np.arange(12, dtype=np.int8).reshape(6, 2)
     train = saved(tmp_path, x_train=x, y_train_clean=LABELS[::-1]).train.subset([5, 0])
@@ -52,7 +72,8 @@ def test_vectors_and_clean_labels(tmp_path):
         ({"x_test": IMAGES}, "no y_test"),
         ({"y_train": LABELS[:5]}, "y_train 5 labels"),
         ({"y_train": LABELS / 2}, "row 1: the label 0.5"),
-        ({"y_train": np.where(LABELS == 2, np.nan, LABELS)}, "row 2: the label is missing"),
+        ({"y_train": LABELS + 1, "x_test": IMAGES, "y_test": LABELS}, "no class '0'"),
+        ({"x_train": np.eye(6) * 1e45}, "row 0 holds NaN or infinity, or over 3e38"),
         ({"x_train": np.where(np.eye(6)[:, 4:], np.nan, 0)}, "row 4 holds NaN"),
         ({"x_train": np.zeros((6, 8, 8, 5))}, "1 or 3 channels"),
         ({"x_test": IMAGES[:, :4], "y_test": LABELS}, "but x_test"),

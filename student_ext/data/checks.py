@@ -1,0 +1,64 @@
+"""The one check of classes and splits, for every layout."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from .errors import InputError
+from .names import split_name
+from .split import Data, Split
+
+_UNLABELLED = ("unlabelled", "unlabeled", "Unlabelled", "Unlabeled")
+
+
+def checked(data: Data, unlabelled: str | None = None, stored: Sequence[str] = ()) -> Data:
+    """`data` with its unlabelled rows set aside, under the `stored` classes if there are any."""
+    marks = (unlabelled,) if unlabelled else _UNLABELLED
+    classes = list(stored) or [name for name in data.classes if name not in marks]
+    position = dict.fromkeys(marks, -1) | {name: index for index, name in enumerate(classes)}
+    # A stored run may know the class 007 as 7.
+    names = [n if n in position else n.lstrip("+0") or "0" for n in data.classes]
+    if unknown := [name for name in names if name not in position]:
+        raise InputError(f"the training data has changed: the run has no class {unknown[0]!r}")
+    index = np.array([*map(position.get, names), -1], np.int64)
+
+    def renumbered(split: Split) -> Split:
+        clean = None if split.clean_labels is None else index[split.clean_labels]
+        rows = np.arange(len(split)) if split.rows is None else split.rows
+        return replace(split, labels=index[split.labels], clean_labels=clean, rows=rows)
+
+    train, tests, left_out = renumbered(data.train), {}, dict(data.left_out)
+    for name in sorted(data.tests, key=lambda n: (n != "test", n == "imagenet", n)):
+        split = renumbered(data.tests[name])
+        left_out[f"{name} rows without a label"] = int((split.labels < 0).sum())
+        if (split.labels >= 0).any():
+            tests[name if tests or name == "imagenet" else "test"] = split.where(split.labels >= 0)
+    aside, train = train.subset(train.labels < 0) or None, train.where(train.labels >= 0)
+    data = replace(data, train=train, classes=classes, tests=tests, left_out=left_out)
+    if not stored:
+        _check_classes(data)
+    return replace(data, unlabelled=aside)
+
+
+def _check_classes(data: Data) -> None:
+    train, source = data.train, data.source or "labels"
+    used = np.unique(train.labels)
+    if len(used) < 2:
+        held = f"one class, {data.classes[used[0]]!r}" if len(used) else "no labelled training rows"
+        raise InputError(f"{source} has {held}; two or more classes are needed")
+    splits = {split_name(name, within=True) for name in data.classes}
+    if None not in splits and "train" in splits and len(splits) > 1:
+        raise InputError(f"{source}: {data.classes[:4]} name splits; there are no class labels")
+    if len(used) == len(train) > 100 and not data.tests and data.kind != "folder":
+        raise InputError(f"{source}: no two labels are equal, so these look like ids, not classes")
+    if not data.kind.startswith("webvision"):  # whose classes are fixed, whatever its lists hold
+        known = used if train.clean_labels is None else np.union1d(used, train.clean_labels)
+        for name, split in data.tests.items():
+            if len(unseen := np.setdiff1d(split.labels, known)):
+                raise InputError(
+                    f"{source}: the training data has no class {data.classes[unseen[0]]!r}, which"
+                    f" the {name} split has; correct those labels, or remove their rows"
+                )

@@ -1,0 +1,154 @@
+"""From a text file to its cells: the separator, the header, and every row with its line."""
+
+import csv
+import gzip
+import io
+import re
+import zlib
+from collections import Counter
+from collections.abc import Collection, Iterator
+from itertools import islice, takewhile
+from pathlib import Path
+from typing import Any
+
+from .errors import InputError
+from .files import FORMULA, IMAGE_SUFFIXES, is_image_name
+from .names import KNOWN_COLUMNS, LABEL_COLUMNS, SPLIT_WORD, plain
+
+_HEAD = 200  # lines that decide the separator, and hold the header
+_LONGEST_CELL = 1 << 24
+_NONE = "\x1f"  # the separator of a single column
+_COMMENT = ("sep=", "# ")  # Excel's hint, and numpy.savetxt's header
+_unescape = re.compile(f"^'(?={FORMULA})").sub
+# PATH LABEL [SPLIT], where the path and the label may hold spaces and commas.
+_LISTED = re.compile(
+    rf"([^\t]+?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})) +([^,;|\s].*?)", re.IGNORECASE
+)
+_WITH_SPLIT = re.compile(rf"{_LISTED.pattern} +({SPLIT_WORD})", re.IGNORECASE)
+
+
+def read_csv(path: str | Path, named: Collection[str] = ()) -> Any:
+    """A table as a DataFrame of text, indexed by line. A row that holds one of `named` is its
+    header. Cells that a short row lacks are None, and `attrs` tells what else the file held."""
+    import pandas as pd
+
+    path, named = Path(path), set(map(plain, named))
+    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
+    lines = _lines(path)
+    if ".json" in path.suffixes or re.match(r'\[?\{\s*"', "".join(lines[:1])):
+        return _json_lines(path, lines)
+    separator = _separator(path, lines[:_HEAD], named)
+    rows = {n: row for n, row in _rows(path, lines, separator) if any(row) or row == ("",)}
+    at, count = _header(rows, named), len(rows)
+    header = rows.get(at, ())
+    first = at + 1 if at else next((n for n in rows if not rows[n][0].startswith(_COMMENT)), 0)
+    # A class may be called "label", but a whole header again comes from joining two files.
+    rows = {n: row for n, row in rows.items() if n >= first and (row != header or len(row) == 1)}
+    if not rows:
+        raise InputError(f"{path} holds no rows of data")
+    width = Counter(map(len, rows.values())).most_common(1)[0][0]
+    if width == len(header) + 1 and at and lines[at - 1].startswith('"'):
+        header = ("", *header)  # R's write.table has no heading for its row names
+    names = list(header) or [f"column{n + 1}" for n in range(width)]
+    while not names[-1]:
+        names.pop()
+    for line, row in rows.items():
+        if any(row[len(names) :]):
+            raise InputError(
+                f"{path}, line {line}: {len(row)} fields where {len(names)} are expected;"
+                " put a value that holds the separator in quotes"
+            )
+        if len(row) != len(names):
+            rows[line] = (*row, *[None] * len(names))[: len(names)]
+    frame = pd.DataFrame(list(rows.values()), list(rows), names, dtype=object)
+    frame = frame.loc[:, [bool(at and n) or any(frame.iloc[:, i]) for i, n in enumerate(names)]]
+    frame.attrs = {"header": at, "separator": separator, "skipped": count - len(rows) - bool(at)}
+    return frame
+
+
+def _lines(path: Path) -> list[str]:
+    try:
+        blob = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+        text = blob.decode().replace("\ufeff", "")  # joined files have a mark each
+        return [line.rstrip(" ") for line in re.split(r"\r\n?|\n", text)]
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is damaged: {error}") from None
+    except UnicodeDecodeError as error:
+        line = blob.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line} is not UTF-8 text: save it as 'CSV UTF-8'") from None
+
+
+def _json_lines(path: Path, lines: list[str]) -> Any:
+    import pandas as pd
+
+    try:
+        text = io.StringIO("\n".join(lines))
+        frame = as_text(pd.read_json(text, lines=True, dtype=False, convert_dates=False))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path}: expected one JSON object a line ({error})") from None
+    frame.index = [number for number, line in enumerate(lines, 1) if line.strip()]
+    frame.attrs = {"header": 0, "separator": _NONE, "skipped": 0}
+    return frame
+
+
+def as_text(frame: Any) -> Any:
+    cells = frame.astype(object).where(frame.notna(), "")
+    return cells.map(lambda cell: str(cell).strip()).astype(object).rename(columns=str)
+
+
+def _separator(path: Path, head: list[str], named: set[str]) -> Any:
+    """The character that cuts most lines into equally many cells, or a pattern for whole lines."""
+    head = [line for line in head if line.strip() and not line.startswith(_COMMENT)] or [""]
+    if all(_WITH_SPLIT.fullmatch(line) for line in head[1:] or head):
+        return _WITH_SPLIT
+    if 2 * sum(bool(_LISTED.fullmatch(line)) for line in head) > len(head):
+        return _LISTED
+    if plain(head[0].strip('"')) in {*LABEL_COLUMNS, "text", *named}:
+        return _NONE
+    # Spaces part cells only if no first word comes twice: `big dog` is one label.
+    words = {line.split(None, 1)[0] for line in head if line}
+    spaced = path.suffix.lower() not in (".csv", ".tsv") and len(words) == len(head)
+    fits = {_NONE: 0}
+    for mark in "\t;,|" + " " * (spaced or head[0][:1] == '"' or is_image_name(head[-1])):
+        widths = Counter(map(len, csv.reader(head, delimiter=mark, skipinitialspace=True)))
+        if 2 * widths.pop(1, 0) < len(head) and (mark != " " or len(fits) == 1):
+            fits[mark] = max(widths.values())
+    return max(fits, key=fits.__getitem__)
+
+
+def _rows(path: Path, lines: list[str], separator: Any) -> Iterator[tuple[int, Any]]:
+    if isinstance(separator, re.Pattern):
+        for number, line in enumerate(map(str.strip, lines), 1):
+            yield number, m.groups() if (m := separator.fullmatch(line)) else tuple(line.split())
+        return
+    # pandas's own parser pads short rows, passes over stray quotes and knows no line numbers.
+    ended, number = (line + "\n" for line in lines), 1
+    reader = csv.reader(ended, delimiter=separator, skipinitialspace=True, strict=True)
+    try:
+        for row in reader:
+            yield number, tuple(_unescape("", c) if "'" in c else c for c in map(str.strip, row))
+            number = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f"{path}, line {number}: a stray quote ({error}); remove it, or put the whole value"
+            " in quotes and double those inside"
+        ) from None
+
+
+def _header(rows: dict[int, tuple], named: set[str]) -> int:
+    """The line of a row with two known names, else of a first row unlike the others, else 0."""
+    top = list(takewhile(lambda n: not any(map(is_image_name, rows[n])), islice(rows, _HEAD)))
+    if known := [n for n in top if len({*KNOWN_COLUMNS, *named} & {*map(plain, rows[n])}) > 1]:
+        return known[0]
+    wide = any(sum(map(bool, row)) > 1 for row in islice(rows.values(), _HEAD))
+    for line in top:
+        row, names = rows[line], set(map(plain, filter(None, rows[line])))
+        if row[0].startswith(_COMMENT) or (wide and row[0] and not any(row[1:])):
+            continue  # a title
+        if names & named or (names and not row[0]) or (names & {*LABEL_COLUMNS} and len(row) != 2):
+            return line
+        below = (other for n, other in rows.items() if n > line and (other != row or not wide))
+        recurs = any(a and a == b for other in below for a, b in zip(row, other, strict=False))
+        number = any(re.fullmatch(r"[+-]?[\d.]+(e[+-]\d+)?", cell) for cell in row)
+        return 0 if recurs or number or not names else line
+    return 0

@@ -1,0 +1,21 @@
+"""The names by which columns and splits are known."""
+
+import re
+
+# Best first, and as `plain` spells them.
+LABEL_COLUMNS = ("label", "labels", "givenlabel", "noisylabel", "cls")
+PATH_COLUMNS = ("path", "filepath", "imagepath", "filename", "file", "image", "imagename", "img")
+ID_COLUMNS = ("id", "sampleid", "imageid")
+KNOWN_COLUMNS = (*LABEL_COLUMNS, *PATH_COLUMNS, *ID_COLUMNS, "text", "sentence", "split", "class")
+SPLIT_WORD = "train(?:ing)?|test(?:ing)?|val(?:id(?:ation)?)?|dev|eval(?:uation)?|holdout"
+_SPLIT = re.compile(rf"(?<![a-z])({SPLIT_WORD})(?:set|data|images)?(?![a-z])")
+
+
+def plain(name: str) -> str:
+    return re.sub(r"[\s_#.-]", "", name.casefold())
+
+
+def split_name(text: str, within: bool = False) -> str | None:
+    """The split that `text` names, or with `within` that it mentions, as seg_train does."""
+    match = _SPLIT.search(text.lower()) if within else _SPLIT.fullmatch(plain(text))
+    return match[1].removesuffix("ing") if match else None
