@@ -1,0 +1,24 @@
+// Makes every new CPU tensor of this process a buffer of the mock GPU.
+#include <c10/core/Allocator.h>
+
+extern "C" void* mock_allocate(uint64_t bytes);
+extern "C" void mock_release(void* buffer);
+
+namespace {
+
+struct Allocator final : c10::Allocator {
+  c10::DataPtr allocate(size_t bytes) override {
+    void* buffer = bytes ? mock_allocate(bytes) : nullptr;
+    return {buffer, buffer, mock_release, c10::Device(c10::DeviceType::CPU)};
+  }
+
+  c10::DeleterFnPtr raw_deleter() const override { return mock_release; }
+
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+};
+
+}  // namespace
+
+extern "C" void mock_adopt_torch() { c10::SetAllocator(c10::DeviceType::CPU, new Allocator, 1); }
