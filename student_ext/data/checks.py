@@ -30,7 +30,7 @@ def checked(data: Data, unlabelled: str | None = None, stored: Sequence[str] = (
         rows = np.arange(len(split)) if split.rows is None else split.rows
         return replace(split, labels=index[split.labels], clean_labels=clean, rows=rows)
 
-    train, tests, left_out = renumbered(data.train), {}, dict(data.left_out)
+    train, tests, left_out = renumbered(data.train), dict[str, Split](), dict(data.left_out)
     for name in sorted(data.tests, key=lambda n: (n != "test", n == "imagenet", n)):
         split = renumbered(data.tests[name])
         left_out[f"{name} rows without a label"] = int((split.labels < 0).sum())
@@ -51,7 +51,7 @@ def _check_classes(data: Data) -> None:
         raise InputError(f"{source} has {held}; two or more classes are needed")
     splits = {split_name(name, within=True) for name in data.classes}
     if None not in splits and "train" in splits and len(splits) > 1:
-        raise InputError(f"{source}: {data.classes[:4]} name splits; there are no class labels")
+        raise InputError(f"{source}: {data.classes[:4]} are splits; give the file of labels")
     if len(used) == len(train) > 100 and not data.tests and data.kind != "folder":
         raise InputError(f"{source}: no two labels are equal, so these look like ids, not classes")
     if not data.kind.startswith("webvision"):  # whose classes are fixed, whatever its lists hold

@@ -2,7 +2,7 @@
 
 import csv
 import gzip
-import io
+import json
 import re
 import zlib
 from collections import Counter
@@ -22,7 +22,7 @@ _COMMENT = ("sep=", "# ")  # Excel's hint, and numpy.savetxt's header
 _unescape = re.compile(f"^'(?={FORMULA})").sub
 # PATH LABEL [SPLIT], where the path and the label may hold spaces and commas.
 _LISTED = re.compile(
-    rf"([^\t]+?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})) +([^,;|\s].*?)", re.IGNORECASE
+    rf"([^\t]+(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})) +([^,;|\s].*?)", re.IGNORECASE
 )
 _WITH_SPLIT = re.compile(rf"{_LISTED.pattern} +({SPLIT_WORD})", re.IGNORECASE)
 
@@ -35,7 +35,7 @@ def read_csv(path: str | Path, named: Collection[str] = ()) -> Any:
     path, named = Path(path), set(map(plain, named))
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
     lines = _lines(path)
-    if ".json" in path.suffixes or re.match(r'\[?\{\s*"', "".join(lines[:1])):
+    if re.match(r'\s*(\[\s*)?\{\s*"', "".join(lines[:3])):
         return _json_lines(path, lines)
     separator = _separator(path, lines[:_HEAD], named)
     rows = {n: row for n, row in _rows(path, lines, separator) if any(row) or row == ("",)}
@@ -81,12 +81,13 @@ def _lines(path: Path) -> list[str]:
 def _json_lines(path: Path, lines: list[str]) -> Any:
     import pandas as pd
 
-    try:
-        text = io.StringIO("\n".join(lines))
-        frame = as_text(pd.read_json(text, lines=True, dtype=False, convert_dates=False))
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{path}: expected one JSON object a line ({error})") from None
-    frame.index = [number for number, line in enumerate(lines, 1) if line.strip()]
+    records = {}
+    for number, line in enumerate(lines, 1):
+        try:
+            records |= {number: {**json.loads(line)}} if line.strip() else {}
+        except (ValueError, TypeError):
+            raise InputError(f"{path}, line {number}: expected one JSON object a line") from None
+    frame = as_text(pd.DataFrame(list(records.values()), list(records), dtype=object))
     frame.attrs = {"header": 0, "separator": _NONE, "skipped": 0}
     return frame
 
@@ -97,22 +98,24 @@ def as_text(frame: Any) -> Any:
 
 
 def _separator(path: Path, head: list[str], named: set[str]) -> Any:
-    """The character that cuts most lines into equally many cells, or a pattern for whole lines."""
+    """The character that cuts a header, or most rows alike; or a pattern for whole lines."""
     head = [line for line in head if line.strip() and not line.startswith(_COMMENT)] or [""]
-    if all(_WITH_SPLIT.fullmatch(line) for line in head[1:] or head):
-        return _WITH_SPLIT
-    if 2 * sum(bool(_LISTED.fullmatch(line)) for line in head) > len(head):
-        return _LISTED
+    for pattern in (_WITH_SPLIT, _LISTED):
+        if 2 * sum(bool(pattern.fullmatch(line)) for line in head) > len(head):
+            return pattern
     if plain(head[0].strip('"')) in {*LABEL_COLUMNS, "text", *named}:
         return _NONE
     # Spaces part cells only if no first word comes twice: `big dog` is one label.
     words = {line.split(None, 1)[0] for line in head if line}
     spaced = path.suffix.lower() not in (".csv", ".tsv") and len(words) == len(head)
-    fits = {_NONE: 0}
-    for mark in "\t;,|" + " " * (spaced or head[0][:1] == '"' or is_image_name(head[-1])):
-        widths = Counter(map(len, csv.reader(head, delimiter=mark, skipinitialspace=True)))
-        if 2 * widths.pop(1, 0) < len(head) and (mark != " " or len(fits) == 1):
-            fits[mark] = max(widths.values())
+    fits = {_NONE: 0.0}
+    for mark in "\t;,|" + " " * (spaced or '" "' in head[0] or is_image_name(head[-1])):
+        rows = list(csv.reader(head, delimiter=mark, skipinitialspace=True))
+        if len({*KNOWN_COLUMNS, *named} & {*map(plain, rows[0])}) > 1:
+            return mark
+        widths = Counter(map(len, rows))
+        if 2 * widths.pop(1, 0) < len(rows) and (mark != " " or len(fits) == 1):
+            fits[mark] = max(widths.values()) / len(rows)
     return max(fits, key=fits.__getitem__)
 
 

@@ -49,7 +49,7 @@ def load(
     for path in (None if download else source, test):
         if path is not None and not path.exists():
             raise FileNotFoundError(f"{path} does not exist")
-    kind = layout(source) if source.is_file() else dataset or layout(source)
+    kind = _layout(source) if source.is_file() else dataset or _layout(source)
     if classes and kind == "folder" and set(classes) <= set(contents(source)[0]):
         kind = "classes"
     if classes and {"-1", "NA", "NULL"} & set(classes):
@@ -70,10 +70,8 @@ def load(
     return checked(replace(data, source=source), columns.get("unlabelled"), classes or ())
 
 
-def layout(source: Path) -> str:
-    if shards.is_shards(source):
-        return "shards"
-    if source.is_file():
+def _layout(source: Path) -> str:
+    if source.is_file() and not shards.is_shards(source):
         return "npz" if source.suffix.lower() == ".npz" else "list"
     marks = {
         "webvision": webvision.is_webvision,
@@ -84,7 +82,7 @@ def layout(source: Path) -> str:
     found = [name for name, mark in marks.items() if mark(source)] or vision.present(source)
     if len(found) > 1:
         raise InputError(f"{source} holds {' and '.join(found)}: choose one with --dataset")
-    return found[0] if found else "folder"
+    return found[0] if found else "shards" if shards.is_shards(source) else "folder"
 
 
 def _load(source: Path, kind: str, columns: Options, download: bool = False) -> Data:
@@ -104,7 +102,7 @@ def _load(source: Path, kind: str, columns: Options, download: bool = False) -> 
 def _with_test(data: Data, source: Path, columns: Options) -> Data:
     if data.train.array is not None:
         raise InputError(f"test {source}: {data.kind} data takes its test set from its own files")
-    kind = layout(source) if source.is_file() or shards.is_shards(source) else "classes"
+    kind = _layout(source) if source.is_file() or shards.is_shards(source) else "classes"
     other = _load(source, kind, {**columns, "split_column": "none"})
     if other.train.array is not None or other.train.has_images != data.train.has_images:
         raise InputError(f"test {source}: its samples are of another kind than the training data's")

@@ -6,7 +6,7 @@ import numpy as np
 
 from .errors import InputError
 
-_PROBE = 16_384  # rows that fix the centre and the spread
+_PROBE = 8192  # rows that fix the centre and the spread
 _JUDGES = 2048  # rows that choose among the scales
 _NEIGHBOURS = 10
 _CLEAR_GAIN = 1.05
@@ -29,8 +29,10 @@ def column_scale(
     unit = np.maximum(-low, high).max()  # squares of the raw values could overflow
     probe /= unit
     centre, spread = probe.mean(0), probe.std(0) * (low < high)
-    inner = np.diff(np.quantile(probe, [0.05, 0.95], axis=0), axis=0)[0] * unit
-    for column in np.flatnonzero(high - low > _ABSURD / 2 * inner):
+    distance = np.ma.masked_equal(np.abs(probe - np.median(probe, 0)), 0)
+    common = np.ma.median(distance, 0).filled(np.inf) * unit
+    # Probabilities leap from nearly 0 to 1 by right.
+    for column in np.flatnonzero((high - low > _ABSURD * common) & (high - low > 1)):
         _refuse_absurd(x[:, column].astype(float), f"{source}, column {column}")
 
     usual = np.median(spread[spread > 0]) if spread.any() else 1.0

@@ -16,6 +16,7 @@ from .errors import InputError
 _INTEGER = re.compile(r"[+-]?[0-9]{1,99}")
 # 3.0 and numpy.savetxt's 3.000e+00, but not 3.000, which is three thousand in much of Europe.
 _FLOAT = re.compile(r"(?!.*\.\d{3}$)-?(0|[1-9]\d{0,29})([.,]0+|(\.\d+)?[eE]\+\d\d)")
+_THOUSANDS = re.compile(r"\d{1,3}([.,\s]\d{3})+")
 _EMPTY = re.compile(r"|#N/A|#[A-Z/0]+[!?]")  # the last two are a spreadsheet's errors
 _PERHAPS_EMPTY = {"NA", "N/A", "n/a", "nan", "NaN", "NULL", "<NA>", "\\N"}
 _LIST = re.compile(r"""\[(['"\d].*)?\]|\(['"\d].*\)|\{['"\d].*\}""")
@@ -70,8 +71,9 @@ def encode(
             raise refuse(name, "is a list; give each sample one label")
         if "\n" in name:
             raise refuse(name, "holds a line break; is a quote left open?")
-        if not numeric and whole[name] != name and whole[name] in names:
-            raise refuse(name, f"is spelled {whole[name]!r} elsewhere; correct or rename it")
+        twin = re.sub(r"\D", "", name) if _THOUSANDS.fullmatch(name) else whole[name]
+        if not numeric and twin != name and twin in names:
+            raise refuse(name, f"is spelled {twin!r} elsewhere; correct or rename it")
     final = {name: whole[name] if numeric else name for name in names}
     position = {name: index for index, name in enumerate(ordered(final.values()))}
     indices = np.array([position[final[n]] if n in final else -1 for n in typed], np.int64)

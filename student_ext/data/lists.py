@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import os
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from .errors import InputError
+from .files import is_image_name
 from .names import plain, split_name
 from .split import Data, Split
 from .strings import Strings
@@ -23,7 +26,11 @@ def load_list(path: Path, options: Options) -> Data:
     table = read_table(path, options)
     data = labelled(table, samples(table), options.get("unlabelled"))
     left_out = {"titles and repeated headers": table.frame.attrs["skipped"], **data.left_out}
-    return replace(data, left_out=left_out, table=lambda: read_table(path, options).frame)
+    return replace(data, left_out=left_out, table=partial(_frame, path, options))
+
+
+def _frame(path: Path, options: Options) -> Any:
+    return read_table(path, options).frame
 
 
 def samples(table: Table) -> Split:
@@ -36,6 +43,9 @@ def samples(table: Table) -> Split:
     if root is None:
         first = table.source.absolute().parent / paths[0]
         raise InputError(f"no image was found: {table.where(0)} points to {first}")
+    for row in (0, -1):  # where a spreadsheet has its units and its notes
+        if not is_image_name(paths[row]) and not os.path.isfile(root / paths[row]):
+            raise InputError(f"{table.where(row)}: {paths[row]!r} is no image; delete the row")
     return Split(paths, np.full_like(rows, -1), root=root, rows=rows)
 
 

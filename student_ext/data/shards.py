@@ -28,10 +28,11 @@ _SUFFIXES = (".tar", ".tar.gz", ".tgz", ".parquet")
 
 
 def is_shards(source: Path) -> bool:
-    """A shard, or a folder that has some, and no class folders."""
+    """A shard, or a folder that has more of them than pictures, and no class folders."""
     if not source.is_dir():
         return source.name.endswith(_SUFFIXES)
-    return not any(any(walk(source / name)) for name in contents(source)[0]) and any(_find(source))
+    folders, images = contents(source)
+    return not any(any(walk(source / n)) for n in folders) and len(_find(source)) > len(images)
 
 
 def _find(source: Path) -> list[str]:
@@ -59,7 +60,7 @@ class _Pictures:
 def load_shards(source: Path, options: Options) -> Data:
     table, whole = read_shards(source, options)
     data = lists.labelled(table, whole, options.get("unlabelled"))
-    return replace(data, kind="shards", table=None if whole.shards else lambda: table.frame)
+    return replace(data, kind="shards", table=None if whole.shards else table.frame.copy)
 
 
 def read_shards(source: Path, options: Options, labelled: bool = True) -> tuple[Table, Split]:

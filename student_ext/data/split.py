@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -46,7 +46,8 @@ class Split:
         index = np.asarray(indices)
         rows = np.arange(len(self))[index if index.size else index.astype(np.int64)]
         each = {key: v for key, v in vars(self).items() if isinstance(v, np.ndarray | Strings)}
-        return replace(self, **{key: values.take(rows, 0) for key, values in each.items()})
+        taken: dict[str, Any] = {key: values.take(rows, 0) for key, values in each.items()}
+        return replace(self, **taken)
 
     def where(self, mask: np.ndarray) -> Split:
         """The samples under a mask, with no copy if that is all of them."""

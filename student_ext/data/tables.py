@@ -56,13 +56,14 @@ def read_table(path: Path, options: Options, samples: bool = True, labelled: boo
         table.refuse(table[role].isna(), f"the row ends before its {role}; is a separator missing?")
     if frame.shape[1] > 1 and re.fullmatch("(?i)((grand )?total|sum):?", frame.iloc[-1, 0] or ""):
         table.refuse(frame.index == frame.index[-1], "a row of totals is no sample; delete it")
-    # Two stray quotes make one valid cell of the rows between them.
-    classes, mark = set(table["label"]) if labelled else set(), frame.attrs["separator"]
-    for row in [*np.flatnonzero(np.diff(frame.index) > 1), -1] if isinstance(mark, str) else []:
-        rows = [line.split(mark) for line in mark.join(frame.iloc[row].fillna("")).split("\n")]
-        whole = len(rows) > 1 and min(map(len, rows)) >= frame.shape[1]
-        if whole and any(classes & set(cells) - {""} for cells in rows[:-1] or rows):
-            raise InputError(f"{table.where(row)}: a stray quote swallows the next rows")
+    if labelled and isinstance(mark := frame.attrs["separator"], str):
+        # Two stray quotes make one valid cell of the rows between them.
+        place, classes = frame.columns.get_loc(table.columns["label"]), set(table["label"]) - {""}
+        tall = [*np.flatnonzero(np.diff(frame.index) > 1), -1]
+        for row, cells in zip(tall, frame.iloc[tall].fillna("").to_numpy(), strict=True):
+            rows = [line.split(mark) for line in mark.join(cells).split("\n")]
+            if min(map(len, rows)) >= len(cells) and sum(r[place] in classes for r in rows) > 1:
+                raise InputError(f"{table.where(row)}: a stray quote swallows the next rows")
     return table
 
 
@@ -102,8 +103,9 @@ def choose_columns(
         take("path", [] if "text" in found else called(*PATH_COLUMNS))
     if options.get("split_column") != "none":
         # Beside "bus", "train" is a class. A column such as is_valid may mean a split, or not.
-        held = {n: {split_name(c) for c in set(frame[n]) if c} for n in holding(split_name)}
-        take("split", called("split") or [n for n in held if held[n] != {"train", None}])
+        held = {n: {split_name(c) for c in set(frame[n]) if c} for n in left if len({*top[n]}) < 9}
+        classes = [{None}, set()] + [{"train", None}] * ("label" not in found)
+        take("split", called("split") or [name for name in held if held[name] not in classes])
         take("split", [], samples and any(split_name(plain(n).removeprefix("is")) for n in left))
     index = called("", "unnamed:0")  # as pandas and R write their own row numbers
     take("id", [] if "path" in found else index[:1])

@@ -81,7 +81,7 @@ def test_test_labels_go_by_name(tmp_path):
 
 def test_flat_train_and_test_are_not_two_classes(tmp_path):
     layouts.class_folders(tmp_path, ("train", "test"), test=0)
-    with pytest.raises(ValueError, match="name splits"):
+    with pytest.raises(ValueError, match="are splits"):
         load(tmp_path)
 
 
@@ -179,6 +179,13 @@ def test_list_whose_images_are_elsewhere(tmp_path):
         load(tmp_path / "train.txt")
 
 
+def test_a_note_below_a_list_is_no_sample(tmp_path):
+    source = layouts.image_list(tmp_path, per_class=1, test=0)
+    source.write_text(source.read_text() + "Checked in May,,train\n")
+    with pytest.raises(InputError, match="line 5: 'Checked in May' is no image"):
+        load(source)
+
+
 def test_unreadable_files_give_their_reason(tmp_path):
     source = layouts.image_list(tmp_path)
     (tmp_path / "images/1.jpg").write_text("<html>404</html>")
@@ -267,6 +274,7 @@ def test_mnist_and_fashion_mnist(tmp_path):
 @pytest.mark.parametrize("suffix", [".pt", ".npy"])
 @pytest.mark.parametrize(("classes", "key"), [(10, ":worse_label"), (100, "")])
 def test_cifar_and_cifar_n(tmp_path, monkeypatch, classes, key, suffix):
+    (tmp_path / f"cifar-{classes}-python.tar.gz").touch()  # torchvision leaves it there
     clean = load(layouts.cifar(tmp_path, classes, monkeypatch))
     assert clean.kind == f"cifar{classes}"
     assert_paired(clean)

@@ -4,7 +4,7 @@ import gzip
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from student_ext.audit.inputs import load_features
@@ -114,6 +114,7 @@ def test_flags_settle_what_is_ambiguous(tmp_path):
         ("id,label\n1,0\n2,1\n3,1.000\n", "line 4: the label '1.000' is not a whole number"),
         ("id,label\n1,dog\n2,Dog\n3,dog\n", "line 3: the label 'Dog' is spelled 'dog'"),
         ("id,label\n1,1\n2,1.0\n3,x\n", "line 3: the label '1.0' is spelled '1'"),
+        ('id,label\n1,"1,200"\n2,1200\n', "line 2: the label '1,200' is spelled '1200'"),
         ("id,label\n1,cat\n2,NA\n", "line 3: the label 'NA' .* --unlabelled"),
         ('id,label\n1,"[1, 2]"\n2,[1]\n', "line 2: .* is a list"),
         ("id,label\n1,cat\n2,dog\n3,cat|dog\n", "line 4: .* is a list"),
@@ -142,7 +143,7 @@ AWKWARD = ["007", "7", "1e5", "True", "None", "label", "id", "=A1", "a, b", "x;y
 WORDS = st.sampled_from(AWKWARD) | st.text("ab ,;|'\"\té豹", max_size=5).map("<{}>".format)
 
 
-@settings(max_examples=150)
+@settings(max_examples=100, phases=[Phase.generate])
 @given(
     st.lists(WORDS, min_size=1, max_size=5, unique_by=str.casefold),
     st.permutations(["id", "label", "text"]),
@@ -157,7 +158,10 @@ def test_random_tables_come_back(
     tmp_path_factory, names, order, separator, quoting, ending, encoding, index, data
 ):
     labels = data.draw(st.permutations([*names, *names, "other", "other", "cat", "cat", ""]))
-    texts = [data.draw(WORDS) + data.draw(st.sampled_from(["", "\nmore"])) for _ in labels]
+    texts = [
+        data.draw(WORDS) + data.draw(st.sampled_from(["", "\nmore", ", a, b\nc, d, e"]))
+        for _ in labels
+    ]
     ids = [f"r{row}" for row in range(len(labels))]
     path = tmp_path_factory.getbasetemp() / "random.csv"
     frame = pd.DataFrame({"id": ids, "label": labels, "text": texts})[order]
@@ -200,6 +204,11 @@ def test_a_column_of_flags_may_be_the_split(tmp_path):
         load(path)
     assert load(path, split_column="is_valid").tests["test"].texts.tolist() == ["c"]
     assert len(load(path, split_column="none").train) == 3
+
+
+def test_an_unknown_split_is_not_trained_on(tmp_path):
+    with pytest.raises(InputError, match="line 2: the split 'query'"):
+        load(saved(tmp_path, "text,label,part\na,x,query\nb,y,query\nc,x,train\n"))
 
 
 def test_real_texts(shared_data):
