@@ -10,7 +10,7 @@ from torch import Tensor
 
 from student_ext import MixedTarget
 
-from .inputs import Inputs
+from .preprocessing import Preprocessing
 from .settings import Settings
 
 
@@ -29,9 +29,9 @@ def shift(x: Tensor, reach: int = 0) -> Tensor:
     return x.gather(3, columns[:, None, None, :].expand_as(x))
 
 
-def _on_black(x: Tensor, degrees: float, inputs: Inputs) -> Tensor:
+def _on_black(x: Tensor, degrees: float, preprocessing: Preprocessing) -> Tensor:
     """The paper's view of CIFAR: a crop after padding by 4, a flip and a rotation."""
-    black = inputs.normalise(x.new_zeros(1, *inputs.shape))
+    black = preprocessing.normalise(x.new_zeros(1, *preprocessing.shape))
     x = shift(F.pad(x - black, [1] * 4), reach=4)[..., 1:-1, 1:-1]
     x = _flip(x)
     if degrees:
@@ -50,13 +50,13 @@ def _rotation(x: Tensor, degrees: float) -> Tensor:
     return torch.stack([angle.cos(), -angle.sin(), angle.sin(), angle.cos()], 1).view(-1, 2, 2)
 
 
-def weak(x: Tensor, augment: str, inputs: Inputs, cropped: bool = False) -> Tensor:
-    """The view that `--augment` names. `cropped` says that the loader has cropped already."""
-    if x.ndim == 2 or augment == "none":
+def weak(x: Tensor, augment: str, preprocessing: Preprocessing) -> Tensor:
+    """The view that `--augment` names."""
+    if augment == "none" or x.ndim == 2:
         return x
     if augment.startswith("paper"):
-        return _on_black(x, 20 if augment == "paper-cifar100" else 0, inputs)
-    if not cropped:
+        return _on_black(x, 20 if augment == "paper-cifar100" else 0, preprocessing)
+    if not preprocessing.crops:  # or else the feed has cropped at random
         x = shift(x)
     return _flip(x) if augment == "crop-flip" else x
 

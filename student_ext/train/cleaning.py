@@ -11,6 +11,8 @@ from torch import Tensor
 from student_ext.data import Split
 from student_ext.selection import SelfFilter
 
+from .feed import send
+from .heads import Classifier
 from .settings import Settings
 from .world import World
 
@@ -18,8 +20,8 @@ _NONE = -1
 
 
 class Cleaner:
-    def __init__(self, settings: Settings, split: Split, classes: int) -> None:
-        self.settings, self.split = settings, split
+    def __init__(self, settings: Settings, split: Split, classes: int, held: np.ndarray) -> None:
+        self.settings, self.split, self.trained = settings, split, ~held
         self.filter = SelfFilter(
             split.labels, classes, warmup=settings.select_after, window=settings.window
         )
@@ -33,11 +35,13 @@ class Cleaner:
         in_time = -settings.window < selection and epoch < settings.epochs
         return settings.filters and in_time and not between
 
-    def observe(self, head: Any, rows: np.ndarray, features: Tensor, labels: Tensor) -> None:
-        self.filter.update_ranks(rows, head.label_rank(features, labels))
+    def observe(self, head: Classifier, rows: np.ndarray, features: Tensor) -> None:
+        ranks = head.label_rank(features, send(self.split.labels[rows], features.device))
+        blank = ~features.any(1)  # it says nothing of the sample, whichever class wins
+        self.filter.update_ranks(rows, ranks.masked_fill(blank, head.num_classes))
         if self.settings.relabel:
             confidence, predicted = (best[:, 0].cpu().numpy() for best in head.topk(features, 1))
-            confident = confidence >= self.settings.threshold
+            confident = (confidence >= self.settings.threshold) & ~blank.cpu().numpy()
             self._guesses.append((rows[confident], predicted[confident]))
 
     def end_epoch(self, epoch: int, world: World) -> None:
@@ -54,18 +58,19 @@ class Cleaner:
     def labels(self) -> np.ndarray:
         return np.where(self.corrections == _NONE, self.split.labels, self.corrections)
 
-    def labelled(self) -> np.ndarray:
-        return self.filter.kept | (self.corrections != _NONE)
+    def labelled_and_dropped(self) -> tuple[np.ndarray, np.ndarray]:
+        labelled = self.filter.kept | (self.corrections != _NONE)
+        return np.flatnonzero(labelled & self.trained), np.flatnonzero(~labelled & self.trained)
 
     def figures(self) -> dict[str, float]:
         """Of the current selection; its quality, in percent, where the true labels are known."""
-        kept, clean = self.filter.kept, self.split.clean_labels
-        relabelled = self.corrections != _NONE
+        kept, clean = self.filter.kept & self.trained, self.split.clean_labels
+        relabelled = (self.corrections != _NONE) & self.trained
         figures: dict[str, float] = {"kept": int(kept.sum())}
         if self.settings.relabel:
             figures["relabelled"] = int(relabelled.sum())
         if clean is not None:
-            right = self.split.labels == clean
+            right = (self.split.labels == clean) & self.trained
             hits = 100 * int((kept & right).sum())
             figures["selection_precision"] = hits / int(kept.sum())
             figures["selection_recall"] = hits / max(1, int(right.sum()))

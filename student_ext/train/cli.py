@@ -1,18 +1,25 @@
-"""`student-ext train`, `predict`, `grid` and `demo`. Each imports the extra only when it runs."""
+"""The trainer's commands. Each imports the extra only when it runs."""
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import fields
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 from click.core import ParameterSource
 
-from .settings import AXES, Runtime, Settings, flag
+from student_ext.data import InputError, check_output, column_options, load_samples, write_csv
 
-_ALIASES = {"--batch-size": ["-b"]}
+from .settings import AXES, WORKERS, Runtime, Settings, flag
+
+if TYPE_CHECKING:
+    from .model import Model
+
+_SPELLINGS = {"batch_size": ["--batch-size", "-b"], "fine_tune": ["--fine-tune/--frozen"]}
 _TYPES = {"bool": click.BOOL, "int": click.INT, "float": click.FLOAT, "str": click.STRING}
 _PATH = click.Path(path_type=Path)
 
@@ -53,11 +60,11 @@ def _settings_options(axes: tuple[str, ...] = ()) -> list[click.Parameter]:
     for setting in [f for f in fields(Settings) if f.metadata]:
         name, about = flag(setting.name), setting.metadata
         kind = click.Choice(about["choices"]) if about["choices"] else _TYPES[str(setting.type)]
-        text = about["help"]
+        text, switch = about["help"], kind is click.BOOL
         if setting.default is None and "[default" not in text:
             text += "  [default: from the data]"
         option = _Setting(
-            [f"{name}/--no-{name[2:]}" if kind is click.BOOL else name, *_ALIASES.get(name, [])],
+            _SPELLINGS.get(setting.name, [f"{name}/--no-{name[2:]}" if switch else name]),
             type=_Several(kind) if setting.name in axes else kind,
             default=setting.default,
             help=text,
@@ -74,12 +81,17 @@ def _given(options: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in options.items() if source(key) != ParameterSource.DEFAULT}
 
 
-_device = click.option("--device", default="auto", help="cpu or cuda.  [default: cuda if present]")
+_device = click.option(
+    "--device", default="auto", help="cpu, cuda or mps.  [default: cuda if present]"
+)
 _workers = click.option(
-    "-j", "--workers", type=click.IntRange(0), default=Runtime.workers,
+    "-j", "--workers", type=click.IntRange(0), default=WORKERS,
     help="Processes that decode image files.  [default: one for each core, up to 8]",
 )  # fmt: skip
 _plots = click.option("--plots/--no-plots", default=True, help="Draw the pictures at the end.")
+
+
+_overwrite = click.option("--overwrite", is_flag=True, help="Replace outputs that exist.")
 
 
 def _runtime(options: dict[str, Any], resume: bool) -> Runtime:
@@ -96,53 +108,97 @@ def _runtime(options: dict[str, Any], resume: bool) -> Runtime:
 def train(output: Path, resume: bool, **options: Any) -> None:
     """Train a classifier on DATA, whose labels may be wrong.
 
-    DATA is a directory of class folders, a list of paths and labels, an .npz file, or the root of
-    WebVision, ANIMAL-10N, MNIST or CIFAR.
+    DATA is a directory of class folders, a table of pictures or texts and their labels, an .npz
+    file, shards, or the root of a published data set. Photos and texts start from a frozen
+    pretrained encoder; --fine-tune trains that too, and --no-pretrained starts from scratch.
     """
     from . import run
 
     runtime = _runtime(options, resume)
     metrics = run.train(_given(options), output, runtime)
     # Only rank 0 has the metrics.
-    for name in ("test", "imagenet"):
+    for name in ("test", "held_out", "imagenet"):
         if metrics and metrics.get(f"{name}_accuracy") is not None:
             top1, top5 = metrics[f"{name}_accuracy"], metrics[f"{name}_top5"]
-            click.echo(f"{name} accuracy {top1:.2f}%, top-5 {top5:.2f}%")
+            click.echo(f"{name.replace('_', '-')} accuracy {top1:.2f}%, top-5 {top5:.2f}%")
     if metrics:
         click.echo(f"model and figures are in {output}")
 
 
+def _load(directory: Path, device: str) -> Model:
+    from .model import UnfinishedRun, load
+
+    with warnings.catch_warnings(record=True, action="always", category=UnfinishedRun) as caught:
+        model = load(directory, device)
+    for warning in caught:
+        click.echo(f"Warning: {warning.message}", err=True)
+    return model
+
+
 @click.command()
-@click.argument("directory", metavar="DIR", type=_PATH)
-@click.argument("images", type=_PATH, nargs=-1, required=True)
+@click.argument("directory", metavar="RUN", type=_PATH)
+@click.argument("sources", type=_PATH, nargs=-1, required=True)
 @click.option("--output", type=_PATH, help="A new CSV file.  [default: standard output]")
 @click.option("--topk", type=click.IntRange(1), default=1, help="Classes for each sample.")
-@click.option("--gradcam", type=_PATH, help="Also draw the images' Grad-CAM into this new file.")
+@click.option("--gradcam", type=_PATH, help="Also draw the images' Grad-CAM into this new .png.")
+@_overwrite
+@column_options
 @_device
 @_workers
-def predict(directory: Path, images: tuple[Path, ...], **options: Any) -> None:
-    """Classify IMAGES with the model that `train` left in DIR.
+def predict(
+    directory: Path,
+    sources: tuple[Path, ...],
+    output: Path | None,
+    topk: int,
+    gradcam: Path | None,
+    overwrite: bool,
+    device: str,
+    workers: int,
+    **columns: str | None,
+) -> None:
+    """Classify SOURCES with the model that `train` left in RUN.
 
-    IMAGES are image files, folders of them, .npy arrays, or .npz archives.
+    SOURCES are images, folders of them, tables of texts or paths, shards, or .npy or .npz files.
     """
-    from student_ext.data.files import write_csv
+    from .predict import COLUMNS, explain, table
 
-    from .predict import COLUMNS, Predictor
+    if gradcam and gradcam.suffix.lower() not in (".png", ".jpg", ".jpeg", ".pdf", ".svg"):
+        raise InputError(f"--gradcam {gradcam}: name a .png, .jpg, .pdf or .svg file")
+    if gradcam and output and gradcam.resolve() == output.resolve():
+        raise InputError(f"--output and --gradcam both name {output}")
+    for path in filter(None, (output, gradcam)):
+        check_output(path, [directory, *sources], overwrite)
+    model, splits = _load(directory, device), []
+    for source in sources:
+        splits.append(split := load_samples(source, **columns))
+        model.preprocessing.check(split)
+        if split.path(0) != source:
+            click.echo(f"Read {source}: {len(split):,} {model.preprocessing.kind}", err=True)
+    if gradcam:
+        explain(model, splits, gradcam)
+    with TemporaryDirectory() as scratch:  # nothing is printed unless all succeeds
+        path = output or Path(scratch, "predictions.csv")
+        write_csv(path, COLUMNS, table(model, splits, topk, workers))
+        if not output:
+            click.echo(path.read_text("utf-8"), nl=False)
 
-    for path in filter(None, (options["output"], options["gradcam"])):
-        if path.exists():
-            raise ValueError(f"{path} exists; choose another name")
-    predictor = Predictor(directory, options["device"], options["workers"])
-    if options["gradcam"]:
-        predictor.draw_grad_cam(images, options["gradcam"])
-    rows = (
-        (name, label, round(p, 6)) for name, label, p in predictor.rows(images, options["topk"])
-    )
-    with TemporaryDirectory() as scratch:
-        table = options["output"] or Path(scratch, "predictions.csv")
-        write_csv(table, COLUMNS, rows)
-        if not options["output"]:
-            click.echo(table.read_text("utf-8"), nl=False)
+
+@click.command()
+@click.argument("directory", metavar="RUN", type=_PATH)
+@click.option("--output", type=_PATH, required=True, help="A new .onnx or .pt2 file.")
+@_overwrite
+def export(directory: Path, output: Path, overwrite: bool) -> None:
+    """Write the model in RUN as one file, with its preprocessing, classes and temperature."""
+    from .export import export
+
+    if output.suffix.lower() not in (".onnx", ".pt2"):
+        raise InputError(f"--output {output}: name an .onnx or a .pt2 file")
+    if output.suffix.lower() == ".onnx" and not find_spec("onnxscript"):
+        raise InputError('For ONNX, run in the project\'s folder: pip install ".[export]"')
+    check_output(output, [directory], overwrite)
+    model = _load(directory, "cpu")
+    inputs = " and ".join(export(model, output))
+    click.echo(f"{output} maps {inputs} to the probabilities of {len(model.classes):,} classes")
 
 
 @click.command(cls=_Grouped, params=_settings_options(AXES))

@@ -3,37 +3,70 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from dataclasses import fields, replace
+from pathlib import Path
 from typing import Any
 
-from student_ext.data import Data
+from student_ext.data import Data, InputError
+from student_ext.encoders import IMAGE_ENCODER, TEXT_ENCODER
 from student_ext.options import Options
 
-from .inputs import look_at
+from .holdout import ENOUGH
 from .models import default_size
+from .preprocessing import SMALL, look_at
 from .settings import Settings
 
 _TESTED = 0.15  # samples tested for each one trained on; a test takes a third of the work
+_FINE_TUNED = 100_000  # samples from which an encoder is fine-tuned unasked
 
 
 def resolve(settings: Settings, data: Data) -> Settings:
     """`settings` with a value that suits the data for every None."""
-    for rule in (_inputs, _head, _optimiser, _schedule):
+    for rule in (_model, _head, _optimiser, _testing):
         suited = rule(settings, data).items()
         settings = replace(settings, **{k: v for k, v in suited if getattr(settings, k) is None})
+    if settings.pretrained:
+        settings = replace(settings, encoder=settings.model)
+    _refuse_mismatch(settings, data)
     return settings
 
 
-def _inputs(settings: Settings, data: Data) -> dict[str, Any]:
-    if not data.train.has_images:
-        return {"model": "mlp", "img_size": 0, "augment": "none"}
-    grey, side = look_at(data.train)
-    own = (settings.img_size or side) <= 64 and not settings.pretrained
-    model = settings.model or (("cnn2" if grey else "cnn6") if own else "resnet18")
+def frozen_start(settings: Settings, data: Data) -> Settings:
+    """Those of the run on frozen features from which a fine-tuning run starts."""
+    names = [option.name for option in fields(Settings) if option.metadata.get("group") == "Head"]
+    names += ["seed", "encoder", "feature_dim", "amp"]
+    kept = {name: getattr(settings, name) for name in names}
+    return resolve(Settings(fine_tune=False, **kept | {"paper_epochs": 0.0}), data)
+
+
+def _model(settings: Settings, data: Data) -> dict[str, Any]:
+    split, name = data.train, settings.encoder or settings.model
+    grey, side = look_at(split) if split.has_images else (False, 0)
+    texts = split.texts is not None
+    pretrained = settings.pretrained
+    if pretrained is None:  # a plain name is an architecture, as in timm
+        weights = name and (":" in name or "/" in name or Path(name, "config.json").exists())
+        asked = settings.encoder or settings.fine_tune is not None or weights
+        pretrained = bool(asked or texts or (not name and side > SMALL))
+    if pretrained:
+        augmented = settings.augment not in (None, "none")
+        fine_tune = settings.fine_tune
+        if fine_tune is None:
+            fine_tune = bool(settings.pretrained or augmented or len(split) >= _FINE_TUNED)
+        name = name or (TEXT_ENCODER if texts else IMAGE_ENCODER)
+        size = 0  # the encoder's
+    else:
+        small = (settings.img_size or side) <= SMALL
+        own = "mlp" if not split.has_images else "cnn2" if grey else "cnn6"
+        name = name or ("resnet18" if split.has_images and not small else own)
+        fine_tune, size = False, side if small else default_size(name)
     return {
-        "model": model,
-        "img_size": side if own else default_size(model),
-        "augment": "crop" if grey and side <= 64 else "crop-flip",
+        "model": name,
+        "pretrained": pretrained,
+        "fine_tune": fine_tune,
+        "img_size": size,
+        # No flip: a mirror image may belong to another class.
+        "augment": "crop" if split.has_images and (fine_tune or not pretrained) else "none",
     }
 
 
@@ -43,20 +76,30 @@ def _head(settings: Settings, data: Data) -> dict[str, Any]:
 
 def _optimiser(settings: Settings, data: Data) -> dict[str, Any]:
     sgd = settings.opt == "sgd"
+    if settings.frozen:
+        suited = {"epochs": 20, "batch_size": 64, "lr": 1e-3, "weight_decay": 0.05}
+    elif settings.fine_tune:
+        suited = {"epochs": 5, "batch_size": 32, "lr": 2e-5, "weight_decay": 0.05}
+    else:
+        suited = {"epochs": 20, "batch_size": 128, "lr": 1e-3, "weight_decay": 5e-4}
+    if sgd:
+        suited |= {"lr": suited["lr"] * (10 if settings.pretrained else 100), "weight_decay": 5e-4}
     # With many classes, the bounded form's gradient is too weak at first for SGD.
     slow = sgd and settings.form == "bounded" and len(data.classes) >= 1000
-    return {
-        "lr": (0.1 if sgd else 1e-3) / (10 if settings.pretrained else 1),
-        "paper_epochs": min(1.0, settings.epochs / 3) if slow else 0.0,
-    }
+    epochs = settings.epochs or suited["epochs"]
+    return suited | {"paper_epochs": min(1, epochs / 3) if slow and not settings.fine_tune else 0.0}
 
 
-def _schedule(settings: Settings, data: Data) -> dict[str, Any]:
+def _testing(settings: Settings, data: Data) -> dict[str, Any]:
     """Tests, selections and the audit's passes, at most a quarter of the training's work in all."""
-    tested = sum(map(len, data.tests.values())) + probe_size(len(data.train))
+    count, held = len(data.train), settings.hold_out
+    if held is None:
+        held = 0.0 if data.tests else min(0.2 if settings.frozen else 0.1, ENOUGH / count)
+    tested = sum(map(len, data.tests.values())) + held * count + probe_size(count)
     return {
+        "hold_out": held,
         "select_after": max(1, settings.epochs // 5),
-        "val_interval": math.ceil(tested / (_TESTED * len(data.train))),
+        "val_interval": math.ceil(tested / (_TESTED * count)),
         "audit_passes": min(10, math.ceil(settings.epochs / 4)),
     }
 
@@ -64,3 +107,16 @@ def _schedule(settings: Settings, data: Data) -> dict[str, Any]:
 def probe_size(count: int) -> int:
     """How many of `count` training samples stand behind the training accuracy."""
     return min(count, 2000, max(200, count // 20))
+
+
+def _refuse_mismatch(settings: Settings, data: Data) -> None:
+    if settings.frozen and settings.augment != "none":
+        raise InputError("a frozen encoder sees each sample once: --augment needs --fine-tune")
+    if data.train.texts is None:
+        return
+    if not settings.pretrained:
+        raise InputError("texts need a pretrained encoder: leave out --no-pretrained")
+    if settings.augment != "none":
+        raise InputError("--augment is for images")
+    if settings.fine_tune and (settings.mixup or settings.cutmix or settings.semi):
+        raise InputError("with texts, --mixup, --cutmix and --semi need --frozen")

@@ -1,9 +1,10 @@
-"""Batches of a split: sliced from memory, or decoded from disk by DataLoader workers."""
+"""Batches of a split: sliced from memory, tokenised, or decoded by DataLoader workers."""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,82 +12,102 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from student_ext.data import Split, UnreadableImage
+from student_ext.encoders import Encoder, TextEncoder
 
-from .inputs import Inputs
+from .preprocessing import Preprocessing, grey
 
-_SMALL = 64  # up to this side, images are shown whole; larger ones are cropped, as on ImageNet
-
-
-class Batch(NamedTuple):
-    rows: np.ndarray  # positions in the split
-    x: Tensor  # normalised, on the device
-    readable: np.ndarray  # a sample that is not is blank in x
+# A batch as a backbone takes it, on the device: a tensor, or a text encoder's dict of tensors.
+Samples = Any
 
 
-class _Files(Dataset):
-    def __init__(self, split: Split, shape: tuple[int, ...], random_crop: bool) -> None:
-        from torchvision.transforms import v2
-
-        side = shape[1]
-        if side <= _SMALL:
-            steps = [v2.Resize((side, side))]
-        elif random_crop:
-            steps = [v2.RandomResizedCrop(side, scale=(0.35, 1.0))]
-        else:
-            steps = [v2.Resize(round(side / 0.875)), v2.CenterCrop(side)]
-        colour = v2.Grayscale() if shape[0] == 1 else v2.RGB()
-        self.split, self.shape = split, shape
-        self.transform = v2.Compose([colour, *steps, v2.PILToTensor()])
-
-    def __getitem__(self, row: int) -> tuple[Tensor, str]:
-        try:
-            return self.transform(self.split.image(row)), ""
-        except UnreadableImage as error:
-            # A blank stands in, so that every rank keeps its batch size and its number of steps.
-            return torch.zeros(self.shape, dtype=torch.uint8), str(error) or "unreadable"
+def send(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """A copy on the device, made without waiting for it."""
+    tensor = torch.as_tensor(values)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(
+        device, non_blocking=device.type == "cuda"
+    )
 
 
 class Feed:
-    def __init__(self, split: Split, inputs: Inputs, device: torch.device, workers: int) -> None:
-        if split.has_images != inputs.images:
-            wanted, got = ("images", "vectors") if inputs.images else ("vectors", "images")
-            raise ValueError(f"the model takes {wanted}, got {got}")
-        self.split, self.inputs, self.device, self.workers = split, inputs, device, workers
+    def __init__(
+        self,
+        split: Split,
+        preprocessing: Preprocessing,
+        device: torch.device,
+        workers: int = 0,
+        encoder: Encoder | None = None,
+    ) -> None:
+        preprocessing.check(split)
+        self.split, self.preprocessing, self.encoder = split, preprocessing, encoder
+        self.device, self.workers = device, workers
         self.unreadable: dict[int, str] = {}  # row -> reason, as met so far
+        self._idle: list[tuple[list, DataLoader]] = []  # two passes may run side by side
 
-    @property
-    def crops(self) -> bool:
-        """Whether `random_crop` has an effect here."""
-        return self.split.array is None and self.inputs.shape[1] > _SMALL
+    def batches(
+        self, parts: list[np.ndarray], seed: int | None = None
+    ) -> Iterator[tuple[Samples, np.ndarray]]:
+        """For each array of rows, the samples and which were readable. A seed crops at random."""
+        for part, x in zip(parts, self._samples(parts, seed), strict=True):
+            yield x, np.array([row not in self.unreadable for row in part.tolist()])
 
-    def batches(self, rows: np.ndarray, size: int, random_crop: bool = False) -> Iterator[Batch]:
-        parts = [rows[start : start + size] for start in range(0, len(rows), size)]
-        for part, (raw, errors) in zip(parts, self._raw(parts, random_crop), strict=True):
-            readable = np.ones(len(part), bool)
-            if any(errors):
-                readable = np.array([not error for error in errors])
-                self.unreadable |= {int(r): e for r, e in zip(part, errors, strict=True) if e}
-            x = self.inputs.normalise(raw.to(self.device, non_blocking=True))
-            yield Batch(part, x, readable)
-
-    def readable_batches(self, rows: np.ndarray, size: int) -> Iterator[tuple[np.ndarray, Tensor]]:
-        for part, x, readable in self.batches(rows, size):
-            if readable.all():
-                yield part, x
-            elif readable.any():
-                yield part[readable], x[torch.from_numpy(readable)]
-
-    def _raw(self, parts: list[np.ndarray], random_crop: bool) -> Iterator[tuple[Tensor, tuple]]:
-        if self.split.array is None:
-            yield from DataLoader(
-                _Files(self.split, self.inputs.shape, random_crop),
-                batch_sampler=parts,  # type: ignore[arg-type]
-                num_workers=min(self.workers, len(parts) - 1) if parts else 0,
-                pin_memory=self.device.type == "cuda",
-            )
-            return
-        for part in parts:
-            raw = torch.from_numpy(self.split.array[part])
-            if raw.ndim > 2:
+    def _samples(self, parts: list[np.ndarray], seed: int | None) -> Iterator[Samples]:
+        texts, array, own = self.split.texts, self.split.array, self.preprocessing
+        if texts is not None:
+            assert isinstance(self.encoder, TextEncoder)
+            for part in parts:
+                tokens = self.encoder.transform([texts[row] for row in part])
+                yield {name: send(values, self.device) for name, values in tokens.items()}
+        elif array is not None and array.ndim == 2:
+            yield from (own.normalise(send(array[part], self.device)) for part in parts)
+        elif array is not None and array.shape[1:3] == own.shape[1:] and not own.crops:
+            for part in parts:
+                raw = send(array[part], self.device)
                 raw = raw[:, None] if raw.ndim == 3 else raw.permute(0, 3, 1, 2)
-            yield raw, ()
+                yield own.normalise(grey(raw) if raw.shape[1] > own.shape[0] else raw)
+        elif parts:
+            yield from (own.normalise(send(raw, self.device)) for raw in self._decode(parts, seed))
+
+    def _decode(self, parts: list[np.ndarray], seed: int | None) -> Iterator[Tensor]:
+        tasks, loader = self._idle.pop() if self._idle else self._loader(len(parts))
+        tasks[:] = [(part, None if seed is None else seed + i) for i, part in enumerate(parts)]
+        for done, (raw, errors) in enumerate(loader, 1):
+            self.unreadable |= errors
+            if done == len(parts):  # a caller need not ask for more than there is
+                self._idle.append((tasks, loader))
+            yield raw
+
+    def _loader(self, batches: int) -> tuple[list, DataLoader]:
+        """A list of tasks, and workers that do them in each pass."""
+        tasks: list = []
+        workers = min(self.workers, batches - 1)
+        return tasks, DataLoader(
+            _Pictures(self.split, self.preprocessing),
+            batch_size=None,
+            sampler=tasks,
+            num_workers=workers,
+            persistent_workers=workers > 0,
+            # Any other start would run the caller's script again.
+            multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
+            pin_memory=self.device.type == "cuda",
+            generator=torch.Generator(),  # or a loader's first pass would draw from the run's
+        )
+
+
+class _Pictures(Dataset):
+    def __init__(self, split: Split, preprocessing: Preprocessing) -> None:
+        self.split, self.shape = split, preprocessing.shape
+        self.plain, self.random = preprocessing.pixels(), preprocessing.pixels(random_crop=True)
+
+    def __getitem__(self, task: tuple[np.ndarray, int | None]) -> tuple[Tensor, dict[int, str]]:
+        rows, seed = task
+        # A blank stands in for an unreadable picture, so that every rank keeps its batch size.
+        pixels, errors = torch.zeros(len(rows), *self.shape, dtype=torch.uint8), {}
+        transform = self.plain if seed is None else self.random
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(seed or 0)
+            for place, row in enumerate(rows.tolist()):
+                try:
+                    pixels[place] = transform(self.split.image(row))
+                except UnreadableImage as error:
+                    errors[row] = str(error) or "unreadable"
+        return pixels, errors

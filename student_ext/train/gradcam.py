@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -31,7 +32,7 @@ def grad_cam(network: Network, x: Tensor) -> tuple[Tensor, Tensor]:
     finally:
         for hook in hooks:
             hook.remove()
-    head = network.predictor
+    head: Any = network.head  # not a sharded one
     scores, predicted = head.logits(features).max(1)
     if hasattr(head, "means"):
         # A distance's gradient vanishes at the mean: it shows what is missing, not the evidence.

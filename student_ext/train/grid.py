@@ -9,10 +9,12 @@ from typing import Any
 
 import pandas as pd
 
+from student_ext.data import InputError, write_csv
+
 from . import rundir
 from .presets import with_preset
 from .progress import console
-from .run import absolute_paths, train
+from .run import split_flags, train
 from .settings import AXES, Runtime, flag
 
 _MARKER = "grid.json"
@@ -32,7 +34,7 @@ def combinations(axes: dict[str, list]) -> dict[str, dict[str, Any]]:
 
 def run_grid(given: dict[str, Any], output: Path, runtime: Runtime) -> pd.DataFrame | None:
     """`given` holds a list for each of its `AXES`. Rank 0 returns the table."""
-    shared = absolute_paths({key: value for key, value in given.items() if key not in AXES})
+    shared, runtime = split_flags({k: v for k, v in given.items() if k not in AXES}, runtime)
     runs = combinations({key: given[key] for key in AXES if key in given})
     for point in runs.values():  # a typing error in the last run should not wait for the others
         with_preset(shared | point)
@@ -47,7 +49,7 @@ def run_grid(given: dict[str, Any], output: Path, runtime: Runtime) -> pd.DataFr
         if not world.main:
             return None
         table = _table({output / name: point for name, point in runs.items()})
-        table.to_csv(output / "results.csv", index=False)
+        write_csv(output / "results.csv", table, table.astype(object).fillna("").values.tolist())
         return table
 
 
@@ -56,7 +58,7 @@ def _record(shared: dict[str, Any], output: Path) -> None:
     stored = rundir.read_json(path) if path.exists() else shared
     changed = [flag(key) for key in stored | shared if stored.get(key) != shared.get(key)]
     if changed:
-        raise ValueError(f"{output} was run with another {', '.join(changed)}; see {path}")
+        raise InputError(f"{output} was run with another {', '.join(changed)}; see {path}")
     rundir.write_json(path, shared)
 
 
@@ -67,6 +69,8 @@ def _table(runs: dict[Path, dict[str, Any]]) -> pd.DataFrame:
         head = rundir.read_json(directory / rundir.SETTINGS)["head"]
         metrics = rundir.read_json(directory / rundir.METRICS)
         accuracy = metrics["test_accuracy"]
+        if accuracy is None:
+            accuracy = metrics.get("held_out_accuracy")
         row = {key: str(point.get(key, "")) for key in shown} or {"head": head}
         rows.append(row | {"accuracy": accuracy, "published": metrics.get("published")})
     frame = pd.DataFrame(rows).astype({"accuracy": float, "published": float})

@@ -1,20 +1,33 @@
-"""The baselines, with as much of `StudentLoss`'s interface as the trainer uses."""
+"""What the trainer asks of a head, and the baselines beside the Student head."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from student_ext import MixedTarget, StudentLoss, base_loss
+from student_ext.data import InputError
 from student_ext.selection import rank_of_label
 
 from .presets import base_of
 from .settings import Settings
 
 IGNORE = -100
+
+
+class Classifier(Protocol):
+    """A module with `StudentLoss`'s methods of these names, whose call gives the mean loss."""
+
+    num_classes: int
+    temperature: Tensor
+    regularizer: Any
+
+    def parameters(self) -> Iterator[nn.Parameter]: ...
+    def topk(self, features: Tensor, k: int) -> tuple[Tensor, Tensor]: ...
+    def label_rank(self, features: Tensor, labels: Tensor) -> Tensor: ...
 
 
 def _dense(target: Tensor | MixedTarget, classes: int) -> Tensor:
@@ -55,8 +68,11 @@ class LogitHead(nn.Module):
         loss = base_loss(scores, target, base=self.base, label_smoothing=self.smoothing)
         return loss + (rows * counted).sum() / counted.sum().clamp_min(1)
 
+    def probabilities(self, features: Tensor) -> Tensor:
+        return (self.logits(features) / self.temperature).softmax(1)
+
     def topk(self, features: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        probabilities, classes = (self.logits(features) / self.temperature).softmax(1).topk(k)
+        probabilities, classes = self.probabilities(features).topk(k)
         return probabilities, classes
 
     def label_rank(self, features: Tensor, labels: Tensor) -> Tensor:
@@ -99,19 +115,22 @@ class GaussianHead(LogitHead):
         return (squares * torch.exp(-self.log_variance[labels])).sum(1) / 2
 
 
-def _student_options(settings: Settings) -> dict[str, Any]:
-    return {
-        "base": base_of(settings),
-        "margin": settings.margin,
-        "center_weight": settings.center_weight,
-        "form": settings.form,
-        "label_smoothing": settings.smoothing,
-        "backend": settings.backend,
-    }
+def build_head(settings: Settings, classes: int, dim: int, device: torch.device) -> Classifier:
+    if settings.head != "student":
+        kind = LinearHead if settings.head == "linear" else GaussianHead
+        return kind(classes, dim, base_of(settings), settings).to(device)
+    names = ("margin", "center_weight", "form", "backend")
+    options = {name: getattr(settings, name) for name in names}
+    options |= {"base": base_of(settings), "label_smoothing": settings.smoothing}
+    head: Any
+    if settings.sharded:
+        from student_ext.distributed import ShardedStudentLoss
 
-
-def build_head(settings: Settings, classes: int, dim: int) -> StudentLoss | LogitHead:
-    if settings.head == "student":
-        return StudentLoss(classes, dim, **_student_options(settings))
-    kind = LinearHead if settings.head == "linear" else GaussianHead
-    return kind(classes, dim, base_of(settings), settings)
+        head = ShardedStudentLoss(classes, dim, device=device, **options)
+    else:
+        head = StudentLoss(classes, dim, **options).to(device)
+    try:
+        head.backend_for(torch.zeros(2, dim, device=device))
+    except (RuntimeError, ValueError) as error:
+        raise InputError(f"--backend {settings.backend}: {error}") from error
+    return head

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from inspect import signature
 from typing import Any
 
 import torch
@@ -11,11 +12,13 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from student_ext import MixedTarget
+from student_ext.encoders import Encoder, TextEncoder
 from student_ext.precision import cpu_has_bf16
 
-from .heads import LogitHead, build_head
-from .inputs import Inputs
-from .models import build_backbone
+from .feed import Samples
+from .heads import Classifier, build_head
+from .models import OWN, build_backbone
+from .preprocessing import Preprocessing
 from .settings import Settings
 
 
@@ -28,39 +31,53 @@ def half_type(device: torch.device) -> torch.dtype | None:
 
 
 class Network(nn.Module):
+    """A pretrained model's network takes embeddings, unless it is given the `encoder`."""
+
     def __init__(
-        self, settings: Settings, inputs: Inputs, classes: int, device: torch.device
+        self,
+        settings: Settings,
+        preprocessing: Preprocessing,
+        classes: int,
+        device: torch.device,
+        encoder: Encoder | None = None,
     ) -> None:
         super().__init__()
-        self.backbone, self.dim = build_backbone(settings, inputs)
-        self.head: Any = build_head(settings, classes, self.dim)
-        self.device, self.classes = device, classes
+        self.backbone, self.dim = build_backbone(settings, preprocessing, encoder)
+        self.head: Classifier = build_head(settings, classes, self.dim, device)
+        self.settings, self.classes = settings, classes
         self.half_type = half_type(device) if settings.amp else None
-        self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        # Plain containers keep these out of the state dict.
-        self._replicated: dict[str, nn.Module] = {}
-        self._gathered: list[nn.Module] = []
-
-    def replicate(self, *parts: str) -> None:
-        """Average these parts' gradients over the ranks."""
-        for part in parts:
-            # A step may call a part twice, and a broadcast between would spoil the first call.
-            wrapped = DistributedDataParallel(getattr(self, part), broadcast_buffers=False)
-            self._replicated[part] = wrapped
+        # On a CPU, torch's channels-last kernels crash on some of timm's models.
+        fast = device.type == "cuda" or (device.type == "cpu" and settings.model in OWN)
+        self._layout = torch.channels_last if fast else torch.contiguous_format
+        self.backbone.to(device, memory_format=self._layout)  # type: ignore[call-overload]
+        self._replicated: dict[str, nn.Module] = {}  # a plain dict stays out of the state dict
 
     @property
-    def predictor(self) -> Any:
-        """The head that makes predictions: inside `gathered`, one that holds all classes."""
-        return self._gathered[0] if self._gathered else self.head
+    def device(self) -> torch.device:
+        return self.head.temperature.device
 
-    @contextmanager
-    def gathered(self) -> Iterator[None]:
-        """Lets each rank predict on its own, even if the head is sharded. Every rank enters."""
-        if hasattr(self.head, "gather"):
-            self._gathered = [self.head.gather(self.device)]
-        yield
-        self.head.temperature.copy_(self.predictor.temperature)
-        self._gathered = []
+    @property
+    def encoder(self) -> Encoder | None:
+        return getattr(self.backbone, "encoder", None)
+
+    def train(self, mode: bool = True) -> Network:
+        super().train(mode)
+        if self.encoder is not None:  # small batches would spoil its batch norm's statistics
+            self.encoder.eval()
+        return self
+
+    def replicate(self) -> None:
+        """Average over the ranks the gradients of what they all hold."""
+        # A step may call a part twice, and a broadcast between would spoil the first call.
+        renamed = "forward_sync_buffers" in signature(DistributedDataParallel).parameters
+        options: dict[str, Any] = {
+            "forward_sync_buffers" if renamed else "broadcast_buffers": False
+        }
+        unused = isinstance(self.encoder, TextEncoder)  # BERT's pooler
+        for part in ("backbone",) if self.settings.sharded else ("backbone", "head"):
+            self._replicated[part] = DistributedDataParallel(
+                getattr(self, part), find_unused_parameters=unused, **options
+            )
 
     @contextmanager
     def statistics_held(self) -> Iterator[None]:
@@ -73,18 +90,6 @@ class Network(nn.Module):
         for norm, momentum in zip(norms, momenta, strict=True):
             norm.momentum = momentum
 
-    def whole_state(self) -> dict[str, Tensor]:
-        """The state dict that an unsharded network would have. Every rank calls this."""
-        with self.gathered():
-            return nn.ModuleDict({"backbone": self.backbone, "head": self.predictor}).state_dict()
-
-    @property
-    def backend(self) -> str | None:
-        """The kernels that the Student head trains on."""
-        if isinstance(self.head, LogitHead):
-            return None
-        return self.head.backend_for(torch.zeros(2, self.dim, device=self.device))
-
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.half_type, enabled=self.half_type is not None)
 
@@ -92,22 +97,22 @@ class Network(nn.Module):
         plain = getattr(self, name)
         return self._replicated.get(name, plain) if self.training else plain
 
-    def _embed(self, x: Tensor) -> Tensor:
-        if x.ndim == 4:
-            # With one channel, `contiguous` would keep the strides that choose the slow kernels.
-            x = torch.empty_like(x, memory_format=torch.channels_last).copy_(x)
+    def _embed(self, x: Samples) -> Tensor:
+        if isinstance(x, Tensor) and x.ndim == 4:
+            # With one channel, `contiguous` would keep the strides that choose other kernels.
+            x = torch.empty_like(x, memory_format=self._layout).copy_(x)
         return self._part("backbone")(x)
 
-    def features(self, x: Tensor) -> Tensor:
+    def features(self, x: Samples) -> Tensor:
         with self._autocast():
             return self._embed(x).float()
 
-    def loss(self, x: Tensor, target: Tensor | MixedTarget) -> Tensor:
+    def loss(self, x: Samples, target: Tensor | MixedTarget) -> Tensor:
         """The head's mean loss over the rows whose label is not -100."""
         with self._autocast():
             return self._part("head")(self._embed(x), target)
 
     @torch.no_grad()
-    def predict(self, x: Tensor, k: int = 1) -> tuple[Tensor, Tensor]:
+    def predict(self, x: Samples, k: int = 1) -> tuple[Tensor, Tensor]:
         """The k best calibrated probabilities and their classes, each [B, k]."""
-        return self.predictor.topk(self.features(x), min(k, self.classes))
+        return self.head.topk(self.features(x), min(k, self.classes))

@@ -6,57 +6,71 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from .network import Network
 from .settings import Settings
-from .sharding import own_moments, whole_moments
+
+_WARM_UP = 0.1  # of a fine-tuning run
 
 
 class Optimiser:
+    """The head has an optimiser of its own, as its gradients may be sparse or sharded."""
+
     def __init__(self, network: Network, settings: Settings) -> None:
-        self.network, self.settings = network, settings
-        parameters = [p for p in network.parameters() if p.requires_grad]
-        common: dict[str, Any] = {"lr": settings.lr, "weight_decay": settings.weight_decay}
-        self.inner = (
-            torch.optim.Adam(parameters, fused=True, **common)
-            if settings.opt == "adam"
-            else torch.optim.SGD(parameters, momentum=settings.momentum, **common)
-        )
+        self.settings, self.device = settings, network.device
+        self._parameters = [
+            [p for p in part.parameters() if p.requires_grad]
+            for part in (network.backbone, network.head)
+        ]
+        self.backbone, self.head = map(self._dense, self._parameters)
         scaled = network.half_type == torch.float16
-        self.scaler = torch.amp.GradScaler(network.device.type, enabled=scaled)
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=scaled)
+
+    def _dense(self, parameters: list[nn.Parameter]) -> Optimizer:
+        settings = self.settings
+        groups: list[dict[str, Any]] = [{"params": parameters}]
+        if settings.encoder:
+            groups = [
+                {"params": [p for p in parameters if p.ndim > 1]},
+                {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
+            ]
+        common: dict[str, Any] = {"lr": settings.lr, "weight_decay": settings.weight_decay}
+        if settings.opt == "sgd":  # unfused, it would wait for the loss scaler's check
+            fused = self.device.type == "cuda"
+            return torch.optim.SGD(groups, momentum=settings.momentum, fused=fused, **common)
+        # Adam scales an L2 term up to a full step, which erases weights that get little gradient.
+        kind = torch.optim.AdamW if settings.encoder else torch.optim.Adam
+        return kind(groups, fused=True, **common)
 
     def step(self, loss: Tensor, epoch: float) -> None:
         """One update, `epoch` epochs into the run. Selection changes the steps in an epoch."""
-        settings = self.settings
-        cosine = (1 + math.cos(math.pi * epoch / settings.epochs)) / 2
-        self.inner.param_groups[0]["lr"] = settings.lr * cosine
+        settings, parts = self.settings, (self.backbone, self.head)
+        done = epoch / settings.epochs
+        rate = settings.lr * (1 + math.cos(math.pi * epoch / settings.epochs)) / 2
+        if settings.fine_tune and settings.encoder:  # Adam's first steps are its largest
+            rate *= min(1, 0.1 + done / _WARM_UP)
         self.scaler.scale(loss).backward()
+        for part in parts:
+            self.scaler.unscale_(part)
         if settings.clip_grad:
-            self.scaler.unscale_(self.inner)
             self._clip(settings.clip_grad)
-        self.scaler.step(self.inner)
+        for part in parts:
+            for group in part.param_groups:
+                group["lr"] = rate
+            self.scaler.step(part)
+            part.zero_grad()
         self.scaler.update()
-        self.inner.zero_grad()
 
-    def _clip(self, norm: float) -> None:
+    def _clip(self, most: float) -> None:
+        backbone, head = (
+            nn.utils.get_total_norm([p.grad for p in part if p.grad is not None]).square()
+            for part in self._parameters
+        )
         if self.settings.sharded:
-            from student_ext.distributed import clip_grad_norm_
-
-            clip_grad_norm_(self.network, norm)
-        else:
-            torch.nn.utils.clip_grad_norm_(self.network.parameters(), norm)
-
-    def state_dict(self) -> dict[str, Any]:
-        inner = self.inner.state_dict()
-        if self.settings.sharded:
-            inner = whole_moments(inner, self.network.head)
-        return {"inner": inner, "scaler": self.scaler.state_dict()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        inner = state["inner"]
-        if self.settings.sharded:
-            inner = own_moments(inner, self.network.head)
-        self.inner.load_state_dict(inner)
-        if state["scaler"]:
-            self.scaler.load_state_dict(state["scaler"])
+            dist.all_reduce(head)
+        # After an overflow in one part, the scaler still steps the other: keep NaN out of it.
+        norm = (backbone + head).sqrt().nan_to_num(math.inf, math.inf)
+        nn.utils.clip_grads_with_norm_([p for part in self._parameters for p in part], most, norm)

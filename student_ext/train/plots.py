@@ -2,21 +2,71 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
+import torch
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
+from student_ext.data import replacing
+
+if TYPE_CHECKING:
+    from .start import Run
+
+_POINTS, _DISTANCES = 1000, 5000  # the samples behind each picture
 _CURVES = {
     "train_accuracy": "training set, against the given labels",
     "test_accuracy": "test set",
+    "held_out_accuracy": "held-out samples",
     "imagenet_accuracy": "ImageNet validation set",
 }
 _SELECTION = {f"selection_{name.lower()}": name for name in ("precision", "recall", "F1")}
+
+
+@torch.no_grad()
+def draw_run(run: Run) -> None:
+    """Every rank calls this, and rank 0 draws."""
+    from .gradcam import draw_grad_cam
+
+    trainer, output, classes = run.trainer, run.output, run.data.classes
+    split, world, network = trainer.split, trainer.world, trainer.network
+    truth = split.labels if split.clean_labels is None else split.clean_labels
+    wrong = truth != split.labels
+    right_share = None if split.clean_labels is None else 1 - float(wrong.mean())
+
+    def collect(rows: np.ndarray, measure: Callable[[np.ndarray, Tensor], Tensor]) -> list:
+        found = [(part, measure(part, x).cpu()) for part, x in trainer.features("train", rows)]
+        return world.join(*map(np.concatenate, zip(*found, strict=True)))
+
+    rows, largest = trainer.probe(len(split)), np.argsort(-np.bincount(truth), kind="stable")[:10]
+    shown, points = collect(rows[np.isin(truth[rows], largest)][:_POINTS], lambda _, x: x)
+    if distance := getattr(network.head, "center_distance", None):
+        labels = torch.as_tensor(split.labels, device=network.device)
+        rows, values = collect(rows[:_DISTANCES], lambda part, x: distance(x, labels[part]))
+    if not world.main:
+        return
+    accuracy(trainer.history, right_share, output / "accuracy.png")
+    if len(shown) > 1:
+        features(points, truth[shown], wrong[shown], classes, output / "features.png")
+    if distance:
+        distances(values, wrong[rows], output / "center_distances.png")
+    feed = trainer.feeds.get("test", trainer.feeds["train"])
+    if feed.preprocessing.kind == "images" and not trainer.settings.sharded:
+        for x, readable in feed.batches(
+            [np.random.default_rng(0).permutation(len(feed.split))[:8]]
+        ):
+            if readable.any():
+                draw_grad_cam(network, x[readable], classes, output / "gradcam.png")
+
+
+def _save(figure: Figure, path: Path) -> None:
+    with replacing(path, binary=True) as file:
+        figure.savefig(file, format=path.suffix[1:] or "png", dpi=120)
 
 
 def _plain(name: str) -> str:
@@ -40,7 +90,7 @@ def accuracy(history: list[dict[str, float]], right_share: float | None, path: P
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.grid(alpha=0.3)
         axes.legend()
-    figure.savefig(path, dpi=120)
+    _save(figure, path)
 
 
 def features(
@@ -66,7 +116,7 @@ def features(
         axes.scatter([], [], 16, marker="x", color="black", label="mislabelled")
     axes.set(title=title, aspect="equal", adjustable="datalim")
     figure.legend(title="true class" if wrong.any() else "label", loc="outside right center")
-    figure.savefig(path, dpi=120)
+    _save(figure, path)
 
 
 def distances(values: np.ndarray, wrong: np.ndarray, path: Path) -> None:
@@ -80,7 +130,7 @@ def distances(values: np.ndarray, wrong: np.ndarray, path: Path) -> None:
     axes.set(title="Center distances", xlabel="distance to the label's mean", ylabel="samples")
     axes.set_yscale("symlog", linthresh=10)  # shows the few samples between the two peaks
     axes.yaxis.set_major_formatter("{x:,.0f}")
-    figure.savefig(path, dpi=120)
+    _save(figure, path)
 
 
 def heat_maps(images: Tensor, heat: Tensor, names: Sequence[str], path: Path) -> None:
@@ -99,4 +149,4 @@ def heat_maps(images: Tensor, heat: Tensor, names: Sequence[str], path: Path) ->
         above.imshow(picture)
         below.imshow(picture)
         below.imshow(heat[index].cpu().numpy(), cmap="jet", alpha=0.5, vmin=0, vmax=1)
-    figure.savefig(path, dpi=120)
+    _save(figure, path)

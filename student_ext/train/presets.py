@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import fields
 from typing import Any
 
 from student_ext import bases
-from student_ext.data import noise
+from student_ext.data import InputError, noise
 
 from .settings import Settings
 
-_PAPER = {"form": "bounded", "pretrained": False}
+_PAPER = {"form": "bounded", "hold_out": 0.0}
 _ADAM = _PAPER | {"opt": "adam", "lr": 1e-3, "batch_size": 128}
 _GREY = _ADAM | {"model": "cnn2", "epochs": 50, "augment": "none", "weight_decay": 5e-4}
 _REAL = _PAPER | {
@@ -52,7 +53,9 @@ def with_preset(given: dict[str, Any]) -> Settings:
     """The given settings on top of their preset's. A bad value is refused, with no data read."""
     name = given.get("preset", "")
     if name and name not in PRESETS:
-        raise ValueError(f"--preset must be one of {', '.join(PRESETS)}, got {name!r}")
+        raise InputError(f"--preset must be one of {', '.join(PRESETS)}, got {name!r}")
+    for key in given.keys() - {option.name for option in fields(Settings)}:
+        raise InputError(f"there is no setting {key!r}; see `student-ext train --help`")
     settings = Settings(**PRESETS.get(name, {}) | _for_noise(name, given) | given)
     base_of(settings)
     return settings
@@ -65,13 +68,13 @@ def base_of(settings: Settings) -> bases.BaseLike:
         spec = _PUBLISHED_BASES.get(settings.preset, {}).get(spec, spec)
     name, *arguments = spec.split(":")
     if name not in bases.NAMES:
-        raise ValueError(f"--base must be one of {', '.join(bases.NAMES)}, got {name!r}")
+        raise InputError(f"--base must be one of {', '.join(bases.NAMES)}, got {name!r}")
     if not arguments:
         return name
     try:
         return type(bases.default(name, 10, "linear"))(*map(float, arguments))
     except (TypeError, ValueError) as error:
-        raise ValueError(f"--base {spec}: {error}") from error
+        raise InputError(f"--base {spec}: {error}") from error
 
 
 def _for_noise(preset: str, given: dict[str, Any]) -> dict[str, float]:

@@ -1,19 +1,23 @@
-"""What a run shows: a bar with its throughput, and a line for each epoch."""
+"""What a run shows, on standard error and in its log: its messages, and how far it is."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
 
+_SILENCE = 20  # seconds without a line, at most
 _SHOWN = {
     "loss": "loss {:.3f}",
     "test_accuracy": "test {:.2f}%",
+    "held_out_accuracy": "held out {:.2f}%",
     "imagenet_accuracy": "imagenet {:.2f}%",
     "kept": "kept {:,}",
     "selection_f1": "F1 {:.1f}%",
@@ -23,25 +27,52 @@ _SHOWN = {
 }
 
 
-def show_epoch(figures: dict[str, float], epochs: int) -> None:
-    parts = [text.format(figures[key]) for key, text in _SHOWN.items() if key in figures]
-    console.print(f"epoch {figures['epoch']:>{len(str(epochs))}}/{epochs}  " + "  ".join(parts))
+class Log:
+    """Says nothing unless `shown`, as on rank 0."""
 
+    def __init__(self, shown: bool) -> None:
+        self.shown, self._last = shown, time.monotonic()
+        self._path: Path | None = None
+        self._unwritten = ""
 
-@contextmanager
-def bar(done: int, epochs: int, shown: bool) -> Iterator[Callable[[float, int], None]]:
-    """Yields the callback for each step."""
-    columns = TextColumn("{task.description}"), BarColumn(), TimeRemainingColumn()
-    hidden = not (shown and console.is_terminal)
-    with Progress(*columns, console=console, transient=True, disable=hidden) as progress:
-        task = progress.add_task("starting", total=epochs, completed=done)
-        started, samples = time.perf_counter(), 0
+    def keep_in(self, path: Path) -> None:
+        """Append the lines to this file, from the first. A refused run never gets this far."""
+        self._path = path
 
-        def on_step(now: float, count: int) -> None:
-            nonlocal samples
-            samples += count
-            speed = samples / (time.perf_counter() - started)
-            text = f"epoch {now:.2f}/{epochs}  {speed:,.0f} samples/s overall"
-            progress.update(task, completed=now, description=text)
+    def say(self, text: str, on_console: bool = True) -> None:
+        if not self.shown:
+            return
+        if on_console:
+            console.print(text)
+        self._last = time.monotonic()
+        self._unwritten += f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {text}\n"
+        if self._path:
+            with self._path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+                file.write(self._unwritten)
+            self._unwritten = ""
 
-        yield on_step
+    def epoch(self, figures: dict[str, float], epochs: int) -> None:
+        parts = [text.format(figures[key]) for key, text in _SHOWN.items() if key in figures]
+        self.say(f"epoch {figures['epoch']:>{len(str(epochs))}}/{epochs}  " + "  ".join(parts))
+
+    @contextmanager
+    def steps(self, done: int, epochs: int) -> Iterator[Callable[[float, int], None]]:
+        """Yields the callback for each step. A terminal gets a bar, and a file gets lines."""
+        columns = TextColumn("{task.description}"), BarColumn(), TimeRemainingColumn()
+        live = self.shown and console.is_terminal
+        with Progress(*columns, console=console, transient=True, disable=not live) as bar:
+            task = bar.add_task("starting", total=epochs, completed=done)
+            started, samples = time.monotonic(), 0
+
+            def on_step(now: float, count: int) -> None:
+                nonlocal samples
+                samples += count
+                spent = max(time.monotonic() - started, 1e-6)
+                text = f"epoch {now:.2f}/{epochs}  {samples / spent:,.0f} samples/s overall"
+                if live:
+                    bar.update(task, completed=now, description=text)
+                if time.monotonic() - self._last > _SILENCE:
+                    left = timedelta(seconds=round(spent * (epochs - now) / (now - done)))
+                    self.say(f"{text}, {left} left", on_console=not live)
+
+            yield on_step

@@ -1,8 +1,7 @@
-"""The files that a finished run leaves."""
+"""The end of a run: its temperature, its figures, and the files that it leaves."""
 
 from __future__ import annotations
 
-from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +9,16 @@ import numpy as np
 import torch
 
 from student_ext.calibration import calibration_error
-from student_ext.data.files import write_csv
+from student_ext.data import write_csv
 
-from . import rundir
-from .gradcam import draw_grad_cam
-from .progress import console
+from . import holdout, pretrained, rundir
 from .published import published
-from .trainer import Figures, Trainer
+from .review import Verdicts, pooled
+from .start import Run
+from .temperature import confidence, fit_through_noise
+from .trainer import HELD_OUT, PROBE, Figures
 
-_POINTS, _DISTANCES, _HELD_OUT = 1000, 5000, 10_000  # the samples behind each figure
+_WORST = 12  # classes that the log names
 
 
 def write_epochs(history: list[Figures], output: Path) -> None:
@@ -27,89 +27,126 @@ def write_epochs(history: list[Figures], output: Path) -> None:
     write_csv(output / "epochs.csv", columns, rows)
 
 
-@torch.no_grad()
-def write_results(trainer: Trainer, output: Path, plots: bool) -> dict[str, Any]:
-    """Write everything, and `metrics.json` last: a run that has it is complete."""
-    data, settings = trainer.data, trainer.settings
-    metrics: dict[str, Any] = {
-        "test_accuracy": None,
-        "test_top5": None,
-        **trainer.history[-1],
-        "backend": trainer.network.backend,
-        "train_size": len(data.train),
-        "unreadable": _list_unreadable(trainer, output),
-    }
+def finish(run: Run, plots: bool) -> None:
+    """Write everything, and `metrics.json` last: a run that has it is complete.
+
+    Every rank calls this.
+    """
+    trainer, data, settings = run.trainer, run.data, run.trainer.settings
+    metrics: dict[str, Any] = {"test_accuracy": None, "test_top5": None, **trainer.history[-1]}
+    if not trainer.verdicts:  # the last epoch ended in another process
+        trainer.test()
+    verdicts = dict(trainer.verdicts)
+    if settings.frozen and settings.hold_out and (folds := _cross_validate(run)):
+        verdicts[HELD_OUT] = pooled(folds)
+        metrics |= verdicts[HELD_OUT].accuracies(HELD_OUT)
+    metrics |= _calibrate(run, verdicts)
+    run.save()
+    if plots:
+        from .plots import draw_run
+
+        draw_run(run)
+
+    metrics |= {"backend": trainer.backend, "train_size": int((~trainer.held).sum())}
     if data.train.clean_labels is not None:
         metrics["noise_rate"] = 100 * float((data.train.labels != data.train.clean_labels).mean())
     if figure := published(settings, data, trainer.world.size):
         metrics["published"] = figure
-    write_epochs(trainer.history, output)
-    if trainer.scores:
-        issues = trainer.scores.issues(data.classes, ids=data.train.ids)
-        image = data.train.image if data.train.has_images else None
-        issues.save(output / "label_issues.csv", image=image)
-        metrics["label_issues"] = int(issues.is_label_issue.sum())
-        console.print(issues.summary() + (f"; see {output / 'label_issues.html'}" if plots else ""))
-    if settings.head == "student" and "test" in data.tests:
-        metrics["calibration_error"] = _calibration(trainer)
-    if plots:
-        _draw(trainer, output)
-    rundir.write_json(output / rundir.METRICS, metrics)
+
+    def write() -> None:
+        write_epochs(trainer.history, run.output)
+        found = _list_unreadable(run) | _audit(run) | _by_class(run, verdicts)
+        rundir.write_json(run.output / rundir.METRICS, metrics | found)
+
+    trainer.world.on_main(write)
+
+
+def _cross_validate(run: Run) -> list[Verdicts]:
+    """The verdicts of runs like this one, each on the samples that it did not see."""
+    trainer, settings, found = run.trainer, run.trainer.settings, []
+    feed, classes = trainer.feeds["train"], trainer.network.classes
+    for number, held in enumerate(
+        holdout.folds(feed.split.labels, settings.hold_out, settings.seed)
+    ):
+        held[list(feed.unreadable)] = False
+        if held.any():
+            run.log.say(f"fold {number + 1}: training again, with {held.sum():,} samples held out")
+            with run.log.steps(0, settings.epochs) as on_step:
+                fold = pretrained.rehearse(settings, feed, classes, held, trainer.world, on_step)
+            found.append(fold.verdicts[HELD_OUT])
+    return found
+
+
+def _calibrate(run: Run, verdicts: dict[str, Verdicts]) -> dict[str, Any]:
+    """Fit the temperature on samples that the model has not seen, if there are any."""
+    trainer, classes, test = run.trainer, run.trainer.network.classes, verdicts.get("test")
+    # ImageNet's validation set, beside WebVision, is other data.
+    unseen = [found for name, found in verdicts.items() if name not in ("test", "imagenet")]
+    if unseen:
+        fitted = unseen[-1]
+    elif test and len(test.labels) > 1:
+        halves = np.array_split(np.random.default_rng(0).permutation(len(test.labels)), 2)
+        fitted, test = map(test.take, halves)
+    else:
+        fitted = trainer.judge("train", trainer.probe(PROBE))
+    temperature = fit_through_noise(fitted, classes)
+    trainer.network.head.temperature.fill_(temperature)
+    metrics: dict[str, Any] = {"temperature": temperature}
+    if test:
+        right = torch.from_numpy(test.right)
+        metrics["calibration_error"] = {
+            name: 100 * calibration_error(torch.tensor(confidence(test.best, classes, t)), right)
+            for name, t in (("no_temperature", 1.0), ("as_saved", temperature))
+        }
     return metrics
 
 
-def _list_unreadable(trainer: Trainer, output: Path) -> int:
+def _list_unreadable(run: Run) -> dict[str, int]:
     rows = [
         (name, str(feed.split.ids[row]), reason)
-        for name, feed in trainer.feeds.items()
+        for name, feed in run.trainer.feeds.items()
         for row, reason in sorted(feed.unreadable.items())
     ]
     if rows:
-        write_csv(output / "unreadable.csv", ("split", "id", "reason"), rows)
-        console.print(f"unreadable images left out: {len(rows):,}; see {output / 'unreadable.csv'}")
-    return len(rows)
+        write_csv(path := run.output / "unreadable.csv", ("split", "id", "reason"), rows)
+        run.log.say(f"unreadable images left out: {len(rows):,}; see {path}")
+    return {"unreadable": len(rows)}
 
 
-def _calibration(trainer: Trainer) -> dict[str, float] | None:
-    """Calibration errors in percent on half of the test set; the other half is held out."""
-    _, features, labels = trainer.probe("test", _HELD_OUT)
-    if len(labels) < 2:
-        return None
-    head = deepcopy(trainer.network.predictor)  # the saved head never sees test labels
-
-    def error() -> float:
-        confidence, predicted = (best[:, 0] for best in head.topk(features[1::2], 1))
-        return 100 * calibration_error(confidence, predicted == labels[1::2])
-
-    as_saved = error()
-    head.temperature.fill_(1)
-    raw = error()
-    head.calibrate(features[::2], labels[::2])
-    return {"no_temperature": raw, "as_saved": as_saved, "held_out_temperature": error()}
+def _audit(run: Run) -> dict[str, int]:
+    if not run.trainer.scores:
+        return {}
+    split = run.data.train
+    issues = run.trainer.scores.issues(run.data.classes, ids=split.ids)
+    image = split.image if split.has_images else None
+    page = issues.save(run.output / "label_issues.csv", image=image)
+    run.log.say(f"{issues.summary()}; see {page}")
+    return {"label_issues": int(issues.is_label_issue.sum())}
 
 
-def _draw(trainer: Trainer, output: Path) -> None:
-    from . import plots
-
-    split, head, classes = trainer.data.train, trainer.network.predictor, trainer.data.classes
-    truth = split.labels if split.clean_labels is None else split.clean_labels
-    wrong = truth != split.labels
-    right_share = None if split.clean_labels is None else 1 - float(wrong.mean())
-    plots.accuracy(trainer.history, right_share, output / "accuracy.png")
-
-    largest = np.argsort(-np.bincount(truth), kind="stable")[:10]
-    rows, features, _ = trainer.probe("train", _POINTS, np.flatnonzero(np.isin(truth, largest)))
-    if len(rows) > 1:
-        points = features.cpu().numpy()
-        plots.features(points, truth[rows], wrong[rows], classes, output / "features.png")
-
-    if hasattr(head, "center_distance"):
-        rows, features, labels = trainer.probe("train", _DISTANCES)
-        values = head.center_distance(features, labels).cpu().numpy()
-        plots.distances(values, wrong[rows], output / "center_distances.png")
-
-    if trainer.inputs.images:
-        feed = trainer.feeds.get("test", trainer.feeds["train"])
-        chosen = np.random.default_rng(0).permutation(len(feed.split))[:8]
-        for _, x in feed.readable_batches(chosen, len(chosen)):
-            draw_grad_cam(trainer.network, x, classes, output / "gradcam.png")
+def _by_class(run: Run, verdicts: dict[str, Verdicts]) -> dict[str, float]:
+    name = "test" if "test" in verdicts else HELD_OUT
+    if name not in verdicts:
+        return {}
+    found, classes, trainer = verdicts[name], run.data.classes, run.trainer
+    trained, tested, right = (
+        np.bincount(labels, minlength=len(classes))
+        for labels in (trainer.split.labels[~trainer.held], found.labels, found.labels[found.right])
+    )
+    accuracy = 100 * right / np.maximum(tested, 1)
+    rows = (
+        (label, int(trained[k]), int(tested[k]), round(float(accuracy[k]), 2) if tested[k] else "")
+        for k, label in enumerate(classes)
+    )
+    write_csv(path := run.output / "classes.csv", ("class", "trained", "tested", "accuracy"), rows)
+    known = np.flatnonzero(tested)
+    worst = known[np.argsort(accuracy[known], kind="stable")]
+    title = f"{name.replace('_', '-')} accuracy by class, worst first"
+    if name == HELD_OUT and trainer.split.clean_labels is None:
+        title += "; a wrong label counts as a miss"
+    lines = [f"  {accuracy[k]:5.1f}% of {tested[k]:<7,} {classes[k]}" for k in worst[:_WORST]]
+    run.log.say("\n".join([f"{title} ({path}):", *lines]))
+    return {
+        "mean_class_accuracy": float(accuracy[known].mean()),
+        "worst_class_accuracy": float(accuracy[worst[0]]),
+    }

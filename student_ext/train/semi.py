@@ -7,6 +7,8 @@ from pkgutil import resolve_name
 
 from torch import Tensor
 
+from student_ext.data import InputError
+
 from .heads import IGNORE
 from .network import Network
 
@@ -30,4 +32,4 @@ def find_term(name: str) -> Term:
     try:
         return resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
-        raise ValueError(f"--semi-term {name}: {error}") from error
+        raise InputError(f"--semi-term {name}: {error}") from error

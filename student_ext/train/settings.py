@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 import os
+import sys
 from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Any
 
+from student_ext.data import COLUMN_OPTIONS, InputError
 from student_ext.options import BACKENDS, FORMS
 
 HEADS = ("student", "linear", "gaussian")
@@ -16,6 +18,7 @@ AUGMENTS = ("none", "crop", "crop-flip", "paper-cifar10", "paper-cifar100")
 AXES = (
     "head", "base", "form", "noise", "margin", "center_weight", "window", "reg_threshold", "seed",
 )  # fmt: skip
+WORKERS = min(8, os.cpu_count() or 1)
 _SHARE, _FROM_0, _FROM_1 = (0, 1), (0, math.inf), (1, math.inf)
 
 
@@ -39,13 +42,21 @@ class Settings:
     dataset: str = _data("", "The layout of DATA.  [default: detected]")
     dataset_download: bool = _data(False, "Let torchvision download MNIST or CIFAR into DATA.")
     test_data: str = _data("", "A test folder or list; for WebVision, ImageNet's validation set.")
-    labels: str = _data("", "CIFAR-N labels as FILE:SET, or a list's column of labels.")
+    labels: str = _data("", "CIFAR-N labels as FILE:SET.")
+    label_column: str = _data("", COLUMN_OPTIONS["label_column"])
+    path_column: str = _data("", COLUMN_OPTIONS["path_column"])
+    text_column: str = _data("", COLUMN_OPTIONS["text_column"])
+    id_column: str = _data("", COLUMN_OPTIONS["id_column"])
+    split_column: str = _data("", COLUMN_OPTIONS["split_column"])
+    unlabelled: str = _data("", COLUMN_OPTIONS["unlabelled"])
     train_size: int = _data(0, "Train on this many random samples; 0 is all.", _FROM_0)
     noise: str = _data("none", "Add label noise: symmetric|pair|instance|asymmetric:RATE.")
     seed: int = _data(0, "Seeds the subset, noise, weights and order.", _FROM_0)
 
     model: str = _model(None, "cnn2, cnn3, cnn6, cifar-resnet18|34, mlp, or a timm model.")
-    pretrained: bool = _model(False, "Start a timm model from its published weights.")
+    encoder: str = _model("", "A pretrained --model: its name, hub repository or folder.")
+    pretrained: bool = _model(None, "Fine-tune published weights, or train from scratch.")
+    fine_tune: bool = _model(None, "Train a pretrained encoder too, or only on its embeddings.")
     img_size: int = _model(None, "Side of the input.", _FROM_0)
     feature_dim: int = _model(0, "Size of the features.  [default: the model's]", _FROM_0)
 
@@ -59,12 +70,12 @@ class Settings:
     backend: str = _head("auto", "Kernels of the Student head.", choices=BACKENDS)
     sharded: bool = _head(False, "Under torchrun, split the Student head's classes over ranks.")
 
-    epochs: int = _optimiser(20, "Passes over the data.", _FROM_1)
-    batch_size: int = _optimiser(128, "Samples in a step, on each rank.", (2, math.inf))
+    epochs: int = _optimiser(None, "Passes over the data.", _FROM_1)
+    batch_size: int = _optimiser(None, "Samples in a step, on each rank.", (2, math.inf))
     opt: str = _optimiser("adam", "Optimiser.", choices=("adam", "sgd"))
     lr: float = _optimiser(None, "Learning rate.", _FROM_0)
     momentum: float = _optimiser(0.9, "Momentum of SGD.", _SHARE)
-    weight_decay: float = _optimiser(5e-4, "L2 penalty on every parameter.", _FROM_0)
+    weight_decay: float = _optimiser(None, "L2 penalty; decoupled for a pretrained model.", _FROM_0)
     clip_grad: float = _optimiser(5.0, "Largest gradient norm; 0 is no limit.", _FROM_0)
     amp: bool = _optimiser(True, "Mixed precision, where the hardware has it.")
 
@@ -86,6 +97,7 @@ class Settings:
     warmup_reg_weight: float = _select(0.0, "The one during the warm-up.", _FROM_0)
     reg_threshold: float = _select(0.2, "T of both regularisers.", _SHARE)
 
+    hold_out: float = _review(None, "Share of the training data to test on instead.", (0, 0.5))
     val_interval: int = _review(None, "Test every so many epochs, and at the end.", _FROM_1)
     audit_passes: int = _review(None, "Passes that the label scores average.", _FROM_1)
 
@@ -95,14 +107,18 @@ class Settings:
                 continue
             choices, limits = option.metadata.get("choices"), option.metadata.get("limits")
             if choices and value not in choices:
-                raise ValueError(f"{flag(option.name)} must be one of {choices}, got {value!r}")
+                raise InputError(f"{flag(option.name)} must be one of {choices}, got {value!r}")
             if limits and not (math.isfinite(value) and limits[0] <= value <= limits[1]):
                 wanted = f"at least {limits[0]}" if limits[1] == math.inf else f"in {list(limits)}"
-                raise ValueError(f"{flag(option.name)} must be {wanted}, got {value}")
+                raise InputError(f"{flag(option.name)} must be {wanted}, got {value}")
         if self.sharded and self.head != "student":
-            raise ValueError(f"--sharded needs the Student head, got --head {self.head}")
+            raise InputError(f"--sharded needs the Student head, got --head {self.head}")
+        if self.pretrained is False and (self.encoder or self.fine_tune):
+            raise InputError("--encoder and --fine-tune need pretrained weights")
+        if self.encoder and self.model not in (None, self.encoder):
+            raise InputError(f"--model is {self.model} and --encoder {self.encoder}: give one")
         if self.filters and self.epochs and (self.select_after or 1) >= self.epochs:
-            raise ValueError(
+            raise InputError(
                 f"selection would never start: --select-after is {self.select_after or 1} "
                 f"and --epochs is {self.epochs}"
             )
@@ -111,9 +127,18 @@ class Settings:
     def filters(self) -> bool:
         return self.select or self.semi or self.relabel
 
+    @property
+    def frozen(self) -> bool:
+        return self.pretrained and not self.fine_tune
 
-# How a run that was stored before a setting existed had it.
-EARLIER = {"select_interval": 1}
+
+def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
+    """A stored run's settings, with what they were before each of today's existed.
+
+    With no `encoder`, a pretrained model is built as any other, and gets its checkpoint's weights.
+    """
+    earlier = {"encoder": "", "fine_tune": stored["pretrained"], "hold_out": 0.0}
+    return earlier | {"select_interval": 1} | stored
 
 
 @dataclass(frozen=True)
@@ -122,7 +147,8 @@ class Runtime:
 
     resume: bool = False
     device: str = "auto"
-    workers: int = min(8, os.cpu_count() or 1)
+    # Elsewhere a worker starts by running the caller's script again.
+    workers: int = WORKERS if sys.platform == "linux" else 0
     plots: bool = True
 
 

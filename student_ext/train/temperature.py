@@ -1,38 +1,45 @@
-"""A temperature from noisy labels, for when no clean ones can be held out."""
+"""A temperature from labels that may be wrong."""
 
 from __future__ import annotations
 
 import math
-from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from student_ext.calibration import HIGHEST, LOWEST
+
+from .review import Verdicts
 
 _BEST = 0.99  # a sample of a few thousand cannot vouch for a higher accuracy
 
 
-@torch.no_grad()
-def fit_through_noise(head: Any, features: Tensor, labels: Tensor) -> float:
-    """Store the temperature at which the mean confidence is the estimated accuracy.
+def confidence(best: np.ndarray, classes: int, temperature: float) -> np.ndarray:
+    """Each sample's top probability, from its k best [N, k] at a temperature of 1."""
+    best = best.astype(float).clip(min=1e-38)
+    shares = (best / best[:, :1]) ** (1 / temperature)
+    # The other classes go on from the k-th as a geometric series that has their total mass.
+    most = classes - best.shape[1]
+    mass = ((1 - best.sum(1)) / best[:, -1]).clip(0, most)
+    ratio = (mass / (mass + 1)) ** (1 / temperature)
+    return 1 / (shares.sum(1) + (ratio / (1 - ratio)).clip(max=most) * shares[:, -1])
+
+
+def fit_through_noise(verdicts: Verdicts, classes: int) -> float:
+    """The temperature at which the mean confidence is the estimated accuracy.
 
     A likelihood would learn the noise: at 60% no probability would pass 0.4, and no threshold
     would fire. On the clearer half of the samples the model is rarely wrong, so its agreement with
     the labels there is the share of right labels. Agreement on all, over that share, is accuracy.
     """
-    head.temperature.fill_(1)
-    best, classes = head.topk(features, 2)
-    agrees = (classes[:, 0] == labels).float()
-    clearer = (best[:, 1] / best[:, 0]).argsort(stable=True)[: -(-len(labels) // 2)]
-    chance = 1 / head.num_classes
+    best, agrees, chance = verdicts.best, verdicts.right, 1 / classes
+    clearer = np.argsort(best[:, 1] / best[:, 0], kind="stable")[: -(-len(best) // 2)]
     # Within a few standard errors of chance, the model is guessing and the share is unknown.
-    share = (agrees[clearer].mean() - chance).clamp_min(5 * math.sqrt(chance / len(clearer)))
-    accuracy = (chance + (1 - chance) * (agrees.mean() - chance) / share).clamp(max=_BEST)
+    share = max(agrees[clearer].mean() - chance, 5 * math.sqrt(chance / len(clearer)))
+    accuracy = min(_BEST, chance + (1 - chance) * (agrees.mean() - chance) / share)
 
     low, high = LOWEST, HIGHEST
-    for _ in range(10):  # confidence falls as the temperature rises
+    for _ in range(12):  # confidence falls as the temperature rises
         middle = math.sqrt(low * high)
-        head.temperature.fill_(middle)
-        low, high = (middle, high) if head.topk(features, 1)[0].mean() > accuracy else (low, middle)
+        too_sure = confidence(best, classes, middle).mean() > accuracy
+        low, high = (middle, high) if too_sure else (low, middle)
     return middle

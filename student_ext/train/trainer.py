@@ -9,106 +9,104 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from student_ext import regularizers
 from student_ext.audit import LabelScores
-from student_ext.data import Data
+from student_ext.data import InputError
 
 from . import augment
 from .cleaning import Cleaner
 from .defaults import probe_size
-from .feed import Feed
+from .feed import Feed, Samples, send
 from .heads import IGNORE
-from .inputs import Inputs
 from .network import Network
 from .optimiser import Optimiser
+from .review import Verdicts, judge
 from .semi import find_term
 from .settings import Settings
-from .sharding import shard
 from .temperature import fit_through_noise
 from .world import World
 
 Figures = dict[str, float]
-_PROBE = 2000  # training samples behind the temperature and the training accuracy
+HELD_OUT = "held_out"
+PROBE = 2000  # training samples behind a temperature
 
 
 class Trainer:
+    """Trains on `feeds["train"]`, but for the rows in the mask `held`, and tests on the rest.
+
+    Under several ranks, every rank calls every method.
+    """
+
     def __init__(
-        self, settings: Settings, data: Data, inputs: Inputs, world: World, workers: int
+        self,
+        settings: Settings,
+        network: Network,
+        feeds: dict[str, Feed],
+        held: np.ndarray,
+        world: World,
     ) -> None:
-        self.settings, self.data, self.inputs, self.world = settings, data, inputs, world
-        torch.manual_seed(settings.seed)
-        self.network = Network(settings, inputs, len(data.classes), world.device)
-        if settings.sharded:
-            self.network.head = shard(self.network.head, world)
-            self.network.replicate("backbone")
-        elif world.size > 1:
-            self.network.replicate("backbone", "head")
-        self.optimiser = Optimiser(self.network, settings)
-        self.cleaner = Cleaner(settings, data.train, len(data.classes))
-        self.scores = LabelScores(data.train.labels) if settings.head == "student" else None
+        self.settings, self.network, self.feeds = settings, network, feeds
+        self.held, self.world, self.split = held, world, feeds["train"].split
+        # The one kind of head with forms, backends and label scores.
+        self.student: Any = network.head if settings.head == "student" else None
+        if world.size > 1:
+            network.replicate()
+        self.optimiser = Optimiser(network, settings)
+        self.cleaner = Cleaner(settings, self.split, network.classes, held)
+        self.scores = LabelScores(self.split.labels) if self.student else None
         self.term = find_term(settings.semi_term) if settings.semi else None
-        splits = {"train": data.train, **data.tests}
-        self.feeds = {name: Feed(s, inputs, world.device, workers) for name, s in splits.items()}
         self.history: list[Figures] = []
+        self.verdicts: dict[str, Verdicts] = {}  # of the latest test
 
-    @torch.no_grad()
-    def aim_means(self) -> None:
-        """Point the means at their classes' average features, before a pretrained model's run.
-
-        Its learning rate is too low to turn random means in the steps that a small data set gives.
-        """
-        network, labels = self.network, self.data.train.labels
-        rows = np.random.default_rng(self.settings.seed).permutation(len(labels))
-        size = self._batch_size(len(rows))
-        sums = torch.zeros(network.classes, network.dim, device=self.world.device)
-        network.eval().backbone.train()  # the features of a step: batch norm sees this data
-        for part, x, readable in self._views(rows, self._steps(len(rows), size), size):
-            features = F.normalize(network.features(x))[torch.from_numpy(readable)]
-            sums.index_add_(0, torch.as_tensor(labels[part[readable]], device=x.device), features)
-        self.world.add_up(sums)
-        sums[~sums.any(1)] = 1  # a class with no readable image; a zero mean would never learn
-        network.head.init_from_linear(F.normalize(sums))
+    @property
+    def backend(self) -> str | None:
+        """The kernels that the Student head trains on."""
+        features = torch.zeros(2, self.network.dim, device=self.world.device)
+        return self.student.backend_for(features) if self.student else None
 
     def epoch(self, on_step: Callable[[float, int], None]) -> Figures:
         """Train one more epoch. `on_step` gets the epochs done and the samples of that step."""
-        figures: Figures = {"epoch": len(self.history) + 1}
-        if self.settings.filters:
+        settings, epoch = self.settings, len(self.history) + 1
+        figures: Figures = {"epoch": epoch}
+        if settings.filters:
             figures |= self.cleaner.figures()
-        figures |= self._train(on_step)
-        with self.network.gathered():
-            figures |= self._review()
+        figures |= self.train(epoch - 1, on_step)
+        self._survey(epoch)
+        if epoch % settings.val_interval == 0 or epoch == settings.epochs:
+            figures |= self.test()
         self.history.append(figures)
         for feed in self.feeds.values():
             feed.unreadable = dict(ChainMap(*self.world.gather(feed.unreadable)))
         return figures
 
-    def _train(self, on_step: Callable[[float, int], None]) -> Figures:
-        settings, world, network, done = self.settings, self.world, self.network, len(self.history)
+    def train(self, done: int, on_step: Callable[[float, int], None]) -> Figures:
+        """The steps of the epoch that follows `done` others."""
+        settings, world, network = self.settings, self.world, self.network
         # Every draw follows from the epoch, so a resumed run needs no generator's state.
-        seeds = np.random.SeedSequence([settings.seed, done, world.rank])
-        torch.manual_seed(int(seeds.generate_state(1)[0]))
+        seeds = np.random.SeedSequence([settings.seed, done, world.rank]).generate_state(3).tolist()
+        torch.manual_seed(seeds[0])
         shuffle = np.random.default_rng([settings.seed, done]).permutation
 
-        labels, labelled = self.cleaner.labels(), self.cleaner.labelled()
-        rows, dropped = shuffle(np.flatnonzero(labelled)), shuffle(np.flatnonzero(~labelled))
-        size = self._batch_size(len(rows))
+        labels, count = self.cleaner.labels(), int((~self.held).sum())
+        rows, dropped = map(shuffle, self.cleaner.labelled_and_dropped())
+        size = max(2, min(settings.batch_size, len(rows) // world.size))
         if settings.filters:  # the kept samples repeat, or selection would cost the run steps
-            rounds = -(-len(labels) // len(rows))
-            rows = np.concatenate([shuffle(rows) for _ in range(rounds)])[: len(labels)]
-        steps = self._steps(len(rows), size)
-        unlabelled = self._views(dropped, steps, size) if self.term and len(dropped) else None
+            rows = np.concatenate([shuffle(rows) for _ in range(-(-count // len(rows)))])[:count]
+        steps = -(-count // (size * world.size))
+        semi = self.term and len(dropped)
+        unlabelled = self._views(dropped, steps, size, seeds[2]) if semi else None
 
         network.train()
         network.head.regularizer = self._regularizer(done)
         sums, started = torch.zeros(2, device=world.device), time.perf_counter()
-        for step, (part, x, readable) in enumerate(self._views(rows, steps, size)):
+        for step, (part, x, readable) in enumerate(self._views(rows, steps, size, seeds[1])):
             now = done + step / steps
-            if settings.head == "student":
-                network.head.form = "paper" if now < settings.paper_epochs else settings.form
-            target = torch.as_tensor(np.where(readable, labels[part], IGNORE), device=world.device)
+            form = "paper" if now < settings.paper_epochs else settings.form
+            if self.student and self.student.form != form:
+                self.student.form = form
+            target = send(np.where(readable, labels[part], IGNORE), world.device)
             loss = network.loss(*augment.mix(x, target, settings))
             if self.term and unlabelled:
                 weak = next(unlabelled)[1]
@@ -122,25 +120,21 @@ class Trainer:
 
         mean_loss, mean_used = np.mean(world.gather((sums / steps).tolist()), 0).tolist()
         if not np.isfinite(mean_loss):
-            raise ValueError(f"the loss became {mean_loss} in epoch {done + 1}; try a lower --lr")
+            raise InputError(f"the loss became {mean_loss} in epoch {done + 1}; try a lower --lr")
         speed = steps * size * world.size / (time.perf_counter() - started)
+        world.copy_buffers_from_main(network.backbone)
         figures = {"loss": mean_loss, "samples_per_second": speed}
         return figures | ({"pseudo_labelled": 100 * mean_used} if unlabelled else {})
 
-    def _batch_size(self, count: int) -> int:
-        return max(2, min(self.settings.batch_size, count // self.world.size))
-
-    def _steps(self, count: int, size: int) -> int:
-        return -(-count // (size * self.world.size))
-
     def _views(
-        self, rows: np.ndarray, steps: int, size: int
-    ) -> Iterator[tuple[np.ndarray, Tensor, np.ndarray]]:
+        self, rows: np.ndarray, steps: int, size: int, seed: int
+    ) -> Iterator[tuple[np.ndarray, Samples, np.ndarray]]:
         """Augmented batches. Rows repeat to fill the last, so all ranks' means weigh the same."""
         feed, kind = self.feeds["train"], self.settings.augment
-        mine = self.world.share(np.resize(rows, steps * size * self.world.size))
-        for part, x, readable in feed.batches(mine, size, random_crop=kind != "none"):
-            yield part, augment.weak(x, kind, self.inputs, feed.crops), readable
+        parts = self.world.parts(np.resize(rows, steps * size * self.world.size), size)
+        batches = feed.batches(parts, None if kind == "none" else seed)
+        for part, (x, readable) in zip(parts, batches, strict=True):
+            yield part, augment.weak(x, kind, feed.preprocessing), readable
 
     def _regularizer(self, done: int) -> Any:
         settings = self.settings
@@ -151,94 +145,62 @@ class Trainer:
         )
         return kind(threshold=settings.reg_threshold, weight=weight) if weight else None
 
-    def features(self, split: str, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor, Tensor]]:
-        """Batches of the readable among these rows: their rows, features and given labels."""
-        feed = self.feeds[split]
-        self.network.eval()
-        for part, x in feed.readable_batches(rows, self.settings.batch_size):
+    def features(self, split: str, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor]]:
+        """Batches of this rank's share of the readable rows, and their features.
+
+        All ranks get as many batches, since a sharded head answers them together.
+        """
+        network, parts = self.network.eval(), self.world.parts(rows, self.settings.batch_size)
+        filled = [part for part in parts if len(part)]
+        for part, (x, readable) in zip(filled, self.feeds[split].batches(filled), strict=True):
             with torch.no_grad():
-                features = self.network.features(x)
-            yield part, features, torch.as_tensor(feed.split.labels[part], device=x.device)
+                features = network.features(x)
+            yield (part, features) if readable.all() else (part[readable], features[readable])
+        if len(filled) < len(parts):
+            yield parts[-1], torch.zeros(0, network.dim, device=network.device)
 
-    def probe(
-        self, split: str, count: int = _PROBE, among: np.ndarray | None = None
-    ) -> tuple[np.ndarray, Tensor, Tensor]:
-        """The same for a fixed sample of a split, in one piece."""
-        among = np.arange(len(self.feeds[split].split)) if among is None else among
-        batches = list(self.features(split, np.random.default_rng(0).permutation(among)[:count]))
-        if not batches:
-            raise ValueError(f"found no readable image in the {split} set")
-        parts, features, labels = zip(*batches, strict=True)
-        return np.concatenate(parts), torch.cat(features), torch.cat(labels)
+    def judge(self, split: str, rows: np.ndarray, labels: np.ndarray | None = None) -> Verdicts:
+        """The verdicts on these rows, against `labels` or else the split's own."""
+        labels = self.feeds[split].split.labels if labels is None else labels
+        verdicts = judge(self.network.head, self.features(split, rows), labels, self.world)
+        if not len(verdicts.labels):
+            raise InputError(f"found no readable image in the {split} set")
+        return verdicts
 
-    def _share(self, split: str) -> np.ndarray:
-        return self.world.share(np.arange(len(self.feeds[split].split)))
+    def judge_held_out(self) -> Verdicts:
+        return self.judge("train", np.flatnonzero(self.held), self.split.clean_labels)
 
-    @torch.no_grad()
-    def _review(self) -> Figures:
-        settings, head, epoch = self.settings, self.network.predictor, len(self.history) + 1
-        self.world.copy_buffers_from_main(self.network.backbone)
-        tested = epoch % settings.val_interval == 0 or epoch == settings.epochs
-        figures: Figures = {}
-        thresholds = (settings.semi or settings.relabel) and self.cleaner.watches(epoch)
-        fitted = thresholds or epoch == settings.epochs
-        if tested or fitted:
-            count = _PROBE if fitted else probe_size(len(self.data.train))
-            _, features, labels = self.probe("train", count)
-            if fitted:
-                figures["temperature"] = fit_through_noise(head, features, labels)
-            if tested:
-                right = head.topk(features, 1)[1][:, 0] == labels  # a rank of 0 may be a tie
-                figures["train_accuracy"] = 100 * float(right.double().mean())
-        self._survey(head, epoch)
-        if tested:
-            for name in self.data.tests:
-                figures |= self._test(head, name)
+    def probe(self, count: int) -> np.ndarray:
+        """A fixed sample of the rows that are trained on."""
+        return np.random.default_rng(0).permutation(np.flatnonzero(~self.held))[:count]
+
+    def test(self) -> Figures:
+        tests = {name: feed.split for name, feed in self.feeds.items() if name != "train"}
+        self.verdicts = {name: self.judge(name, np.arange(len(s))) for name, s in tests.items()}
+        if self.held.any():
+            self.verdicts[HELD_OUT] = self.judge_held_out()
+        seen = self.judge("train", self.probe(probe_size(len(self.split))))
+        figures = {"train_accuracy": 100 * float(seen.right.mean())}
+        for name, verdicts in self.verdicts.items():
+            figures |= verdicts.accuracies(name)
         return figures
 
-    def _survey(self, head: Any, epoch: int) -> None:
+    @torch.no_grad()
+    def _survey(self, epoch: int) -> None:
         """A pass over all training samples, without augmentation, for selection and the audit."""
-        epochs, watched = self.settings.epochs, self.cleaner.watches(epoch)
-        passes = self.settings.audit_passes  # evenly spaced, and one at the end
-        due = epoch * passes // epochs > (epoch - 1) * passes // epochs
-        scores = self.scores if due else None
-        if watched or scores:
-            for rows, features, labels in self.features("train", self._share("train")):
+        settings, head, watched = self.settings, self.network.head, self.cleaner.watches(epoch)
+        if watched and (settings.semi or settings.relabel):  # for their threshold
+            seen = self.judge("train", self.probe(PROBE))
+            head.temperature.fill_(fit_through_noise(seen, head.num_classes))
+        passes = settings.audit_passes  # evenly spaced, and one at the end
+        due = epoch * passes // settings.epochs > (epoch - 1) * passes // settings.epochs
+        if watched or (due and self.scores):
+            for rows, features in self.features("train", np.arange(len(self.split))):
                 if watched:
-                    self.cleaner.observe(head, rows, features, labels)
-                if scores:
-                    scores.update(rows, features, head)
-        if scores:
-            scores.end_epoch()
-        if self.settings.filters:
+                    self.cleaner.observe(head, rows, features)
+                if due and self.scores:
+                    self.scores.update(rows, features, self.student)
+        if due and self.scores:
+            self.scores.end_epoch()
+        if settings.filters:
             self.cleaner.end_epoch(epoch, self.world)
-
-    def _test(self, head: Any, name: str) -> Figures:
-        counts = torch.zeros(3, dtype=torch.int64, device=self.world.device)
-        for rows, features, labels in self.features(name, self._share(name)):
-            hits = head.topk(features, min(5, self.network.classes))[1] == labels[:, None]
-            counts += torch.stack([counts.new_tensor(len(rows)), hits[:, 0].sum(), hits.sum()])
-        total, top1, top5 = np.sum(self.world.gather(counts.tolist()), 0).tolist()
-        if not total:
-            raise ValueError(f"found no readable image in the {name} set")
-        return {f"{name}_accuracy": 100 * top1 / total, f"{name}_top5": 100 * top5 / total}
-
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "history": self.history,
-            "network": self.network.whole_state(),
-            "optimiser": self.optimiser.state_dict(),
-            "cleaner": self.cleaner.state_dict(),
-            "scores": self.scores and self.scores.state_dict(),
-            "unreadable": {name: feed.unreadable for name, feed in self.feeds.items()},
-        }
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.history = state["history"]
-        self.network.load_state_dict(state["network"])
-        self.optimiser.load_state_dict(state["optimiser"])
-        self.cleaner.load_state_dict(state["cleaner"])
-        if self.scores:
-            self.scores.load_state_dict(state["scores"])
-        for name, feed in self.feeds.items():
-            feed.unreadable = state["unreadable"].get(name, {})

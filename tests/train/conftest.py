@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from click.testing import CliRunner
 
 from student_ext.cli import main
@@ -40,3 +41,48 @@ def blobs(tmp_path_factory):
     path = tmp_path_factory.mktemp("data") / "blobs.npz"
     np.savez(path, x_train=x[:260], y_train=y[:260], x_test=x[260:], y_test=y[260:])
     return path
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("STUDENT_EXT_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def encoder(tmp_path):
+    """A folder with a tiny timm model, whose random weights stand in for published ones."""
+    import timm
+
+    config = {"pretrained_cfg": {"crop_pct": 0.9, "interpolation": "bicubic"}}
+    model = timm.create_model("test_resnet")
+    timm.models.save_for_hf(model, tmp_path / "weights", config, safe_serialization=True)
+    return tmp_path / "weights"
+
+
+@pytest.fixture
+def text_encoder(tmp_path):
+    """The same for texts: a BERT of one layer that knows a few words."""
+    pytest.importorskip("sentence_transformers")
+    from transformers import BertConfig, BertModel, BertTokenizer
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "the", "purr", "bark", "tweet"]
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = BertConfig(vocab_size=len(words), intermediate_size=16, **sizes)
+    model = BertModel(config)
+    model.embeddings.word_embeddings.weight.data[-3:] = torch.eye(3, 16)
+    model.embeddings.word_embeddings.weight.data[:-3] = 0
+    model.embeddings.position_embeddings.weight.data /= 100
+    model.save_pretrained(tmp_path / "bert")
+    vocabulary = {word: index for index, word in enumerate(words)}
+    BertTokenizer(vocabulary, model_max_length=12).save_pretrained(tmp_path / "bert")
+    return tmp_path / "bert"
+
+
+@pytest.fixture
+def texts(tmp_path):
+    """A table of texts in three classes, and a row without a label."""
+    sounds = {"007": "purr", "dog": "bark", "bird": "tweet"}
+    starts = ["", "a ", "the ", "a the "] * 3
+    rows = [f"{start}{sound},{label}" for label, sound in sounds.items() for start in starts]
+    (tmp_path / "texts.csv").write_text("\n".join(["text,label", *rows, "the a,"]))
+    return tmp_path / "texts.csv"

@@ -1,22 +1,30 @@
-"""What each process does under torchrun in test_ranks.py."""
+"""What each process does under torchrun in test_ranks.py: DATA OUTPUT JOB..."""
 
+import gc
+import json
+import resource
+import shutil
 import sys
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from student_ext import SelfFilter, StudentLoss
 from student_ext.cli import main
+from student_ext.data import Data, Split
+from student_ext.train import heads, network, run
+from student_ext.train.settings import Runtime
 from student_ext.train.trainer import Trainer
 
-data, output = sys.argv[1], Path(sys.argv[2])
+data, output, jobs = sys.argv[1], Path(sys.argv[2]), sys.argv[3:]
 dist.init_process_group("gloo")
 rank, epoch = dist.get_rank(), Trainer.epoch
 
 
-def train(name, flags, stop_after=None):
+def train(name, flags, stop_after=None, data=data):
     def observed(self, on_step):
         if len(self.history) == stop_after:
             raise InterruptedError
@@ -25,31 +33,62 @@ def train(name, flags, stop_after=None):
             "rows": len(self.network.head.means),
             "plain": isinstance(self.network.head, StudentLoss),
             "backbone": self.network.backbone.state_dict(),
-            "kept": torch.from_numpy(self.cleaner.labelled()),
+            "kept": torch.from_numpy(self.cleaner.labelled_and_dropped()[0]),
         }
         torch.save(seen, output / f"{name}.{rank}.pt")
         return figures
 
-    common = "--device cpu --no-plots --noise symmetric:0.4 --epochs 4 -b 16 --clip-grad 0.5"
-    words = ["train", data, "--output", str(output / name), *f"{common} {flags}".split()]
+    words = ["train", str(data), "--output", str(output / name), "--device", "cpu", "--no-plots"]
     with mock.patch.object(Trainer, "epoch", observed):
         try:
-            main(words, standalone_mode=False)
+            main(words + flags.split(), standalone_mode=False)
         except Exception as error:
             if not isinstance(error.__cause__, InterruptedError):
                 raise
     dist.barrier()
 
 
-selector = SelfFilter([0] * 6, 10, warmup=0, quorum=0)
-selector.update_ranks([rank, 2 + rank, 4], [0, 3, 3 * rank])
-assert selector.end_epoch().tolist() == [True, True, False, False, True, True]
+def same_start(settings, classes, dim, device):
+    """A sharded head draws its own means; this gives it those of the plain one."""
+    head = heads.build_head(settings, classes, dim, device)
+    torch.manual_seed(1)
+    head.load_state_dict(StudentLoss(classes, dim).state_dict())
+    return head
 
-cleaning = "--select-after 2 --semi --relabel --mixup 0.2 --threshold 0.99"
-train("ddp", cleaning)
-if sys.argv[3] == "sharded":
-    train("sgd-ddp", "--opt sgd --epochs 1")
-    train("sgd-sharded", "--opt sgd --epochs 1 --sharded")
+
+def memory():
+    """This rank's peak memory in a run and its resumption, above a tiny run's, in whole means."""
+
+    def peaks(name, classes):
+        split = Split(np.arange(17), np.arange(17), array=np.eye(17, dtype=np.float32))
+        given = {"sharded": True, "epochs": 1, "feature_dim": 1024, "plots": False}
+        whole = Data(split, [str(k) for k in range(classes)], "npz", {"test": split})
+        for _ in range(2):
+            run.train(given, output / name, Runtime(resume=True, device="cpu"), whole)
+            gc.collect()
+            yield resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+    before = max(peaks("few", 20))
+    growth = [(peak - before) / (65_536 * 1024 * 4) for peak in peaks("many", 65_536)]
+    (output / f"memory.{rank}").write_text(json.dumps(growth))
+    dist.barrier()
+    if rank == 0:
+        shutil.rmtree(output / "many")
+
+
+common = "--noise symmetric:0.4 --epochs 4 -b 16 --clip-grad 0.5"
+cleaning = f"{common} --select-after 2 --semi --relabel --mixup 0.2 --threshold 0.99"
+if "memory" in jobs:
+    memory()
+if "ddp" in jobs:
+    selector = SelfFilter([0] * 6, 10, warmup=0, quorum=0)
+    selector.update_ranks([rank, 2 + rank, 4], [0, 3, 3 * rank])
+    assert selector.end_epoch().tolist() == [True, True, False, False, True, True]
+    train("ddp", cleaning)
+if "sharded" in jobs:
+    with mock.patch.object(network, "build_head", same_start):
+        train("sgd-ddp", f"{common} --opt sgd --lr 0.01 --epochs 1")
+        train("sgd-sharded", f"{common} --opt sgd --lr 0.01 --epochs 1 --sharded")
     train("sharded", f"{cleaning} --sharded")
     train("resumed", f"{cleaning} --sharded", stop_after=3)
     train("resumed", f"{cleaning} --sharded --resume")

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from student_ext import StudentLoss
+from student_ext.train import load
 from student_ext.train.settings import Settings
 from tests import layouts
 
@@ -59,6 +60,25 @@ def test_predict_refuses_what_it_cannot_use(cli, train, blobs, tmp_path):
     assert "damaged" in refused()
     torch.save({"format": 99}, path)
     assert "format 99" in refused()
+
+
+def test_predict_refuses_values_beyond_its_range(cli, train, blobs, tmp_path):
+    train(blobs, "--epochs 1")
+    np.save(tmp_path / "x.npy", x := np.full((2, 16), 1e45) * [[0], [1]])
+    assert "row 1" in cli("predict", tmp_path / "run", tmp_path / "x.npy", fails=True)
+    with pytest.raises(ValueError, match="sample 1 has no finite probabilities"):
+        load(tmp_path / "run").predict(x)
+
+
+def test_predict_replaces_a_file_only_when_asked_and_never_an_input(cli, train, blobs, tmp_path):
+    train(blobs, "--epochs 1")
+    (mine := tmp_path / "mine.csv").write_text("mine")
+    command = ["predict", tmp_path / "run", blobs, "--output"]
+    assert "--overwrite" in cli(*command, mine, fails=True) and mine.read_text() == "mine"
+    cli(*command, mine, "--overwrite")
+    assert len(pd.read_csv(mine)) == 100
+    for source in (blobs, tmp_path / "run/checkpoint.pt"):
+        assert "is an input" in cli(*command, source, "--overwrite", fails=True)
 
 
 def test_a_grid_averages_over_seeds_and_resumes(cli, blobs, tmp_path):

@@ -1,5 +1,6 @@
 """Heads, augmentation, the temperature and Grad-CAM, each against an independent account."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,14 +9,15 @@ from hypothesis import strategies as st
 from torch import nn
 
 from student_ext import MixedTarget, regularizers
-from student_ext.train import augment
+from student_ext.train import augment, heads, holdout
 from student_ext.train.gradcam import grad_cam
-from student_ext.train.heads import build_head
-from student_ext.train.inputs import Inputs
 from student_ext.train.network import Network
+from student_ext.train.preprocessing import Preprocessing
+from student_ext.train.review import judge
 from student_ext.train.semi import fixmatch
 from student_ext.train.settings import Settings
-from student_ext.train.temperature import fit_through_noise
+from student_ext.train.temperature import confidence, fit_through_noise
+from student_ext.train.world import World
 
 CPU = torch.device("cpu")
 
@@ -25,8 +27,16 @@ def seeded():
     torch.manual_seed(0)
 
 
+def build_head(options, classes, dim):
+    return heads.build_head(options, classes, dim, CPU)
+
+
+def verdicts(head, x, labels):
+    return judge(head, [(np.arange(len(x)), x)], labels.numpy(), World(CPU))
+
+
 def grey(side):
-    return Inputs((1, side, side), (0.0,), (1.0,))
+    return Preprocessing((1, side, side), (0.0,), (1.0,))
 
 
 def test_the_gaussian_head_is_the_gm_loss():
@@ -72,7 +82,7 @@ def test_a_shift_is_a_crop_of_the_image_padded_with_its_edge(channels, side):
 
 @pytest.mark.parametrize("kind, least", [("paper-cifar10", 28 * 28), ("paper-cifar100", 650)])
 def test_the_papers_views_fill_with_black(kind, least):
-    inputs = Inputs((1, 32, 32), (0.5,), (0.25,))
+    inputs = Preprocessing((1, 32, 32), (0.5,), (0.25,))
     views = augment.weak(torch.ones(200, 1, 32, 32), kind, inputs)
     assert views.unique().tolist() == [-2, 1]
     assert least <= (views == 1).sum((1, 2, 3)).min() <= 28 * 28
@@ -83,31 +93,31 @@ def test_confidence_matches_the_true_accuracy_through_label_noise(rate):
     head, x = build_head(Settings(head="linear"), 10, 10), 3 * torch.randn(20_000, 10)
     truth = (head.logits(x) / 0.2).softmax(1).multinomial(1)[:, 0]
     labels = torch.where(torch.rand(20_000) < rate, torch.randint(10, (20_000,)), truth)
-    assert fit_through_noise(head, x, labels) == pytest.approx(head.temperature.item())
-    confidence, predicted = head.topk(x, 1)
+    head.temperature.fill_(fit_through_noise(verdicts(head, x, labels), 10))
+    sure, predicted = head.topk(x, 1)
     accuracy = (predicted[:, 0] == truth).float().mean().item()
-    assert confidence.mean().item() == pytest.approx(accuracy, abs=0.04)
+    assert sure.mean().item() == pytest.approx(accuracy, abs=0.04)
 
 
 @pytest.mark.parametrize("count", [20, 2000])
 def test_a_model_that_guesses_gets_no_confidence(count):
     head, x = build_head(Settings(form="bounded", margin=0.1), 10, 10), torch.randn(count, 10)
-    fit_through_noise(head, x, torch.randint(10, (count,)))
+    head.temperature.fill_(fit_through_noise(verdicts(head, x, torch.randint(10, (count,))), 10))
     assert head.topk(x, 1)[0].mean() < 0.5
 
 
 def test_fixmatch_learns_from_the_confident_samples_alone():
     options = Settings(model="mlp", head="linear", amp=False)
-    network = Network(options, Inputs((6,), (0.0,), (1.0,)), 3, CPU).eval()
+    network = Network(options, Preprocessing((6,), (0.0,), (1.0,)), 3, CPU).eval()
     weak, strong = torch.randn(2, 11, 6)
-    confidence, predicted = network.head.logits(network.features(weak)).softmax(1).max(1)
-    threshold = confidence.sort().values[6:8].mean().item()
+    sure, predicted = network.head.logits(network.features(weak)).softmax(1).max(1)
+    threshold = sure.sort().values[6:8].mean().item()
     rows = F.cross_entropy(
         network.head.logits(network.features(strong)), predicted, reduction="none"
     )
     loss, used = fixmatch(network, weak, strong, threshold)
     assert used.item() == pytest.approx(4 / 11)
-    torch.testing.assert_close(loss, (rows * (confidence >= threshold)).mean())
+    torch.testing.assert_close(loss, (rows * (sure >= threshold)).mean())
     assert fixmatch(network, weak, strong, 1.0)[0] == 0
 
 
@@ -129,3 +139,21 @@ def test_a_transformer_from_timm_takes_the_size_and_channels_of_the_data():
     x = torch.randn(2, 1, 32, 32)
     assert network.features(x).shape == (2, 2)
     assert grad_cam(network, x)[0].shape == (2, 32, 32)
+
+
+@pytest.mark.parametrize("temperature", [0.3, 1.0])
+def test_the_best_classes_stand_for_all_in_a_confidence(temperature):
+    head, x = build_head(Settings(head="linear"), 500, 10), 4 * torch.randn(50, 10)
+    best = verdicts(head, x, torch.zeros(50, dtype=torch.int64)).best
+    wanted = (head.logits(x) / temperature).softmax(1).amax(1).detach()
+    np.testing.assert_allclose(confidence(best, 500, temperature), wanted, atol=0.003)
+
+
+@given(st.lists(st.integers(1, 40), min_size=2, max_size=6), st.sampled_from([0.1, 0.2, 0.5]))
+def test_folds_take_each_row_once_and_leave_every_class_a_sample(sizes, share):
+    labels = np.random.default_rng(0).permutation(np.repeat(np.arange(len(sizes)), sizes))
+    masks, sizes = list(holdout.folds(labels, share, 0)), np.array(sizes)
+    assert (sum(masks) == (sizes[labels] > 1)).all()
+    for mask in masks:
+        held = np.bincount(labels[mask], minlength=len(sizes))
+        assert (held < sizes).all() and (abs(held - share * sizes) <= 1).all()

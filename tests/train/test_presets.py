@@ -74,10 +74,31 @@ def test_defaults_follow_the_data_and_not_the_noise(tmp_path):
 
     grey = layouts.mnist(tmp_path / "grey")
     assert defaults(grey) == defaults(grey, noise="symmetric:0.8") == ("cnn2", 28, "crop", 0.3)
-    assert defaults(grey, pretrained=True)[:2] == ("resnet18", 224)
-    assert defaults(layouts.npz(tmp_path / "a.npz", 11)) == ("cnn6", 16, "crop-flip", 0.1)
-    assert defaults(layouts.class_folders(tmp_path / "large", size=80))[:2] == ("resnet18", 224)
+    assert defaults(layouts.npz(tmp_path / "a.npz", 11)) == ("cnn6", 16, "crop", 0.1)
     assert defaults(layouts.npz(tmp_path / "b.npz", vectors=True))[0] == "mlp"
+
+
+DINO = "vit_small_patch14_dinov2.lvd142m"
+
+
+@pytest.mark.parametrize(
+    "given, wanted",
+    [
+        ({}, (DINO, True, False, "none", 0.2)),
+        ({"fine_tune": True}, (DINO, True, True, "crop", 0.1)),
+        ({"augment": "crop-flip"}, (DINO, True, True, "crop-flip", 0.1)),
+        ({"pretrained": False}, ("resnet18", False, False, "crop", 0.1)),
+        ({"model": "resnet50"}, ("resnet50", False, False, "crop", 0.1)),
+        ({"model": "resnet50", "pretrained": True}, ("resnet50", True, True, "crop", 0.1)),
+        ({"model": "resnet50", "fine_tune": False}, ("resnet50", True, False, "none", 0.2)),
+        ({"encoder": "resnet50"}, ("resnet50", True, False, "none", 0.2)),
+        ({"model": "hf-hub:timm/x"}, ("hf-hub:timm/x", True, False, "none", 0.2)),
+    ],
+)
+def test_photos_start_from_a_frozen_encoder_and_the_rest_is_one_flag_away(tmp_path, given, wanted):
+    photos = load(layouts.class_folders(tmp_path, per_class=2, test=0, size=80))
+    s = resolve(with_preset(given), photos)
+    assert (s.model, s.pretrained, s.fine_tune, s.augment, s.hold_out) == wanted
 
 
 @pytest.mark.parametrize(

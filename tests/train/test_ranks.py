@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from student_ext import backends
+from student_ext.train import load
 
 SHARDS = not backends.why_missing("native", "cpu")
 needs_native = pytest.mark.skipif(not SHARDS, reason="the sharded head needs a fused backend")
@@ -22,7 +23,7 @@ def runs(tmp_path_factory, blobs):
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     command += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
     command += ["--local-addr", "127.0.0.1", Path(__file__).with_name("ranks.py")]
-    command += [blobs, output, "sharded" if SHARDS else "ddp"]
+    command += [blobs, output, "ddp", *["memory", "sharded"] * SHARDS]
     environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
@@ -30,7 +31,7 @@ def runs(tmp_path_factory, blobs):
 
 
 def network(directory):
-    return torch.load(directory / "checkpoint.pt", weights_only=True)["network"]
+    return load(directory).state_dict()
 
 
 @pytest.mark.parametrize("name, rows", [("ddp", 4), pytest.param("sharded", 2, marks=needs_native)])
@@ -53,4 +54,17 @@ def test_the_sharded_head_takes_the_steps_of_the_replicated_one(runs):
 @needs_native
 def test_a_sharded_run_resumes_exactly_and_predicts_in_one_process(cli, runs, blobs):
     torch.testing.assert_close(network(runs / "resumed"), network(runs / "sharded"), rtol=0, atol=0)
+    assert len(list(runs.glob("resumed/head-*"))) == 1
     assert len(cli("predict", runs / "sharded", blobs).splitlines()) == 101
+
+
+@needs_native
+@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss is in Linux's units")
+def test_no_rank_has_room_for_all_the_means(runs):
+    """Half of the means and of two moments make 1.5, and 2 with the gradient; all means, 2.5.
+
+    Loading holds the moments twice, where all of them would make 3.5.
+    """
+    for rank in range(2):
+        run, resumed = json.loads((runs / f"memory.{rank}").read_text())
+        assert 1.5 < run < 2.4 and resumed < 3

@@ -1,0 +1,119 @@
+"""`load` and `export`, of today's runs and of one that release 0.1 stored."""
+
+import io
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from student_ext.train import load
+from student_ext.train.preprocessing import Preprocessing
+from student_ext.train.resize import Pictures
+from tests import layouts
+
+# Written by commit 9c29393: a run stopped after epoch 2 of 4, its predictions then, and the
+# figures of the same run left unbroken.
+STORED = Path(__file__).with_name("stored")
+
+
+def shipped(cli, run, path):
+    """The exported model as a function of arrays, and what its file says beside the graph."""
+    if path.suffix == ".onnx":
+        runtime = pytest.importorskip("onnxruntime")
+    cli("export", run, "--output", path)
+    if path.suffix == ".pt2":
+        about = {"classes": "", "tokenizer": ""}
+        module = torch.export.load(path, extra_files=about).module()
+        return lambda *inputs: module(*map(torch.tensor, inputs)).detach().numpy(), about
+    session = runtime.InferenceSession(path)
+    names = [given.name for given in session.get_inputs()]
+    about = session.get_modelmeta().custom_metadata_map
+    return lambda *inputs: session.run(None, dict(zip(names, inputs, strict=True)))[0], about
+
+
+def assert_agrees(probabilities, about, predictions):
+    classes = json.loads(about["classes"])
+    assert [classes[k] for k in probabilities.argmax(1)] == [p.label for p in predictions]
+    np.testing.assert_allclose(
+        probabilities.max(1), [p.probability for p in predictions], atol=1e-4
+    )
+
+
+@settings(max_examples=30)
+@given(
+    st.tuples(st.integers(1, 120), st.integers(4, 120)),
+    st.sampled_from([1, 3]),
+    st.integers(24, 31),
+    st.booleans(),
+    st.sampled_from(["bilinear", "bicubic"]),
+)
+def test_the_exported_resizing_is_pillows(size, channels, resize, squash, interpolation):
+    own = Preprocessing((channels, 24, 24), (0.4,), (0.2,), resize, squash, interpolation)
+    pixels = torch.randint(256, (max(size[0], size[1] // 32), size[1], 3), dtype=torch.uint8)
+    wanted = own.normalise(own.pixels()(Image.fromarray(pixels.numpy())))
+    assert torch.equal(Pictures(own)(pixels[None])[0], wanted)
+
+
+@pytest.mark.parametrize("suffix", ["onnx", "pt2"])
+def test_an_export_takes_pictures_of_any_size(cli, train, encoder, tmp_path, suffix):
+    photos = layouts.class_folders(tmp_path / "photos", classes=("a", "é"), size=72)
+    train(photos, "--encoder", encoder, "--img-size 32 --epochs 1")
+    model, path = load(tmp_path / "run"), tmp_path / f"model.{suffix}"
+    run, about = shipped(cli, tmp_path / "run", path)
+    for count, *size in [(1, 50, 91), (3, 64, 20)]:
+        pixels = np.random.default_rng(0).integers(0, 90, (count, *size, 3), np.uint8)
+        Image.fromarray(pixels[0]).save(tmp_path / "new.png")
+        assert_agrees(run(pixels), about, model.predict(pixels))
+        assert_agrees(run(pixels[:1]), about, model.predict(tmp_path / "new.png"))
+        direct = model(model.transform(Image.open(tmp_path / "new.png"))[None])
+        np.testing.assert_allclose(run(pixels[:1]), direct, atol=1e-4)
+    assert "--overwrite" in cli("export", tmp_path / "run", "--output", path, fails=True)
+
+
+@pytest.mark.parametrize("head", ["student", "linear", "gaussian"])
+def test_an_export_of_vectors_has_their_scale_and_the_temperature(
+    cli, train, blobs, tmp_path, head
+):
+    assert train(blobs, "--epochs 1 --head", head)["temperature"] != 1
+    run, about = shipped(cli, tmp_path / "run", tmp_path / "model.pt2")
+    x = np.load(blobs)["x_test"].astype(np.float32) / 4
+    assert_agrees(run(x), about, load(tmp_path / "run").predict(x))
+
+
+def test_an_export_of_texts_holds_its_tokenizer(cli, train, texts, text_encoder, tmp_path):
+    from tokenizers import Tokenizer
+
+    train(texts, "--encoder", text_encoder, "--epochs 1 --hold-out 0")
+    run, about = shipped(cli, tmp_path / "run", tmp_path / "model.onnx")
+    new = ["A Bark", "the purr " * 20]
+    tokens = Tokenizer.from_str(about["tokenizer"]).encode_batch(new)
+    ids, mask = np.array([t.ids for t in tokens]), np.array([t.attention_mask for t in tokens])
+    assert_agrees(run(ids, mask), about, load(tmp_path / "run").predict(new))
+
+
+def test_a_stored_run_predicts_and_exports_and_says_that_it_is_unfinished(cli, tmp_path):
+    wanted = pd.read_csv(STORED / "predictions.csv")
+    table = pd.read_csv(io.StringIO(cli("predict", STORED / "run", STORED / "data.npz")))
+    pd.testing.assert_frame_equal(table, wanted, atol=1e-5)
+    with pytest.warns(UserWarning, match="unfinished, at epoch 2 of 4"):
+        load(STORED / "run")
+    run, _ = shipped(cli, STORED / "run", tmp_path / "model.pt2")
+    pictures = np.load(STORED / "data.npz")["x_test"][..., None].repeat(3, 3)
+    np.testing.assert_allclose(run(pictures).max(1), wanted.probability, atol=1e-4)
+
+
+def test_a_stored_run_ends_as_its_release_would_have_ended_it(train, tmp_path):
+    shutil.copytree(STORED / "run", tmp_path / "run")
+    train(STORED / "data.npz", "--resume")
+    got, wanted = (
+        pd.read_csv(p) for p in (tmp_path / "run/epochs.csv", STORED / "unbroken_epochs.csv")
+    )
+    columns = ["kept", "loss", "test_accuracy"]
+    pd.testing.assert_frame_equal(got[columns], wanted[columns], rtol=1e-3)
