@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps, ImageStat, UnidentifiedImageError
+from PIL.TiffImagePlugin import BITSPERSAMPLE, PLANAR_CONFIGURATION, SAMPLEFORMAT
 
 from .errors import UnreadableImage
 from .pixels import black_and_white, to_bytes
@@ -52,6 +53,9 @@ def _opened(blob: bytes) -> Image.Image:
     image = Image.open(io.BytesIO(blob), formats=_FORMATS)
     if image.width * image.height > _MOST_PIXELS:
         raise Image.DecompressionBombError
+    tags = getattr(image, "tag_v2", {})
+    if tags.get(PLANAR_CONFIGURATION) == 2 and tags.get(BITSPERSAMPLE, ())[1:2] == (16,):
+        raise OSError("Pillow garbles 16-bit colours in separate planes; save them interleaved")
     image.draft(None, (_ENOUGH, _ENOUGH))
     return image
 
@@ -90,8 +94,11 @@ def _deep_colour(upper: Image.Image, blob: bytes, mode: str) -> Image.Image:
 
 def _rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255
-        pixels = np.nan_to_num(np.asarray(image), posinf=0, neginf=0)
-        image = Image.fromarray(to_bytes(pixels, *black_and_white(pixels, _WHITES)))
+        pixels = np.asarray(image)
+        if image.mode == "I" and getattr(image, "tag_v2", {}).get(SAMPLEFORMAT, (1,)) == (1,):
+            pixels = pixels.view(np.uint32)  # Pillow takes these as signed
+        black, white = black_and_white(pixels[np.isfinite(pixels)], _WHITES)
+        image = Image.fromarray(to_bytes(np.nan_to_num(pixels, nan=black), black, white))
     if image.has_transparency_data:
         image = image.convert("RGBA")
         shown = ImageStat.Stat(image.convert("L"), image.getchannel("A"))

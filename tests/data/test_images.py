@@ -57,6 +57,13 @@ def test_deep_pictures_keep_their_content(tmp_path, kind, low, high, hot):
     assert_ramp(tmp_path / "a.tif")
 
 
+@pytest.mark.parametrize("gap", [np.nan, -9999, -3.4e38])
+def test_gaps_in_a_map_leave_the_rest(tmp_path, gap):
+    Image.fromarray(np.where(RAMP < 0.1, gap, 500 + RAMP).astype("f4")).save(tmp_path / "a.tif")
+    got = np.asarray(read_image(tmp_path / "a.tif"))[..., 0]
+    assert len(np.unique(got)) > 250 and not got[RAMP < 0.1].any()
+
+
 def test_twelve_bits_in_colour(tmp_path):
     def chunk(name, body):
         return struct.pack(">I", len(body)) + name + body + zlib.crc32(name + body).to_bytes(4)
