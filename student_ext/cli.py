@@ -9,6 +9,8 @@ from student_ext import __version__, backends, precision
 from student_ext.audit.cli import audit
 from student_ext.train.cli import demo, export, grid, predict, train
 
+_EXTRAS = {"datasets": "shards", "pyarrow": "shards", "sentence_transformers": "text"}
+
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
@@ -16,8 +18,9 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except ModuleNotFoundError as error:
+            extra = _EXTRAS.get(str(error.name).partition(".")[0], "train")
             raise click.ClickException(
-                f'{error}. In the project\'s folder, run: pip install ".[train]"'
+                f'{error}. In the project\'s folder, run: pip install ".[{extra}]"'
             ) from error
         except (ValueError, OSError) as error:
             raise click.ClickException(str(error)) from error

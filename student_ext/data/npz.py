@@ -78,7 +78,7 @@ def checked_vectors(array: np.ndarray, source: str) -> np.ndarray:
 
 def _samples(arrays: dict[str, np.ndarray], key: str, path: Path) -> np.ndarray:
     """Float32 vectors, or uint8 images on the training set's scale."""
-    array, source = arrays[key], f"{path}: {key}"
+    array, source = arrays[key], f"{path}: {key}".removesuffix(": array")
     if (train := arrays.get("x_train", array)).shape[1:] != array.shape[1:]:
         raise InputError(f"{path}: x_train has shape {train.shape}, but {key} {array.shape}")
     if array.ndim <= 2 or not array.size:

@@ -108,7 +108,7 @@ def _parquet(files: list[Path]) -> Rows:
     import pyarrow.parquet as pq
 
     # Not load_dataset, which reports each call to a server.
-    dataset = datasets.Dataset.from_parquet([glob.escape(str(file)) for file in files])
+    dataset = datasets.Dataset.from_parquet([glob.escape(str(file)) for file in files], "shards")
     kinds = {field.name: str(field.type) for field in dataset.data.schema}
     pictures = {n: dataset.select_columns(n) for n, kind in kinds.items() if "binary" in kind}
     # An embedding would fill the memory as text, and is no label either.
@@ -135,6 +135,7 @@ def _tars(files: list[Path]) -> Rows:
         _tar_samples,
         datasets.Features({name: datasets.Value(kind) for name, kind in kinds.items()}),
         gen_kwargs={"files": stamps},  # the cache's key
+        split="shards",
         writer_batch_size=100,
     )
     column = {name: dataset.data.column(name) for name in kinds}

@@ -90,7 +90,7 @@ class Data:
         splits = {"train": self.train, **self.tests, "unlabelled": self.unlabelled}
         counts = np.bincount(self.train.labels, minlength=len(self.classes))
         classes = [
-            f"{name} ({n:,})" for name, n in zip(self.classes[:_SHOWN], counts, strict=False)
+            f"{_shown(name)} ({counts[i]:,})" for i, name in enumerate(self.classes[:_SHOWN])
         ]
         parts = {
             "columns": [f"{role} = {name!r}" for role, name in self.columns.items()],
@@ -100,6 +100,10 @@ class Data:
         }
         lines = [f"  {title}: {', '.join(items)}" for title, items in parts.items() if items]
         return "\n".join([f"Read {self.source or 'data'} as {self.kind}", *lines])
+
+
+def _shown(name: str) -> str:
+    return name if name.isprintable() and "," not in name else repr(name)
 
 
 def joined(parts: dict[str, Data]) -> Data:

@@ -57,7 +57,7 @@ def test_an_absurd_cell_is_named(rows, value):
     x, y = clusters()
     x[rows, 3] = value
     with pytest.raises(InputError, match=f"column 3, row 7 .*: {value} is"):
-        column_scale(x, y)
+        column_scale(x[2:], y[2:], rows=np.arange(2, len(x)))
 
 
 def test_long_tails_and_rare_flags_are_not_absurd():
