@@ -29,8 +29,10 @@ def built(name, command, depends=()):
     """The file that `command -o name` makes. A Path, there or in `depends`, counts by content."""
     digest = hashlib.sha256(platform.node().encode())  # for -march=native
     for part in (*command, *depends):
-        is_file = isinstance(part, Path) and part.is_file()
-        digest.update(part.read_bytes() if is_file else str(part).encode())
+        if not isinstance(part, Path):
+            digest.update(str(part).encode())
+        elif part.is_file():
+            digest.update(part.read_bytes())
     result = CACHE / digest.hexdigest()[:24] / name
     if not result.exists():
         result.parent.mkdir(parents=True, exist_ok=True)

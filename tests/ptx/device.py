@@ -7,14 +7,16 @@ import re
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64
 from typing import NamedTuple
 
+import torch
+
 from tests.ptx import build
 
 
 class Settings(ctypes.Structure):
     """See interpreter/machine.h."""
 
-    _names = ("arch", "processors", "execute", "reverse", "allow_unset", "allow_unfenced_copies")
-    _fields_ = [(name, c_int) for name in _names]
+    _names = "arch processors execute reverse allow_unset allow_unfenced_copies profile"
+    _fields_ = [(name, c_int) for name in _names.split()]
 
 
 class Config(ctypes.Structure):
@@ -22,7 +24,12 @@ class Config(ctypes.Structure):
 
 
 class _Record(ctypes.Structure):
-    _fields_ = [("name", c_char_p), ("config", Config), ("counts", c_uint64 * 3)]
+    _fields_ = [
+        *((name, c_char_p) for name in ("name", "ptx")),
+        ("config", Config),
+        *((name, c_uint64) for name in ("read", "written", "lines")),
+        ("counts", POINTER(c_uint64)),
+    ]
 
 
 class Launch(NamedTuple):
@@ -30,9 +37,10 @@ class Launch(NamedTuple):
     grid: tuple
     block: tuple
     shared: int  # dynamic bytes
-    instructions: int  # of PTX, one for each warp that ran it
     read: int  # distinct bytes of global memory
     written: int
+    ptx: str
+    counts: list  # under `profile`: how often a warp came to each line of the PTX
 
 
 @functools.cache
@@ -48,6 +56,13 @@ def start(arch):
     """For the rest of the process. Tensors made earlier, or from numpy, are out of bounds."""
     settings().arch = arch
     driver().mock_adopt_torch()
+    torch.library.impl("aten::mm.dtype_out", "cpu", _widening_product)
+    torch.library.impl("aten::mm.dtype", "cpu", lambda a, b, dtype: a.to(dtype) @ b.to(dtype))
+
+
+def _widening_product(a, b, dtype, *, out):
+    """cuBLAS has it, and torch has none for the CPU."""
+    return out.copy_(a.to(dtype) @ b.to(dtype))
 
 
 def settings():
@@ -97,7 +112,8 @@ class Launches:
     def __getitem__(self, index):
         record = driver().mock_launch(self.first + range(len(self))[index]).contents
         sizes = (tuple(record.config.grid), tuple(record.config.block), record.config.shared)
-        return Launch(record.name.decode(), *sizes, *record.counts)
+        code = (record.ptx.decode(), record.counts[: record.lines])
+        return Launch(record.name.decode(), *sizes, record.read, record.written, *code)
 
 
 def check(status):

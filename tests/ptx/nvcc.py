@@ -4,6 +4,7 @@ import ctypes
 import itertools
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
 import torch
@@ -41,6 +42,15 @@ def library(sources, *flags, depends=(), link=()):
     runtime = build.built("runtime.o", [*build.CXX, "-c", build.HERE / "runtime.cpp"])
     device.driver()  # loaded, it answers to its name
     return build.built("host.so", [*build.CXX, "-shared", *objects, runtime, build.driver(), *link])
+
+
+def assemble(ptx, entry):
+    """The machine code of one kernel, with the line of PTX that each instruction came from."""
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "kernel.ptx")
+        source.write_text(ptx)
+        flags = ["-cubin", f"-arch={_virtual_arch().replace('compute', 'sm')}", f"-e={entry}"]
+        return _compile("kernel.cubin", source, flags, ()).read_bytes()
 
 
 class Kernel:

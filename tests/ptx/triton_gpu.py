@@ -10,7 +10,10 @@ from tests.ptx import build, device
 
 @functools.cache
 def start():
-    """Makes the mock Triton's GPU. Its kernels' "cubin" is their PTX, which spares ptxas."""
+    """Makes the mock Triton's GPU. Its kernels' "cubin" is their PTX, which spares ptxas.
+
+    Returns the function that they would have gone through, from PTX to a real cubin.
+    """
     triton = pytest.importorskip("triton")
     from triton.backends.nvidia.compiler import CUDABackend
     from triton.backends.nvidia.driver import CudaDriver
@@ -27,7 +30,8 @@ def start():
     driver.get_current_stream = lambda index: 0
     driver.get_device_capability = lambda index: capability
     triton.runtime.driver.set_active(driver)
-    return assembler
+    target = CUDABackend(driver.get_current_target())
+    return lambda ptx: assembler(target, ptx, {}, target.parse_options({}), target.target.arch)
 
 
 @functools.cache

@@ -32,9 +32,10 @@ struct LaunchConfig {
 
 // device.py has the same fields.
 struct Record {
-  const char* name;
+  const char *name, *ptx;
   LaunchConfig config;
-  u64 instructions, bytes_read, bytes_written;
+  u64 bytes_read, bytes_written, lines;
+  u64* counts;  // for each line of the PTX
 };
 
 std::vector<Record> records;
@@ -86,8 +87,12 @@ void run(Record& record, Function& function, void** arguments) {
     std::memcpy(&launch.parameters[parameter.start], *arguments++, parameter.bytes);
   }
   launch.run();
-  record.instructions = launch.instructions;
   std::tie(record.bytes_read, record.bytes_written) = launch.history.traffic();
+  if (!settings.profile) return;
+  record.counts = new u64[record.lines = kernel.code.back().line + 1]();
+  for (size_t pc = 0; pc < kernel.code.size(); ++pc) {
+    record.counts[kernel.code[pc].line] = launch.counts[pc];
+  }
 }
 
 template <class Action>
@@ -144,7 +149,8 @@ int cuFuncSetAttribute(Function* function, int attribute, int value) {
 }
 
 int cuLaunchKernelEx(const LaunchConfig* config, Function* function, void** arguments, void**) {
-  Record& record = records.emplace_back(Record{function->name.c_str(), *config});
+  Record& record =
+      records.emplace_back(function->name.c_str(), function->module->text.c_str(), *config);
   if (!settings.execute) return 0;
   return guarded(function->name, [&] {
     if (!edit) return run(record, *function, arguments);

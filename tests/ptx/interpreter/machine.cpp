@@ -76,7 +76,7 @@ void run_until_barrier(Warp& w) {
     const Instruction& i = code[w.pc = w.here.pc];
     w.active = w.here.lanes & (i.guard.registers.empty() ? kAllLanes : w.lanes_where(i.guard));
     if ((w.here.parked = lacks_members(w, i))) continue;
-    ++w.here.pc, ++launch.instructions;
+    ++launch.counts[w.here.pc++];
     if (!w.active) continue;
     if (!w.products.reads.empty()) check_accumulators(w, i);
     i.step(w);
@@ -108,6 +108,7 @@ void Launch::run() {
   const u32 threads = volume(block), warp_count = (threads + kLanes - 1) / kLanes;
   static std::vector<Lanes> registers;
   static std::vector<char> shared(kSharedEnd);
+  counts.resize(kernel.code.size());
   Lanes unset;
   unset.fill(kUnset);
   registers.assign(warp_count * kernel.registers, unset);

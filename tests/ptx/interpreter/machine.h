@@ -15,6 +15,7 @@ struct Settings {
   int reverse = 0;                // the order of blocks, and of warps
   int allow_unset = 0;            // reads of unset memory then give NaN, and no fault
   int allow_unfenced_copies = 0;  // wgmma may read what cp.async wrote, with no proxy fence
+  int profile = 0;                // keeps each launch's counts
 };
 extern Settings settings;
 
@@ -30,7 +31,7 @@ struct Launch {
   History history;
   Range last_buffer{};
   std::map<std::pair<u64, u32>, std::vector<Release>> releases;  // by address and block
-  u64 instructions = 0;                                          // one for each warp that runs it
+  std::vector<u64> counts;  // how often a warp has come to each instruction
 
   void run();
 };

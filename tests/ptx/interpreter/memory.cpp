@@ -59,6 +59,7 @@ bool handed_over(const Warp& w, const Stamp& by, const Stamp& earlier) {
   for (const auto& [address, acquisition] : w.block->acquired) {
     const auto found = releases.find({address, earlier.block});
     if (found == releases.end() || !follows(by, w.known, acquisition)) continue;
+    if (earlier.strong) return true;  // the atomic itself, as when a ticket is set back
     for (const Release& release : found->second) {
       if (follows(release.stamp, release.known, earlier)) return true;
     }

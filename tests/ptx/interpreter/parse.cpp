@@ -102,7 +102,7 @@ class KernelParser {
 
   void instruction() {
     Instruction& i = kernel_.code.emplace_back();
-    i.source = source_;
+    i.source = source_, i.line = module_.tokens[in_.at].line;
     const size_t start = in_.at;
     try {
       if (in_.accept("@")) i.guard = operand();

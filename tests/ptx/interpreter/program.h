@@ -48,6 +48,7 @@ struct Instruction {
   std::vector<Operand> operands;
   std::vector<u32> targets;  // of a branch
   Operand guard;
+  int line = 0;                 // of the PTX
   std::array<int, 4> source{};  // file and line, and those of the call that it was inlined at
   int members = -1;             // the register that names the lanes which must come here together
   Step step;

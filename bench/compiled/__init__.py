@@ -1,0 +1,1 @@
+"""What the GPU kernels' compiled code shows without a GPU: `python -m bench.compiled`."""

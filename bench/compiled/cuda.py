@@ -1,0 +1,16 @@
+"""The CUDA backend, as bench.compiled sees it."""
+
+from types import ModuleType
+
+from tests.ptx import device, native_gpu, nvcc
+
+BACKEND = "native"
+PASSES = {"sweep": r"\dsweep_kernel", "tile": r"\dtile_kernel"}  # mangled
+
+
+def kernels() -> ModuleType:
+    return native_gpu.backend()
+
+
+def assemble(launch: device.Launch) -> bytes:
+    return nvcc.assemble(launch.ptx, launch.name)
