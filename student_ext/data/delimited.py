@@ -122,7 +122,8 @@ def _separator(path: Path, head: list[str], named: set[str]) -> Any:
 def _rows(path: Path, lines: list[str], separator: Any) -> Iterator[tuple[int, Any]]:
     if isinstance(separator, re.Pattern):
         for number, line in enumerate(map(str.strip, lines), 1):
-            yield number, m.groups() if (m := separator.fullmatch(line)) else tuple(line.split())
+            words = [line] if is_image_name(line) else line.split()
+            yield number, m.groups() if (m := separator.fullmatch(line)) else tuple(words)
         return
     # pandas's own parser pads short rows, passes over stray quotes and knows no line numbers.
     ended, number = (line + "\n" for line in lines), 1

@@ -50,10 +50,11 @@ def load(
         if path is not None and not path.exists():
             raise FileNotFoundError(f"{path} does not exist")
     kind = _layout(source) if source.is_file() else dataset or _layout(source)
+    # A stored run has settled what is ambiguous.
     if classes and kind == "folder" and set(classes) <= set(contents(source)[0]):
         kind = "classes"
     if classes and {"-1", "NA", "NULL"} & set(classes):
-        columns["unlabelled"] = columns.get("unlabelled") or "\0"
+        columns["unlabelled"] = columns.get("unlabelled") or "\0"  # no label is this
     noisy = {"label_column": labels} if labels and not kind.startswith("cifar") else {}
     for key, name in (columns | noisy).items():
         if name and key != "unlabelled" and kind not in ("list", "shards"):

@@ -16,7 +16,7 @@ from .errors import InputError
 _INTEGER = re.compile(r"[+-]?[0-9]{1,99}")
 # 3.0 and numpy.savetxt's 3.000e+00, but not 3.000, which is three thousand in much of Europe.
 _FLOAT = re.compile(r"(?!.*\.\d{3}$)-?(0|[1-9]\d{0,29})([.,]0+|(\.\d+)?[eE]\+\d\d)")
-_THOUSANDS = re.compile(r"\d{1,3}([.,\s]\d{3})+")
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}([.,\s]\d{3})+")
 _EMPTY = re.compile(r"|#N/A|#[A-Z/0]+[!?]")  # the last two are a spreadsheet's errors
 _PERHAPS_EMPTY = {"NA", "N/A", "n/a", "nan", "NaN", "NULL", "<NA>", "\\N"}
 _LIST = re.compile(r"""\[(['"\d].*)?\]|\(['"\d].*\)|\{['"\d].*\}""")
@@ -64,16 +64,17 @@ def encode(
     values = {whole[name] for name in names}
     if not unlabelled and "-2" not in values and values != {"-1", "1"}:  # else a scale, or signs
         names = {name for name in names if whole[name] != "-1"}
-    lists = all(map(_LIST.fullmatch, names))
+    lists, among_numbers = all(map(_LIST.fullmatch, names)), any(map(_INTEGER.fullmatch, names))
     for name in sorted(names):
         parts = set(map(str.strip, re.split("[,;|]", name)))
         if lists or (len(parts) > 1 and parts <= names) or re.fullmatch(r"\d+( +[\d.]+)+", name):
             raise refuse(name, "is a list; give each sample one label")
         if "\n" in name:
             raise refuse(name, "holds a line break; is a quote left open?")
-        twin = re.sub(r"\D", "", name) if _THOUSANDS.fullmatch(name) else whole[name]
-        if not numeric and twin != name and twin in names:
-            raise refuse(name, f"is spelled {twin!r} elsewhere; correct or rename it")
+        if _THOUSANDS.fullmatch(name) and among_numbers:
+            raise refuse(name, "may have a thousands separator; write it without")
+        if not numeric and whole[name] != name and whole[name] in names:
+            raise refuse(name, f"is spelled {whole[name]!r} elsewhere; correct or rename it")
     final = {name: whole[name] if numeric else name for name in names}
     position = {name: index for index, name in enumerate(ordered(final.values()))}
     indices = np.array([position[final[n]] if n in final else -1 for n in typed], np.int64)
