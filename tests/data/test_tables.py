@@ -111,7 +111,7 @@ def test_flags_settle_what_is_ambiguous(tmp_path):
         ("id,label\n", "no rows"),
         ("id,label\n1,0\n,1\n", "line 3: the id is missing"),
         ("id,label\n1,0\n2,0\n\n3;1\n", "line 5: the row ends before its label"),
-        ("id,label\n1,0\n2,1\n3,1.000\n", "line 4: the label '1.000' is not a whole number"),
+        ("id,label\n1,0\n2,1\n3,1.000\n", "line 4: the label '1.000' may have a thousands"),
         ("id,label\n1,dog\n2,Dog\n3,dog\n", "line 3: the label 'Dog' is spelled 'dog'"),
         ("id,label\n1,1\n2,1.0\n3,x\n", "line 3: the label '1.0' is spelled '1'"),
         ('id,label\n1,"1,200"\n2,1200\n', "line 2: the label '1,200' may have a thousands"),
