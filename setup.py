@@ -21,19 +21,35 @@ CSRC = Path("csrc")
 WINDOWS = sys.platform == "win32"
 STABLE_ABI = "-DTORCH_TARGET_VERSION=0x020a000000000000"  # one binary for every torch from 2.10
 NVCC_FLAGS = (CSRC / "cuda" / "nvcc.flags").read_text().split()  # the tests compile with them too
-# With no GPU in sight. The PTX lets the driver compile for newer cards.
-ARCHITECTURES = "7.5;8.0;9.0;10.0+PTX"
-OLD_ARCHITECTURES = "7.5;8.0;9.0+PTX"  # before CUDA 12.8
+ARCHITECTURES = (75, 80, 90, 100, 120)  # with no GPU in sight
+
+
+def ask(*command: str) -> str:
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    return done.stdout + done.stderr
+
+
+def compiler() -> list[str]:
+    default = "cl" if WINDOWS else sysconfig.get_config_var("CXX") or "c++"
+    return shlex.split(os.environ.get("CXX") or default, posix=not WINDOWS)
 
 
 def why_no_compiler() -> str:
-    default = "cl" if WINDOWS else sysconfig.get_config_var("CXX") or "c++"
-    compiler = shlex.split(os.environ.get("CXX") or default, posix=not WINDOWS)[0]
-    if not shutil.which(compiler):
-        return f"no C++ compiler ({compiler}) was found when student-ext was installed"
+    if not shutil.which(compiler()[0]):
+        return f"no C++ compiler ({compiler()[0]}) was found when student-ext was installed"
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         return "Python's headers (Python.h) were missing when student-ext was installed"
     return ""
+
+
+def compiler_flags() -> list[str]:
+    if WINDOWS:
+        return ["/O2", "/openmp:experimental"]
+    # Contraction and the two -fno flags let the loops vectorise. Unlike -ffast-math, they keep NaN.
+    flags = "-O3 -g0 -fopenmp-simd -ffp-contract=fast -fno-trapping-math -fno-math-errno"
+    if "__clang__" not in ask(*compiler(), "-dM", "-E", "-x", "c++", os.devnull):
+        flags += " -fschedule-insns -fsched-pressure"  # interleaves independent chains
+    return [*flags.split(), "-fvisibility=hidden"]
 
 
 def find_nvcc() -> str | None:
@@ -43,9 +59,26 @@ def find_nvcc() -> str | None:
     return shutil.which("nvcc") or shutil.which("nvcc", path="/usr/local/cuda/bin")
 
 
-def ask(*command: str) -> str:
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
-    return done.stdout + done.stderr
+def wanted_architectures() -> set[int]:
+    listed = os.environ.get("TORCH_CUDA_ARCH_LIST", "").removeprefix("native")
+    if listed:  # of names such as Ampere, the usual ones cover all
+        numbers = {int(a + b) for a, b in re.findall(r"(\d+)\.(\d)", listed)}
+        return numbers | set(ARCHITECTURES if re.search("[A-Z][a-z]", listed) else ())
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    visible = map(torch.cuda.get_device_capability, range(count))
+    return {10 * major + minor for major, minor in visible} or set(ARCHITECTURES)
+
+
+def architecture_flags(nvcc: str) -> list[str]:
+    """Machine code for each card that is recent enough, or else the nearest that nvcc knows."""
+    known = list(map(int, re.findall(r"sm_(\d+)", ask(nvcc, "--list-gpu-code"))))
+    cards = [card for card in wanted_architectures() if card >= ARCHITECTURES[0]]
+    chosen = sorted({max(arch for arch in known if arch <= card) for card in cards})
+    names = ["90a" if arch == 90 else arch for arch in chosen]  # the "a" brings wgmma
+    flags = [f"-gencode=arch=compute_{name},code=sm_{name}" for name in names]
+    # From PTX the driver compiles for later cards. Ampere's has all that those can use.
+    portable = [arch for arch in chosen if arch >= 80][:1] or chosen
+    return flags + [f"-gencode=arch=compute_{arch},code=compute_{arch}" for arch in portable]
 
 
 def configure_cuda() -> str:
@@ -53,28 +86,24 @@ def configure_cuda() -> str:
     nvcc = find_nvcc()
     if not nvcc:
         return "nvcc was not found when student-ext was installed; set CUDA_HOME and install again"
-    if not torch.version.cuda:
-        return f"student-ext was built against torch {torch.__version__}, which has no CUDA"
-    release = re.findall(r"release (\d+)\.(\d+)", ask(nvcc, "--version"))[0]
-    if release[0] != torch.version.cuda.split(".")[0]:
-        return f"nvcc is CUDA {'.'.join(release)}, but torch was built for {torch.version.cuda}"
+    if torch.version.hip:
+        return "torch was a build for ROCm when student-ext was installed"
+    release = re.findall(r"release (\d+\.\d+)", ask(nvcc, "--version"))[0]
+    if float(release) < 12:
+        return f"nvcc was {release} when student-ext was installed, and 12.0 is the oldest to serve"
+    if not (architectures := architecture_flags(nvcc)):
+        return "no GPU had compute capability 7.5 or more when student-ext was installed"
+    NVCC_FLAGS.extend(architectures)
     # The nvcc on PATH may be a wrapper script. The real one knows where it lives.
     here = re.findall(r"_HERE_=(.+)", ask(nvcc, "--dryrun", "-E", "-x", "cu", os.devnull))[-1]
     cpp_extension.CUDA_HOME = str(Path(here.strip()).parent)
-    if not torch.cuda.is_available():
-        recent = tuple(map(int, release)) >= (12, 8)
-        os.environ.setdefault(
-            "TORCH_CUDA_ARCH_LIST", ARCHITECTURES if recent else OLD_ARCHITECTURES
-        )
+    # The builder insists on torch's own release, though the module uses none of torch's CUDA.
+    torch.version.cuda = release
     return ""
 
 
 def extension(with_cuda: bool):
-    sources = [*CSRC.glob("*.cpp"), *CSRC.glob("cpu/*.cpp")]
-    # Contraction and the two -fno flags let the loops vectorise. Unlike -ffast-math, they keep NaN.
-    gnu = "-O3 -g0 -fopenmp-simd -ffp-contract=fast -fno-trapping-math -fno-math-errno"
-    gnu += " -fschedule-insns -fsched-pressure"  # interleaves independent chains; Clang ignores it
-    flags = ["/O2", "/openmp:experimental"] if WINDOWS else [*gnu.split(), "-fvisibility=hidden"]
+    sources, flags = [*CSRC.glob("*.cpp"), *CSRC.glob("cpu/*.cpp")], compiler_flags()
     include_dirs, library_dirs, libraries = [CSRC.resolve()], [], []
     if with_cuda:
         sources += CSRC.glob("cuda/*.cu")

@@ -1,6 +1,8 @@
 """setup.py leaves out what the machine cannot build, and nothing else."""
 
+import json
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -8,7 +10,10 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import setuptools
+import torch
 from click.testing import CliRunner
+from torch.utils import cpp_extension
 
 from student_ext import backends
 from student_ext.cli import main
@@ -63,6 +68,82 @@ def test_a_compile_error_fails_the_install(project):
     assert done.returncode != 0
     assert "cuda kernels: skipped: nvcc was not found" in done.stdout
     assert "broken on purpose" in done.stdout + done.stderr
+
+
+NVCC = """#!/bin/sh
+echo "Cuda compilation tools, release {release}, V{release}.1"
+echo "#$ _HERE_=$(dirname "$0")"
+for arch in {known}; do echo sm_$arch; done
+"""
+KNOWN = {"11.8": "60 75 80 90", "12.4": "60 70 75 80 86 89 90", "13.0": "75 80 86 90 100 110 120"}
+
+
+@pytest.fixture
+def configure(project, monkeypatch):
+    """What setup.py asks for, given an nvcc that only answers questions, and these cards."""
+
+    def run(release="13.0", cards=(), torch_cuda="13.0", **environment):
+        nvcc, asked = project / "bin" / "nvcc", {}
+        nvcc.parent.mkdir(exist_ok=True)
+        nvcc.write_text(NVCC.format(release=release, known=KNOWN[release]))
+        nvcc.chmod(0o755)
+        monkeypatch.chdir(project)
+        for name, value in {
+            "CUDA_HOME": project,
+            "TORCH_CUDA_ARCH_LIST": "",
+            **environment,
+        }.items():
+            monkeypatch.setenv(name, str(value))
+        monkeypatch.setattr(setuptools, "setup", asked.update)
+        monkeypatch.setattr(cpp_extension, "CUDA_HOME", None)
+        monkeypatch.setattr(torch.version, "cuda", torch_cuda)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(cards))
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: len(cards))
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda i: divmod(cards[i], 10))
+        runpy.run_path("setup.py")
+        skipped = json.loads((project / "student_ext" / "build.json").read_text())
+        if skipped["cpu"]:
+            pytest.skip(skipped["cpu"])
+        return skipped["cuda"], asked["ext_modules"][0].extra_compile_args
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("machine", "code"),
+    [
+        ({}, "sm_75 sm_80 sm_90a sm_100 sm_120 compute_80"),
+        ({"release": "12.4"}, "sm_75 sm_80 sm_90a compute_80"),
+        ({"release": "12.4", "torch_cuda": None}, "sm_75 sm_80 sm_90a compute_80"),
+        ({"release": "12.4", "cards": [120]}, "sm_90a compute_90"),
+        ({"cards": [61, 86]}, "sm_86 compute_86"),
+        ({"cards": [75]}, "sm_75 compute_75"),
+        ({"cards": [86], "TORCH_CUDA_ARCH_LIST": "6.0 9.0;12.0+PTX"}, "sm_90a sm_120 compute_90"),
+    ],
+    ids=str,
+)
+def test_the_architectures(configure, machine, code):
+    skipped, flags = configure(**machine)
+    assert not skipped
+    assert [flag.split("code=")[-1] for flag in flags["nvcc"] if "gencode" in flag] == code.split()
+    assert torch.version.cuda == machine.get("release", "13.0")  # else torch's builder refuses
+
+
+@pytest.mark.parametrize(
+    ("machine", "reason"),
+    [({"cards": [61]}, "compute capability 7.5"), ({"release": "11.8"}, "nvcc was 11.8")],
+    ids=str,
+)
+def test_what_is_too_old_is_skipped(configure, machine, reason):
+    skipped, flags = configure(**machine)
+    assert reason in skipped
+    assert "-DSTUDENT_WITH_CUDA" not in flags["cxx"]
+
+
+@pytest.mark.parametrize("compiler", ["g++", "clang++"])
+def test_the_compiler_takes_its_flags(configure, compiler):
+    flags = configure(CXX=compiler)[1]["cxx"]
+    subprocess.run([compiler, *flags, "-Werror", "-fsyntax-only", "-xc++", os.devnull], check=True)
 
 
 def test_info_lists_every_backend_on_both_devices():
