@@ -141,7 +141,9 @@ setup(
     packages=find_namespace_packages(include=["student_ext*"], exclude=["*.__pycache__"]),
     # The name triton_kernels belongs to another project, so ours installs inside the package.
     package_dir={"student_ext": "student_ext", "student_ext.triton_kernels": "triton_kernels"},
-    package_data={"": ["py.typed", "build.json", "*.html", "*.jinja", "*.toml", "*.json"]},
+    package_data={
+        "": ["py.typed", "build.json", "*.html", "*.css", "*.js", "*.jinja", "*.toml", "*.json"]
+    },
     ext_modules=[] if skipped["cpu"] else [extension(with_cuda=not skipped["cuda"])],
     cmdclass={"build_ext": Build},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},

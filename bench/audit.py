@@ -33,21 +33,28 @@ def ours(x: np.ndarray, labels: np.ndarray, seed: int) -> Verdict:
 
 
 def cleanlab(x: np.ndarray, labels: np.ndarray, seed: int) -> Verdict:
-    """cleanlab's defaults, on the probabilities of a 5-fold logistic regression."""
+    """cleanlab's defaults, on a 5-fold logistic regression with C chosen on the given labels."""
     from cleanlab import filter, rank
     from sklearn.linear_model import LogisticRegression
-    from sklearn.model_selection import StratifiedKFold, cross_val_predict
+    from sklearn.metrics import log_loss
+    from sklearn.model_selection import cross_val_predict
 
-    folds = StratifiedKFold(5, shuffle=True, random_state=seed)
-    model = LogisticRegression(max_iter=1000)
-    p = cross_val_predict(model, x / x.std(), labels, cv=folds, method="predict_proba")
+    x = x / np.linalg.norm(x, axis=1).mean()
+    held = np.random.default_rng(seed).random(len(x)) < 0.2
+
+    def held_out_loss(model: LogisticRegression) -> float:
+        p = model.fit(x[~held], labels[~held]).predict_proba(x[held])
+        return log_loss(labels[held], p, labels=model.classes_)
+
+    models = (LogisticRegression(C=c, max_iter=200, tol=1e-3) for c in (0.3, 1, 3, 10, 30))
+    p = cross_val_predict(min(models, key=held_out_loss), x, labels, cv=5, method="predict_proba")
     return filter.find_label_issues(labels, p, n_jobs=1), rank.get_label_quality_scores(labels, p)
 
 
 def labels_for(case: str, data: Data, clean: np.ndarray, seed: int) -> np.ndarray:
     given = data.train.labels
     if case == "given-10":  # a random part of the real errors
-        share = 0.1 / np.mean(given != clean)
+        share = 0.1 / max(0.1, np.mean(given != clean))
         return np.where(np.random.default_rng(seed).random(len(clean)) < share, given, clean)
     if case == "symmetric-10":
         corrected = replace(data, train=replace(data.train, labels=clean))
@@ -67,9 +74,9 @@ def compare(data: Data, cases: tuple[str, ...], seed: int) -> Iterator[dict[str,
         labels = labels_for(case, data, clean, seed)
         wrong = labels != clean
         for name, tool in (("student-ext", ours), ("cleanlab", cleanlab)):
-            start = time.perf_counter()
+            start = time.process_time()
             flags, quality = tool(x, labels, seed)
-            row = {"case": case, "tool": name, "seconds": time.perf_counter() - start}
+            row = {"case": case, "tool": name, "seconds": time.process_time() - start}
             row.update(wrong=wrong.mean(), flagged=flags.mean())
             if wrong.any():
                 row["auroc"] = metrics.roc_auc_score(wrong, -quality)

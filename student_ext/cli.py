@@ -6,7 +6,7 @@ import click
 import torch
 
 from student_ext import __version__, backends, precision
-from student_ext.audit.cli import audit
+from student_ext.audit.cli import audit, clean
 from student_ext.train.cli import demo, export, grid, predict, train
 
 _EXTRAS = {"datasets": "shards", "pyarrow": "shards", "sentence_transformers": "text"}
@@ -26,7 +26,7 @@ class _Commands(click.Group):
             raise click.ClickException(str(error)) from error
 
 
-@click.group(cls=_Commands, commands=[demo, train, predict, export, grid, audit])
+@click.group(cls=_Commands, commands=[demo, train, predict, export, grid, audit, clean])
 @click.version_option(__version__, prog_name="student-ext")
 def main() -> None:
     """Train classifiers on noisy labels with the Student loss, and find the wrong labels."""

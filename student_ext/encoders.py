@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from student_ext.data import Split, UnreadableImage
+from student_ext.data import InputError, Split, UnreadableImage
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -47,7 +47,7 @@ class ImageEncoder(nn.Module):
         else:
             source = f"hf-hub:{name}" if "/" in name and ":" not in name else name
         if ":" not in source and not timm.is_model(source):
-            raise ValueError(f"the encoder {name!r} is no folder, and timm has no such model")
+            raise InputError(f"the encoder {name!r} is no folder, and timm has no such model")
         with _loading(name):
             model = timm.create_model(source, pretrained=True, num_classes=0)
         config: Any = model.pretrained_cfg
@@ -65,7 +65,7 @@ class ImageEncoder(nn.Module):
                     model = timm.create_model(source, True, num_classes=0, **self._sizing)
                 self.dim = model.eval()(torch.zeros(1, *self.shape)).shape[1]
         except (RuntimeError, AssertionError) as error:
-            raise ValueError(f"{name} cannot take pictures of {self.size} px: {error}") from error
+            raise InputError(f"{name} cannot take pictures of {self.size} px: {error}") from error
         self.model = model.requires_grad_(False)
         # input_size, interpolation, mean, std, crop_pct and crop_mode
         self.preprocessing = timm.data.resolve_data_config({"input_size": self.shape}, config)
@@ -94,7 +94,7 @@ class TextEncoder(nn.Module):
         try:
             from sentence_transformers import SentenceTransformer
         except ModuleNotFoundError as error:
-            raise ValueError(
+            raise InputError(
                 f'{error}. For texts, run in the project\'s folder: pip install ".[text]"'
             ) from error
         super().__init__()
@@ -137,17 +137,17 @@ def _loading(name: str) -> Iterator[None]:
             " encoder."
         )
         cause = str(error).strip().partition("\n")[0].rstrip(".")
-        raise ValueError(f"cannot load the encoder {name}: {cause}. {advice}") from error
+        raise InputError(f"cannot load the encoder {name}: {cause}. {advice}") from error
 
 
 def encoder_for(split: Split, name: str | None = None, size: int | None = None) -> Encoder:
     """The encoder `name`, or the default one, for this split's pictures or texts."""
-    if _texts(split) is not None:
+    if split.texts is not None:
         if size is not None:
-            raise ValueError("texts have no image size")
+            raise InputError("texts have no image size")
         return TextEncoder(name or TEXT_ENCODER)
     if not split.has_images:
-        raise ValueError("these samples are feature vectors already, and need no encoder")
+        raise InputError("these samples are feature vectors already, and need no encoder")
     return ImageEncoder(name or IMAGE_ENCODER, size, None if size else _typical_side(split))
 
 
@@ -157,10 +157,6 @@ def load_encoder(folder: str | Path) -> Encoder:
         raise FileNotFoundError(f"the encoder's folder {folder} does not exist")
     kind = TextEncoder if Path(folder, "modules.json").exists() else ImageEncoder
     return kind(str(folder))
-
-
-def _texts(split: Split) -> Any:
-    return getattr(split, "texts", None)
 
 
 def _typical_side(split: Split) -> float:
@@ -192,7 +188,7 @@ def embed(encoder: Encoder, split: Split, *, cache: bool = True, progress: bool 
 
     features = np.zeros((len(split), encoder.dim), np.float32)
     unreadable: dict[int, str] = {}
-    texts, computed = _texts(split), 0
+    texts, computed = split.texts, 0
     device = next(encoder.parameters()).device
     fingerprint = _fingerprint(encoder.eval())
     rows = list(range(len(split)))
@@ -261,11 +257,12 @@ def _fingerprint(encoder: Encoder) -> bytes:
 
 
 def _content(split: Split, row: int) -> bytes:
-    if (texts := _texts(split)) is not None:
-        return texts[row].encode(errors="surrogatepass")
-    if split.array is not None:
-        return repr(split.array.shape[1:]).encode() + split.array[row].tobytes()
-    return (split.root / str(split.ids[row])).read_bytes()
+    if split.texts is not None:
+        return split.texts[row].encode(errors="surrogatepass")
+    if path := split.path(row):
+        return path.read_bytes()
+    picture = split.image(row)
+    return repr(picture.size).encode() + picture.tobytes()
 
 
 @contextmanager

@@ -1,29 +1,68 @@
-"""The `student-ext audit` command."""
+"""The `student-ext audit` and `student-ext clean` commands."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
 import numpy as np
 
-from student_ext.data import Split
+from student_ext.data import (
+    COLUMN_OPTIONS,
+    DATASETS,
+    Data,
+    Split,
+    check_output,
+    column_options,
+    load,
+)
 from student_ext.data.lists import locate
 from student_ext.data.strings import Strings
 
-from .embeddings import EPOCHS, find_label_issues
+from . import clean as cleaning
+from .dataset import audit_data
+from .decisions import Policy
+from .embeddings import EPOCHS
+from .inputs import load_features
 from .issues import LabelIssues, report_path
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _NEAR_CHANCE = 0.8  # of the disagreement that shuffled labels would have
 
 
+def _data_options(command: Callable) -> Callable:
+    dataset = click.option(
+        "--dataset", type=click.Choice(DATASETS), help="The layout of DATA.  [default: detected]"
+    )
+    labels = click.option("--labels", metavar="FILE:SET", help="CIFAR-N labels for CIFAR.")
+    return dataset(labels(column_options(command)))
+
+
+def _read(source: Path, label_file: Path | None, options: dict[str, Any]) -> Data:
+    """Load the data and say what it holds. The flags that this uses leave `options`."""
+    columns = {name: options.pop(name) for name in COLUMN_OPTIONS}
+    layout = {name: options.pop(name) for name in ("dataset", "labels")}
+    if label_file is not None:
+        if any(layout.values()):
+            raise click.UsageError("--dataset and --labels are for DATA, not for FEATURES LABELS")
+        data = load_features(source, label_file, **columns)
+    elif source.suffix.lower() in (".npy", ".safetensors"):
+        raise click.UsageError(f"{source} holds no labels; `audit` takes their file after it")
+    else:
+        data = load(source, **layout, **columns)
+    click.echo(data.summary())
+    if label_file is not None and data.train.array is not None:
+        click.echo(f"  features: {data.train.array.shape[1]:,} columns of {source}")
+    return replace(data, source=source)
+
+
 @click.command(context_settings={"show_default": True})
-@click.argument("features", type=_FILE)
-@click.argument("labels", type=_FILE)
+@click.argument("source", metavar="DATA", type=click.Path(exists=True, path_type=Path))
+@click.argument("label_file", metavar="[LABELS]", type=_FILE, required=False)
 @click.option(
     "--output",
     "-o",
@@ -31,34 +70,58 @@ _NEAR_CHANCE = 0.8  # of the disagreement that shuffled labels would have
     default="label_issues.csv",
     help="The table to write. The HTML report goes beside it.",
 )
-@click.option("--label-column", help="The column of LABELS to check, if it has an unusual name.")
+@click.option("--overwrite", is_flag=True, help="Replace an earlier table and report.")
+@click.option(
+    "--encoder",
+    metavar="NAME",
+    help="A timm or sentence-transformers model, or its folder."
+    "  [default: DINOv2-small or all-MiniLM-L6-v2]",
+)
+@click.option(
+    "--img-size",
+    type=click.IntRange(16, 2048),
+    help="The side at which pictures are embedded.  [default: 224, or 112 for small ones]",
+)
+@click.option("--cache/--no-cache", default=True, help="Keep the embeddings for later commands.")
+@_data_options
 @click.option(
     "--images",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
-    help="Where the report finds its pictures, if the ids are paths.  [default: beside LABELS]",
+    help="Where the pictures are, if the ids in LABELS are paths.  [default: beside LABELS]",
 )
 @click.option("--epochs", type=click.IntRange(1), default=EPOCHS)
-@click.option("--seed", type=int, default=0)
+@click.option("--seed", type=click.IntRange(-(2**63), 2**64 - 1), default=0, metavar="INTEGER")
 @click.option("--device", type=click.Choice(["cpu", "cuda"]), help="[default: cuda if present]")
-def audit(features: Path, labels: Path, output: Path, images: Path | None, **options: Any) -> None:
-    """Find wrong labels from embeddings.
+def audit(
+    source: Path,
+    label_file: Path | None,
+    output: Path,
+    overwrite: bool,
+    images: Path | None,
+    **options: Any,
+) -> None:
+    """Find wrong labels, near-duplicates and samples of no class.
 
-    FEATURES is a matrix [N, D] as .npy or .safetensors. LABELS has a number or a name for each
-    row, in the same order, as .npy, CSV or text.
+    DATA is anything that `train` reads: class folders, a table of paths or texts, an archive or
+    shards. With LABELS, DATA is a matrix [N, D] of your own embeddings, as .npy or .safetensors,
+    and LABELS has a number or a name for each row, in the same order, as .npy, CSV or text.
     """
+    if images and not label_file:
+        raise click.UsageError("--images is for FEATURES LABELS; DATA has its own pictures")
+    noisy_labels = options["labels"] and options["labels"].rsplit(":", 1)[0]
     for target in (output, report_path(output)):
-        if target.exists() and (target.samefile(features) or target.samefile(labels)):
-            raise ValueError(f"{target} is an input, and would be overwritten: change --output")
-    output.parent.mkdir(parents=True, exist_ok=True)
-    issues = find_label_issues(features, labels, progress=_progress, **options)
-    pictures = _pictures(issues, labels, images)
-    page = issues.save(output, pictures.image if pictures else None)
+        check_output(target, (source, label_file, noisy_labels), overwrite)
+    data = _read(source, label_file, options)
+    output.parent.mkdir(parents=True, exist_ok=True)  # so that it fails before the work
+    issues, samples = audit_data(data, progress=_progress, log=click.echo, **options)
+    shown = _pictures(samples, label_file, images) if label_file else samples
+    image = shown.image if shown.has_images else None
+    text = None if shown.texts is None else shown.texts.__getitem__
+    page = issues.save(output, image, text=text, overwrite=overwrite)
     click.echo(f"{issues.summary()}\nTable:  {output}\nReport: {page}")
     if _near_chance(issues):
-        click.echo(
-            "Warning: the labels barely follow the features. Are the rows in the same order?",
-            err=True,
-        )
+        hint = "Are the rows in the same order?" if label_file else "Try another --encoder."
+        click.echo(f"Warning: the labels barely follow the features. {hint}", err=True)
 
 
 def _progress(epochs: range) -> Iterator[int]:
@@ -66,19 +129,55 @@ def _progress(epochs: range) -> Iterator[int]:
         yield from bar
 
 
-def _pictures(issues: LabelIssues, labels: Path, folder: Path | None) -> Split | None:
-    if isinstance(issues.ids, Strings):
-        paths, root = locate(issues.ids, labels, folder)
+def _pictures(samples: Split, labels: Path, folder: Path | None) -> Split:
+    """The pictures that the ids name, or else `samples` itself."""
+    if isinstance(samples.ids, Strings):
+        paths, root = locate(samples.ids, labels, folder)
         if root is not None:
-            return Split(paths, issues.given_label, root=root)
+            return Split(paths, samples.labels, root=root)
     if folder is not None:
         click.echo(
             f"Warning: the ids name no files in {folder}, so the report has no pictures.", err=True
         )
-    return None
+    return samples
 
 
 def _near_chance(issues: LabelIssues) -> bool:
-    shares = np.bincount(issues.given_label) / len(issues.given_label)
-    disagreement = np.mean(issues.predicted_label != issues.given_label)
-    return bool(disagreement > _NEAR_CHANCE * (1 - shares @ shares))
+    judged = ~np.isnan(issues.label_quality)
+    given, predicted = issues.given_label[judged], issues.predicted_label[judged]
+    shares = np.bincount(given) / len(given)
+    return bool(np.mean(predicted != given) > _NEAR_CHANCE * (1 - shares @ shares))
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("source", metavar="DATA", type=click.Path(exists=True, path_type=Path))
+@click.argument("tables", metavar="TABLE...", type=_FILE, nargs=-1, required=True)
+@click.option(
+    "--output",
+    "-o",
+    type=click.Path(path_type=Path),
+    required=True,
+    help="A new folder, or a new .csv or .npz file.",
+)
+@click.option(
+    "--wrong-labels", type=click.Choice(["drop", "relabel", "keep"]), default=Policy.wrong_labels
+)
+@click.option(
+    "--duplicates",
+    type=click.Choice(["drop", "keep"]),
+    default=Policy.duplicates,
+    help="`drop` leaves one of each group.",
+)
+@click.option("--outliers", type=click.Choice(["drop", "keep"]), default=Policy.outliers)
+@click.option("--fill-unlabelled", is_flag=True, help="Give unlabelled rows the suggested label.")
+@click.option("--allow-empty-classes", is_flag=True, help="Let a class lose all its samples.")
+@_data_options
+def clean(source: Path, tables: tuple[Path, ...], output: Path, **options: Any) -> None:
+    """Write a cleaned copy of DATA, with a record of every change.
+
+    TABLE is the audit's table, or the decisions saved from its report. Given both, the flags apply
+    wherever you have not decided. DATA is never changed, and nothing is overwritten.
+    """
+    data = _read(source, None, options)
+    cleaned = cleaning.clean(data, tables, output, Policy(**options))
+    click.echo(f"{cleaned.summary}\nData:   {cleaned.data}\nRecord: {cleaned.record}")

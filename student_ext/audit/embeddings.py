@@ -1,33 +1,37 @@
-"""The audit of embeddings that the user already has."""
+"""The audit of embeddings."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from student_ext import StudentLoss
+from student_ext.data import COLUMN_OPTIONS, InputError, Split, column_scale
 
-from .inputs import read_inputs
+from .inputs import load_features
 from .issues import LabelIssues
+from .neighbours import duplicate_groups, nearest
+from .outliers import outliers
+from .rows import Rows, head_at_averages
+from .samples import pooled
 from .scores import LabelScores
 
-EPOCHS = 10
+EPOCHS = 7
 _BATCH = 256
-_FEWEST_STEPS = 8  # in an epoch: small data sets get small batches
+_FEWEST_STEPS = 16  # in an epoch: small data sets get small batches
 _LEARNING_RATE = 4e-3
 _HIDDEN = 256
 _MOST_COMPONENTS = 128
 _SAMPLES_A_COMPONENT = 32
-_PROBE = 8192  # rows that fix the centre and the principal components
-_BLOCK = 4096  # rows at a time outside training
-_WORKSPACE = 64 << 20
+_PROBE = 8192  # rows that fix the principal components
+
+Progress = Callable[[range], Iterable[int]]
 
 
 def find_label_issues(
@@ -35,33 +39,62 @@ def find_label_issues(
     labels: Tensor | ArrayLike | Path,
     *,
     ids: ArrayLike | None = None,
-    label_column: str | None = None,
     epochs: int = EPOCHS,
     seed: int = 0,
     device: str | torch.device | None = None,
-    progress: Callable[[range], Iterable[int]] = iter,
+    progress: Progress = iter,
+    **columns: str | None,
 ) -> LabelIssues:
     """Judge `labels` [N], numbers or names, by `features` [N, D]. Each may be a file's path.
 
     A Student head trains once on all the samples, and each label is scored after every epoch.
     `ids` default to those in the label file, or else to row numbers. `progress` wraps the range
-    of epochs, as tqdm does.
+    of epochs, as tqdm does. `columns`, such as `label_column`, are those of `data.load`.
     """
-    if epochs < 1:
-        raise ValueError(f"epochs must be at least 1, but is {epochs}")
-    x, given, names = read_inputs(features, labels, ids, label_column)
+    if unknown := columns.keys() - COLUMN_OPTIONS:
+        raise TypeError(f"find_label_issues() got an unexpected keyword argument {min(unknown)!r}")
+    data = load_features(features, labels, ids, **columns)
+    samples = pooled(data)
+    rows = scaled(samples, features if isinstance(features, str | Path) else "features", device)
+    return audit_rows(rows, samples, data.classes, epochs, seed, progress)
+
+
+def chosen_device(device: str | torch.device | None) -> torch.device:
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if device.type == "cuda" and not torch.cuda.is_available():
-        raise ValueError(f"device is {device}, but no GPU is visible")
-    gpus = [device] if device.type == "cuda" else []
+        raise InputError(f"device is {device}, but no GPU is visible")
+    return device
+
+
+def scaled(samples: Split, source: object, device: str | torch.device | None) -> Rows:
+    """A user's own features, whose columns may be in different units."""
+    assert samples.array is not None
+    centre, scale = column_scale(samples.array, samples.labels, source, samples.rows)
+    return Rows(samples.array, centre, scale, chosen_device(device))
+
+
+def audit_rows(
+    rows: Rows, samples: Split, classes: list[str], epochs: int, seed: int, progress: Progress
+) -> LabelIssues:
+    """Every kind of issue among `samples`, whose features are `rows`."""
+    if epochs < 1:
+        raise InputError(f"epochs must be at least 1, but is {epochs}")
+    gpus = [rows.device] if rows.device.type == "cuda" else []
     with torch.random.fork_rng(gpus), torch.inference_mode(False), torch.enable_grad():
         torch.default_generator.manual_seed(seed)
         for gpu in gpus:
             with torch.cuda.device(gpu):
                 torch.cuda.manual_seed(seed)
-        scores = LabelScores(given.indices)
-        _train(_Network(x).to(device), scores, len(given.classes), epochs, progress)
-    return scores.issues(given.classes, names)
+        scores = LabelScores(samples.labels)
+        _train(_Network(rows).to(rows.device), scores, len(classes), epochs, progress)
+        distances, others = nearest(rows)
+        strays, typicality = outliers(rows, scores.labels, len(classes), others)
+    return replace(
+        scores.issues(classes, samples.ids),
+        near_duplicate_group=duplicate_groups(distances, others, samples.labels, rows.width),
+        is_outlier_issue=strays,
+        outlier_score=typicality,
+    )
 
 
 class _Network(nn.Module):
@@ -71,22 +104,12 @@ class _Network(nn.Module):
     the dimensions of a wide embedding it would learn the wrong labels by heart within an epoch.
     """
 
-    centre: Tensor
-    components: Tensor
-
-    def __init__(self, x: np.ndarray) -> None:
+    def __init__(self, rows: Rows) -> None:
         super().__init__()
-        self.x = x  # perhaps a mapped file; never copied whole
-        count, width = x.shape
-        self.dim = max(width, 16)
-        probe = torch.from_numpy(x[torch.randperm(count)[:_PROBE].sort()[0].numpy()].astype(float))
-        centre = probe.mean(0)
-        self.scale = float(probe.sub_(centre).norm() / probe.numel() ** 0.5) or 1.0
-        rank = min(count, width, _MOST_COMPONENTS, max(4, count // _SAMPLES_A_COMPONENT))
-        probe = probe.div_(self.scale).float()
-        components = torch.svd_lowrank(probe, rank)[2]
-        self.register_buffer("centre", (centre / self.scale).float())
-        self.register_buffer("components", components)
+        self.rows, self.dim = rows, max(rows.width, 16)
+        count = len(rows)
+        rank = min(count, rows.width, _MOST_COMPONENTS, max(4, count // _SAMPLES_A_COMPONENT))
+        self.components = torch.svd_lowrank(rows.sample(_PROBE), rank)[2]
         last = nn.Linear(_HIDDEN, self.dim)
         nn.init.zeros_(last.weight)
         nn.init.zeros_(last.bias)
@@ -100,47 +123,38 @@ class _Network(nn.Module):
         )
 
     def forward(self, rows: Tensor) -> Tensor:
-        x = torch.from_numpy(self.x[rows.numpy()].astype(float) / self.scale)
-        x = x.float().to(self.centre.device) - self.centre
+        x = self.rows(rows)
         unit = F.pad(F.normalize(x), (0, self.dim - x.shape[1]))
         return unit * self.dim**0.5 + self.correction(x @ self.components)
 
 
 def _train(
-    network: _Network,
-    scores: LabelScores,
-    num_classes: int,
-    epochs: int,
-    progress: Callable[[range], Iterable[int]],
+    network: _Network, scores: LabelScores, num_classes: int, epochs: int, progress: Progress
 ) -> None:
-    device, count = network.centre.device, len(scores.labels)
-    labels = scores.labels.to(device)
-    blocks = torch.arange(count).split(_BLOCK)
-    # Unweighted, the robust loss gives up a rare class as noise; fully balanced, it learns the
-    # wrong labels in that class.
-    weight = labels.bincount(minlength=num_classes) ** -0.5
-    head = StudentLoss(num_classes, network.dim, weight=weight, workspace=_WORKSPACE, device=device)
+    labelled = (scores.labels >= 0).nonzero()[:, 0]
+    labels, count = scores.labels.to(network.rows.device), len(labelled)
+    head = head_at_averages(network.eval(), scores.labels, num_classes)
     with torch.no_grad():
-        sums = torch.zeros_like(head.means)
-        for rows in blocks:
-            sums.index_add_(0, labels[rows], network.eval()(rows))
         # Entries of one size at any width, so that Adam turns the means at one speed.
-        head.init_from_linear(F.normalize(sums) * (network.dim / 128) ** 0.5)
+        head.means.copy_(F.normalize(head.means) * (network.dim / 128) ** 0.5)
+
+    @torch.no_grad()
+    def score() -> None:
+        for rows in network.rows.blocks():
+            scores.update(rows, network.eval()(rows), head)
+        scores.end_epoch(merge=False)
 
     # Batch norm needs two rows.
     steps = min(count // 2, max(_FEWEST_STEPS, math.ceil(count / _BATCH)))
     parameters = [*network.parameters(), *head.parameters()]
     optimiser = torch.optim.Adam(parameters, _LEARNING_RATE, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, epochs * steps)
+    score()  # the class averages have learnt none of a labeller's bias
     for _ in progress(range(epochs)):
         network.train()
-        for rows in torch.randperm(count).tensor_split(steps):
+        for rows in labelled[torch.randperm(count)].tensor_split(steps):
             optimiser.zero_grad()
             head(network(rows), labels[rows]).backward()
             optimiser.step()
             schedule.step()
-        network.eval()
-        with torch.no_grad():
-            for rows in blocks:
-                scores.update(rows, network(rows), head)
-        scores.end_epoch(merge=False)
+        score()

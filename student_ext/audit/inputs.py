@@ -10,7 +10,7 @@ from torch import Tensor
 
 from student_ext.data import Data, InputError, Split
 from student_ext.data.checks import checked
-from student_ext.data.labels import Labels, from_array
+from student_ext.data.labels import from_array
 from student_ext.data.npz import checked_vectors, read_npy
 from student_ext.data.strings import Strings
 from student_ext.data.tables import Options, Table, read_table
@@ -50,17 +50,6 @@ def load_features(
         left_out={"titles and repeated headers": table.frame.attrs["skipped"]} if table else {},
     )
     return checked(data, marker)
-
-
-def read_inputs(
-    features: Tensor | ArrayLike | Path,
-    labels: Tensor | ArrayLike | Path,
-    ids: ArrayLike | None,
-    column: str | None,
-) -> tuple[np.ndarray, Labels, Strings | None]:
-    data = load_features(features, labels, ids, label_column=column)
-    assert data.train.array is not None
-    return data.train.array, Labels(data.train.labels, data.classes), data.train.ids  # type: ignore[return-value]
 
 
 def _table(path: Path, columns: Options, rows: int) -> Table:

@@ -30,10 +30,13 @@ FORMAT = 1
 
 
 class LabelScores:
-    """Scores the given `labels` [N] while a Student head trains, sharded or not."""
+    """Scores the given `labels` [N] while a Student head trains, sharded or not.
+
+    A negative label marks an unlabelled sample, which only gets a suggestion.
+    """
 
     def __init__(self, labels: Tensor | ArrayLike) -> None:
-        self.labels = torch.as_tensor(labels).long().cpu().clone()
+        self.labels = torch.as_tensor(labels).long().cpu().clamp(min=-1)
         if self.labels.ndim != 1:
             raise ValueError(f"labels must have shape [N], but have {tuple(self.labels.shape)}")
         count = len(self.labels)
@@ -58,7 +61,7 @@ class LabelScores:
         first, second = head.topk(features, 2)[1].unbind(1)
         d_given, d_first, d_second = (
             head.center_distance(features, classes).float() / head.options.scale
-            for classes in (given, first, second)
+            for classes in (given.clamp(min=0), first, second)
         )
         margin = torch.where(first == given, d_second, d_first) - d_given
         found = torch.stack([margin, d_second - d_first, torch.ones_like(margin)], 1)
@@ -89,13 +92,13 @@ class LabelScores:
             raise ValueError("no label has a score: call update, then end_epoch")
         margin, lead = self._sums[:, :2].numpy().T / np.maximum(epochs, 1)
         given = self.labels.numpy()
-        predicted = np.where(margin < 0, self._rivals.numpy(), given)
-        flagged = np.zeros(len(given), bool)
-        flagged[seen] = flag(margin[seen], lead[seen], predicted[seen])
+        predicted = np.where((margin < 0) | (given < 0), self._rivals.numpy(), given)
+        judged, flagged = seen & (given >= 0), np.zeros(len(given), bool)
+        flagged[judged] = flag(margin[judged], lead[judged], given[judged], predicted[judged])
         return LabelIssues(
             ids=np.arange(len(given)) if ids is None else ids,
             is_label_issue=flagged,
-            label_quality=(0.5 + margin.astype(np.float64) / 4).clip(0, 1),
+            label_quality=np.where(given < 0, np.nan, _quality(margin, judged)),
             given_label=given,
             predicted_label=predicted,
             classes=list(classes),
@@ -114,3 +117,10 @@ class LabelScores:
             )
         self._sums.copy_(state["sums"])
         self._rivals.copy_(state["rivals"])
+
+
+def _quality(margin: np.ndarray, judged: np.ndarray) -> np.ndarray:
+    """Margins on a scale of 0 to 1, where one of the usual size gives 0.05 or 0.95."""
+    margin = margin.astype(np.float64)
+    usual = np.median(np.abs(margin[judged])) if judged.any() else 0
+    return 0.5 + 0.5 * margin / np.hypot(margin, usual / 2 or 1)

@@ -119,7 +119,8 @@ def _audit(run: Run) -> dict[str, int]:
     split = run.data.train
     issues = run.trainer.scores.issues(run.data.classes, ids=split.ids)
     image = split.image if split.has_images else None
-    page = issues.save(run.output / "label_issues.csv", image=image)
+    text = None if split.texts is None else split.texts.__getitem__
+    page = issues.save(run.output / "label_issues.csv", image, text=text, overwrite=True)
     run.log.say(f"{issues.summary()}; see {page}")
     return {"label_issues": int(issues.is_label_issue.sum())}
 

@@ -1,5 +1,38 @@
+import csv
+
 import numpy as np
 import pytest
+from click.testing import CliRunner
+
+from student_ext.cli import main
+
+
+@pytest.fixture(autouse=True)
+def in_scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("STUDENT_EXT_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def run():
+    """Runs a command line and returns its output. It must succeed, or fail with `error`."""
+
+    def invoke(line, error=None):
+        result = CliRunner().invoke(main, line.split(), catch_exceptions=False)
+        assert bool(result.exit_code) == bool(error), result.output
+        assert (error or "") in result.output
+        return result.output
+
+    return invoke
+
+
+@pytest.fixture
+def table():
+    def read(path="issues.csv"):
+        with open(path, encoding="utf-8-sig", newline="") as file:
+            return list(csv.DictReader(file))
+
+    return read
 
 
 @pytest.fixture

@@ -1,9 +1,6 @@
 import csv
 import json
-import os
-import shutil
-import subprocess
-from html.parser import HTMLParser
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,24 +8,9 @@ import torch
 from click.testing import CliRunner
 from safetensors.torch import save_file
 
-from student_ext.cli import main
-from tests.layouts import save_image
+from student_ext.audit import find_label_issues
 
-NAMES = ("=1+1", '<b class="x">&amp; 豹</b>', "cat, {{ 7 * 7 }}")
-
-
-@pytest.fixture(autouse=True)
-def in_scratch(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def audit(*arguments):
-    return CliRunner().invoke(main, ["audit", "--epochs=2", "-o", "issues.csv", *arguments])
-
-
-def table():
-    with open("issues.csv", encoding="utf-8", newline="") as file:
-        return list(csv.DictReader(file))
+AUDIT = "audit --epochs=2 -o issues.csv"
 
 
 def write_labels(rows):
@@ -36,21 +18,8 @@ def write_labels(rows):
         csv.writer(file, delimiter=";").writerows(rows)
 
 
-class Page(HTMLParser):
-    def __init__(self, html):
-        super().__init__()
-        self.tags, self.texts = [], []
-        self.feed(html)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append((tag, dict(attributes)))
-
-    def handle_data(self, data):
-        self.texts += [data] if data.strip() else []
-
-
 @pytest.mark.parametrize("files", [("x.npy", "y.npy"), ("x.safetensors", "y.txt")])
-def test_table(clusters, files):
+def test_table(clusters, files, run, table):
     x, given, true = clusters()
     np.save("x.npy", x)
     np.save("y.npy", given * 10)
@@ -58,9 +27,9 @@ def test_table(clusters, files):
         {"embeddings": torch.from_numpy(x).bfloat16(), "ids": torch.arange(120)}, "x.safetensors"
     )
     np.savetxt("y.txt", given * 10)
-    result = audit(*files)
-    assert "12 of 120 labels (10.0%) look wrong" in result.output
-    assert "Warning" not in result.output
+    output = run(f"{AUDIT} {files[0]} {files[1]}")
+    assert "12 of 120 labels (10.0%) look wrong" in output
+    assert "Warning" not in output and "rows: 120 train" in output
     rows = table()
     assert list(rows[0]) == [
         "id",
@@ -68,6 +37,10 @@ def test_table(clusters, files):
         "label_quality",
         "given_label",
         "predicted_label",
+        "is_near_duplicate_issue",
+        "near_duplicate_group",
+        "is_outlier_issue",
+        "outlier_score",
     ]
     quality = [float(row["label_quality"]) for row in rows]
     assert quality == sorted(quality)
@@ -78,64 +51,18 @@ def test_table(clusters, files):
     assert got == {i: (str(g != t), str(10 * g), str(10 * t)) for i, (g, t) in pairs}
 
 
-@pytest.fixture
-def report(clusters, tmp_path):
-    """An audit of images with awkward names. One suspect's file is missing."""
-    x, given, true = clusters()
-    np.save("x.npy", x)
-    paths = [f'-<i>"{row}.png' for row in range(len(x))]
-    for row in [0, *np.flatnonzero(given != true)[1:]]:
-        save_image(tmp_path / "images" / paths[row], true[row])
-    write_labels([("file", "label"), *zip(paths, (NAMES[label] for label in given), strict=True)])
-    assert audit("x.npy", "y.csv").exit_code == 0
-    return given, true
-
-
-def check_page(page, given, true):
-    assert not {"b", "i", "script", "link"} & {tag for tag, _ in page.tags}
-    sources = [attributes["src"] for _, attributes in page.tags if "src" in attributes]
-    assert len(sources) == 11 and all(source.startswith("data:image/") for source in sources)
-    assert page.texts.count("unreadable") == 1
-    text = "|".join(page.texts)
-    for label, name in enumerate(NAMES):
-        size, wrong = (given == label).sum(), ((given == label) & (true != label)).sum()
-        assert f"|{name}|{size}|{wrong}|{wrong / size:.1%}|" in text
-    for a, b in zip(given[given != true], true[given != true], strict=True):
-        assert f"|{NAMES[a]}|{NAMES[b]}|{((given == a) & (true == b)).sum()}|" in text
-
-
-def test_names_stay_text(report, tmp_path):
-    check_page(Page((tmp_path / "issues.html").read_text("utf-8")), *report)
-    assert {row["given_label"] for row in table()} == {"'=1+1", *NAMES[1:]}
-    assert all(row["id"].startswith("'-<i>") for row in table())
-
-
-def test_report_in_a_browser(report, tmp_path):
-    if not (browser := shutil.which("chromium")):
-        pytest.skip("chromium is not on PATH")
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-sync"
-    flags += " --disable-background-networking --disable-component-update --enable-logging=stderr"
-    flags += " --no-sandbox" if hasattr(os, "geteuid") and os.geteuid() == 0 else ""
-    command = [browser, *flags.split(), f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom"]
-    page = (tmp_path / "issues.html").as_uri()
-    shown = subprocess.run([*command, page], capture_output=True, encoding="utf-8", timeout=120)
-    assert "CONSOLE" not in shown.stderr
-    check_page(Page(shown.stdout), *report)
-
-
-def test_clean_labels(clusters, tmp_path):
+def test_clean_labels(clusters, run, table):
     x, given, _ = clusters(noise=0)
     np.save("x.npy", x)
     write_labels([("id", "mine", "label"), *((f"{i:04d}", y, "same") for i, y in enumerate(given))])
-    assert "0 of 120" in audit("x.npy", "y.csv", "--label-column", "mine").output
+    assert "0 of 120" in run(f"{AUDIT} x.npy y.csv --label-column mine")
     assert sorted(row["id"] for row in table())[:2] == ["0000", "0001"]
-    assert "<figure>" not in (tmp_path / "issues.html").read_text()
 
 
-def test_a_heading_of_the_users_own(tmp_path):
+def test_a_heading_of_the_users_own(tmp_path, run, table):
     np.save("x.npy", np.eye(3))
     (tmp_path / "y.csv").write_text("Dog breed\npug\nlab\npug\n")
-    assert audit("x.npy", "y.csv").exit_code == 0
+    run(f"{AUDIT} x.npy y.csv")
     assert {row["id"]: row["given_label"] for row in table()} == {
         "0": "pug",
         "1": "lab",
@@ -143,11 +70,11 @@ def test_a_heading_of_the_users_own(tmp_path):
     }
 
 
-def test_labels_in_another_order(clusters):
+def test_labels_in_another_order(clusters, run):
     x, given, _ = clusters([200] * 3)
     np.save("x.npy", x)
     np.save("y.npy", np.random.default_rng(0).permutation(given))
-    assert "Are the rows in the same order?" in audit("x.npy", "y.npy").output
+    assert "Are the rows in the same order?" in run(f"{AUDIT} x.npy y.npy")
 
 
 @pytest.mark.parametrize(
@@ -161,29 +88,46 @@ def test_labels_in_another_order(clusters):
         (np.ones((2, 3, 4)), "0\n1\n", "expected numbers [N, D]"),
         (np.array([{}, {}]), "0\n1\n", "not a plain .npy array"),
         (np.eye(2), "a\na\n", "one class"),
+        (np.ones((4, 3)), "0\n1\n0\n1\n", "every row is the same"),
     ],
 )
-def test_bad_input(tmp_path, x, labels, message):
+def test_bad_input(tmp_path, run, x, labels, message):
     np.save("x.npy", x)
     (tmp_path / "y.txt").write_text(labels)
-    result = audit("x.npy", "y.txt")
-    assert result.exit_code == 1 and message in result.output
+    run(f"{AUDIT} x.npy y.txt", message)
     assert not (tmp_path / "issues.csv").exists()
 
 
 @pytest.mark.parametrize("name", ["x.npy", "x.safetensors"])
 @pytest.mark.parametrize("content", [b"", b"1,2\n3,4\n"])
-def test_features_in_another_format(tmp_path, name, content):
+def test_features_in_another_format(tmp_path, run, name, content):
     (tmp_path / name).write_bytes(content)
     np.save("y.npy", [0, 1])
-    assert f"Error: {name} is not a" in audit(name, "y.npy").output
+    run(f"{AUDIT} {name} y.npy", f"Error: {name} is not a")
 
 
-def test_the_labels_are_never_overwritten(tmp_path):
+def test_nothing_is_replaced_unasked_and_an_input_never(run):
     np.save("x.npy", np.eye(2))
-    (tmp_path / "issues.csv").write_text("0\n1\n")
-    assert "would be overwritten" in audit("x.npy", "issues.csv").output
-    assert (tmp_path / "issues.csv").read_text() == "0\n1\n"
+    for name in ("y.csv", "issues.html"):
+        Path(name).write_text("0\n1\n")
+    run(f"{AUDIT} x.npy y.csv", "issues.html exists")
+    run("audit x.npy y.csv -o new/../y.csv --overwrite", "y.csv is an input")
+    assert Path("y.csv").read_text() == Path("issues.html").read_text() == "0\n1\n"
+    run(f"{AUDIT} x.npy y.csv --overwrite")
+    with pytest.raises(ValueError, match="issues.csv exists"):
+        find_label_issues(np.eye(2), [0, 1], epochs=1).save("issues.csv")
+
+
+def test_names_stay_as_typed_and_unlabelled_rows_get_one(clusters, run, table):
+    x, given, true = clusters(noise=0)
+    np.save("x.npy", x)
+    names = np.array(["007", "=1+1", "cat, 豹", ""])
+    given[::10] = -1
+    write_labels([("id", "label"), *((f"n{row}", names[y]) for row, y in enumerate(given))])
+    assert "108 train, 12 unlabelled" in run(f"{AUDIT} x.npy y.csv")
+    got = {row["id"]: (row["given_label"], row["predicted_label"]) for row in table()}
+    names[1] = "'=1+1"
+    assert got == {f"n{row}": (names[given[row]], names[true[row]]) for row in range(120)}
 
 
 def test_comparison_with_cleanlab(clusters, tmp_path):

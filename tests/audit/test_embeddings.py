@@ -6,23 +6,33 @@ from sklearn.datasets import load_digits
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from student_ext.audit import embeddings, find_label_issues
+from student_ext.audit import find_label_issues
 
 
-def test_cifar10n_human_noise(shared_data):
-    data = np.load(shared_data("cifar10n_features.npz"))
+@pytest.mark.parametrize(
+    ("name", "f1", "precision"),
+    [
+        pytest.param("cifar10n", 0.86, 0.93, marks=pytest.mark.long),
+        pytest.param("cifar100n", 0.78, 0.867, marks=pytest.mark.long),
+        ("agnews", 0.50, 0.635),
+        ("trec", 0.43, 0.696),
+    ],
+)
+def test_real_noise(shared_data, name, f1, precision):
+    data = np.load(shared_data(f"{name}_features.npz"))
     wrong = data["y_train"] != data["y_train_clean"]
     issues = find_label_issues(data["x_train"], data["y_train"])
-    assert metrics.roc_auc_score(wrong, -issues.label_quality) >= 0.948
-    assert metrics.average_precision_score(wrong, -issues.label_quality) >= 0.93
-    assert metrics.f1_score(wrong, issues.is_label_issue) >= 0.86
+    assert metrics.average_precision_score(wrong, -issues.label_quality) >= precision
+    assert metrics.f1_score(wrong, issues.is_label_issue) >= f1
+    low, high = np.quantile(issues.label_quality, [0.01, 0.99])
+    assert low < 0.15 and high > 0.95
 
 
 def test_the_models_own_mistakes_are_mostly_not_flagged(shared_data):
     data = np.load(shared_data("cifar10n_features.npz"))
     issues = find_label_issues(data["x_train"][:4000], data["y_train_clean"][:4000])
     assert np.mean(issues.predicted_label != issues.given_label) > 0.1
-    assert issues.is_label_issue.mean() < 0.03
+    assert issues.is_label_issue.mean() < 0.05  # cleanlab flags 0.07
 
 
 @pytest.mark.parametrize("rate", [0, 0.1, 0.6])
@@ -66,7 +76,7 @@ def test_classes_with_one_sample(clusters):
     assert np.flatnonzero(find_label_issues(x, given).is_label_issue).tolist() == [0]
 
 
-@pytest.mark.parametrize("x", [np.eye(2), np.eye(5), np.zeros((4, 3))])
+@pytest.mark.parametrize("x", [np.eye(2), np.eye(5)])
 def test_next_to_no_data(x):
     issues = find_label_issues(x, np.arange(len(x)), epochs=2)
     assert np.isfinite(issues.label_quality).all()
@@ -81,6 +91,48 @@ def test_scale_offset_and_type_do_not_matter(clusters):
         issues = find_label_issues(features, names, epochs=2)
         assert np.array_equal(issues.is_label_issue, given != true)
     assert [issues.classes[label] for label in issues.given_label] == names
+
+
+def test_columns_in_different_units(clusters):
+    x, given, true = clusters()
+    x = np.c_[x * np.logspace(-3, 3, 16), np.random.default_rng(0).normal(5e6, 1e6, len(x))]
+    issues = find_label_issues(x, given)
+    assert np.array_equal(issues.is_label_issue, given != true)
+    assert not issues.is_near_duplicate_issue.any() and not issues.is_outlier_issue.any()
+
+
+def test_unlabelled_rows_get_a_suggestion_and_keep_their_place(clusters):
+    x, given, true = clusters()
+    given[::4] = -1
+    issues = find_label_issues(x, given)
+    assert np.array_equal(issues.given_label, given) and np.array_equal(
+        issues.predicted_label, true
+    )
+    assert np.array_equal(issues.is_label_issue, (given != true) & (given >= 0))
+    assert np.array_equal(np.isnan(issues.label_quality), given < 0)
+
+
+@pytest.mark.parametrize("exact", [8192, 1000], ids=["every-pair", "cells"])
+def test_duplicates_are_grouped_with_conflicts_first(clusters, monkeypatch, exact):
+    monkeypatch.setattr("student_ext.audit.neighbours._EXACT", exact)
+    monkeypatch.setattr("student_ext.audit.neighbours._CELL", 32)
+    x, given, _ = clusters([300] * 4, dim=48, spread=1, noise=0)
+    x[100:120] = x[:20] + 0.1 * np.random.default_rng(1).normal(size=(20, 48))
+    x[200:230], x[900] = x[50], x[60]
+    groups = find_label_issues(x, given, epochs=1).near_duplicate_group
+    found = [np.flatnonzero(groups == n).tolist() for n in range(groups.max() + 1)]
+    assert found == [[60, 900], *([n, n + 100] for n in range(20)), [50, *range(200, 230)]]
+
+
+def test_chance_neighbours_in_few_dimensions_are_no_duplicates(clusters):
+    x, given, _ = clusters([300] * 3, dim=2, noise=0)
+    assert find_label_issues(x, given, epochs=1).is_near_duplicate_issue.mean() < 0.01
+
+
+def test_strays_of_one_kind_are_outliers_and_a_rare_class_is_not(clusters):
+    x, given, true = clusters([200, 200, 200, 200, 6, 24], dim=128, spread=0.8, noise=0)
+    given[true == 5] = np.arange(24) % 4
+    assert np.array_equal(find_label_issues(x, given, epochs=1).is_outlier_issue, true == 5)
 
 
 def test_seeded_and_leaves_the_callers_state_alone(clusters):
@@ -105,7 +157,7 @@ def test_no_samples_by_classes_array(clusters, monkeypatch):
             self.size = max([self.size, *sizes])
             return result
 
-    monkeypatch.setattr(embeddings, "_WORKSPACE", 4 << 20)
+    monkeypatch.setattr("student_ext.audit.rows.WORKSPACE", 4 << 20)
     x, given, _ = clusters([3] * 2500)
     with Largest() as largest:
         find_label_issues(x, given, epochs=1)

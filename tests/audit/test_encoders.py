@@ -10,11 +10,6 @@ from student_ext import encoders
 from student_ext.data import find_images
 
 
-@pytest.fixture(autouse=True)
-def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("STUDENT_EXT_CACHE", str(tmp_path / "cache"))
-
-
 @pytest.fixture(params=["test_vit", "test_resnet"])
 def model(request, tmp_path):
     timm.models.save_for_hf(timm.create_model(request.param), tmp_path / "model", None, None, True)

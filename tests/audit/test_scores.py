@@ -36,14 +36,16 @@ def scored(head, epochs, rows=ROWS, scores=None):
 
 
 @pytest.mark.parametrize("form", ["bounded", "paper"])
-def test_quality_is_the_mean_margin(form):
+def test_quality_follows_the_mean_margin(form):
     head, epochs = setup(form)
     cos = F.normalize(epochs, dim=2) @ F.normalize(head.means.detach()).T
     own = F.one_hot(LABELS).bool()
     best, rivals = cos.masked_fill(own, -2).max(2)
     margin = (cos[:, own] - best).mean(0)
     issues = scored(head, epochs).issues(CLASSES)
-    np.testing.assert_allclose(issues.label_quality, 0.5 + margin / 4, atol=1e-6)
+    usual = margin.abs().quantile(0.5)
+    quality = 0.5 + margin / (4 * margin**2 + usual**2).sqrt()
+    np.testing.assert_allclose(issues.label_quality, quality, atol=1e-5)
     assert np.array_equal(issues.predicted_label, torch.where(margin < 0, rivals[-1], LABELS))
 
 
@@ -96,6 +98,14 @@ def test_ranks_merge_with_plain_and_sharded_heads(tmp_path, monkeypatch):
 @given(st.lists(st.tuples(st.floats(-2, 2), st.floats(0, 2), st.integers(0, 5)), min_size=1))
 def test_flags_are_the_worst_negative_margins(samples):
     margin, lead, predicted = map(np.array, zip(*samples, strict=True))
-    flags = flag(margin, lead, predicted)
+    flags = flag(margin, lead, np.where(margin < 0, 6, predicted), predicted)
     assert (margin[flags] < 0).all()
     assert margin[flags].max(initial=-2) <= margin[~flags].min(initial=2)
+
+
+def test_one_sided_disputes_are_noise_and_even_ones_are_not():
+    margin = np.r_[np.full(100, -0.1), np.full(100, 0.1), np.ones(800)]  # all are close calls
+    given = np.arange(1000) % 2
+    for labels, flagged in ((given, 0), (np.where(margin < 0, 0, given), 100)):
+        predicted = np.where(margin < 0, 1 - labels, labels)
+        assert flag(margin, np.abs(margin), labels, predicted).sum() == flagged

@@ -1,0 +1,102 @@
+"""A copy of a data set with an audit's changes made, and a record of them."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from student_ext.data import Data, InputError, write_csv
+
+from . import writers
+from .decisions import DROP, Policy, decide
+from .samples import pooled
+
+_RECORD = ("id", "action", "given_label", "new_label", "reason", "new_path")
+
+
+@dataclass(frozen=True)
+class Cleaned:
+    data: Path  # what to train on
+    record: Path
+    summary: str
+
+
+def clean(data: Data, tables: Sequence[Path], output: Path, policy: Policy) -> Cleaned:
+    """`output` is a new folder, or the .csv or .npz file to write. Test splits stay as they are."""
+    folder, name, record = _destination(data, output)
+    samples = pooled(data)
+    outcome = decide(samples, data.classes, tables, policy)
+    labels, reasons = outcome.labels, outcome.reasons
+    with _staging(folder) as stage:
+        changed, paths = replace(samples, labels=labels), {}
+        if name.lower().endswith(".csv"):
+            writers.write_list(data, changed, stage / name, folder)
+        elif name:
+            writers.write_npz(data, changed, stage / name)
+        else:
+            paths = writers.write_folders(data, samples.labels, changed, stage)
+        names, rows = [*data.classes, "", ""], []
+        for row in sorted({*np.flatnonzero(labels != samples.labels).tolist(), *paths}):
+            old, new = samples.labels[row], labels[row]
+            action = "drop" if new == DROP else "rename" if new == old else "relabel"
+            reason = "the name was taken" if new == old else reasons[row]
+            rows.append(
+                (str(samples.ids[row]), action, names[old], names[new], reason, paths.get(row, ""))
+            )
+        write_csv(stage / record, _RECORD, rows)
+
+    lines = [f"Kept {np.sum(labels != DROP):,} of {len(labels):,} training samples"]
+    counts = Counter((action, reason) for _, action, _, _, reason, _ in rows)
+    lines += [f"  {action} ({reason}): {n:,}" for (action, reason), n in sorted(counts.items())]
+    if outcome.spared:
+        lines.append(
+            "  unchanged, as the flags would empty them (see --allow-empty-classes): "
+            + ", ".join(outcome.spared[:20])
+            + ", ..." * (len(outcome.spared) > 20)
+        )
+    return Cleaned(folder / name, folder / record, "\n".join(lines))
+
+
+def _destination(data: Data, output: Path) -> tuple[Path, str, str]:
+    """The folder to write in, the data's name there (none for class folders), and the record's."""
+    source, train = data.source or Path("data"), data.train
+    if source.resolve() in (output.resolve(), *output.resolve().parents):
+        raise InputError(
+            f"{output} lies within {source}, which is never changed: name another place"
+        )
+    usual = ".csv" if data.table else ".npz" if train.array is not None else ""
+    if (suffix := output.suffix.lower()) in (".csv", ".npz"):
+        if suffix != (".csv" if train.path(0) else usual):
+            raise InputError(f"{output}: {data.kind} data has no {suffix} form; name a folder")
+        record = output.with_suffix(".changes.csv")
+        for target in filter(os.path.lexists, (output, record)):
+            raise InputError(f"{target} exists, and nothing is overwritten: choose another name")
+        return output.parent, output.name, record.name
+    if os.path.lexists(output) and (not output.is_dir() or any(output.iterdir())):
+        raise InputError(f"{output} exists, and nothing is overwritten: choose another name")
+    return output, usual and f"data{usual}", "changes.csv"
+
+
+@contextmanager
+def _staging(folder: Path) -> Iterator[Path]:
+    """A hidden folder, whose content moves up into `folder` once it is complete."""
+    made = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    stage = Path(tempfile.mkdtemp(".partial", ".", folder))
+    try:
+        yield stage
+        for entry in list(stage.iterdir()):
+            entry.rename(folder / entry.name)
+    finally:
+        shutil.rmtree(stage)
+        if made:
+            with suppress(OSError):
+                folder.rmdir()  # only if it is empty

@@ -1,0 +1,25 @@
+"""The samples that an audit judges, and that `clean` changes."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from student_ext.data import Data, Split
+from student_ext.data.strings import Strings
+
+
+def pooled(data: Data) -> Split:
+    """The training rows with and without a label, in the source's order."""
+    if not data.unlabelled:
+        return data.train
+    both: dict[str, Any] = {}
+    for name, values in vars(data.train).items():
+        if isinstance(values, np.ndarray):
+            both[name] = np.concatenate([values, getattr(data.unlabelled, name)])
+        elif isinstance(values, Strings):
+            both[name] = Strings(chain(values, getattr(data.unlabelled, name)))
+    return replace(data.train, **both).subset(np.argsort(both["rows"]))
