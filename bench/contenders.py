@@ -1,17 +1,17 @@
-"""What is timed. Each contender is a function from a Problem to an Entry."""
+"""What a contender is, and those that make one forward and backward pass of a head."""
 
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bench.problem import Problem
-from student_ext import MixedTarget, StudentLoss, backends, bases, precision
+from bench.problem import Problem, Setting, Shape
+from student_ext import MixedTarget, StudentLoss, bases, precision
 from student_ext.options import Options
 
 Target = Tensor | MixedTarget
@@ -23,10 +23,16 @@ class Unavailable(Exception):
 
 @dataclass(frozen=True)
 class Entry:
-    run: Callable[[Target], object]  # one forward and backward pass
+    run: Callable[[Target], object]  # one step
     target: Target
     student: Options | None = None  # set if the result is a Student loss, and so can be checked
     tolerance: float = 0.0
+    note: str = ""  # its settings, for the table
+    capturable: bool = True  # in a CUDA graph
+    parts: dict[str, Callable[[], object]] = field(default_factory=dict)  # names for its kernels
+
+    def step(self) -> object:
+        return self.run(self.target)
 
 
 Contender = Callable[[Problem], Entry]
@@ -48,12 +54,15 @@ def training_step(problem: Problem, loss_of: Callable[[Any], Tensor]) -> Callabl
     return run
 
 
-def student(problem: Problem, backend: str, target: str = "plain", **options: Any) -> Entry:
+def student_head(problem: Problem, backend: str, **options: Any) -> StudentLoss:
     device = problem.setting.device
-    if reason := backends.why_missing(backend, device):
-        raise Unavailable(reason)
     head = StudentLoss(*problem.shape[1:], backend=backend, device=device, **options)
     head.means, head.raw_dof = problem.means, problem.raw_dof
+    return head
+
+
+def student(problem: Problem, backend: str, target: str = "plain", **options: Any) -> Entry:
+    device, head = problem.setting.device, student_head(problem, backend, **options)
     bf16 = device == "cpu" and precision.cpu_has_bf16()
     tolerance = 1e-4 if not problem.setting.autocast else 3e-2 if bf16 else 1e-2
     run = training_step(problem, functools.partial(head, problem.features))
@@ -100,89 +109,51 @@ def linear(problem: Problem, compiled: bool) -> Entry:
     layer = nn.Linear(problem.shape.dim, problem.shape.classes, device="meta")
     layer.weight, layer.bias = problem.means, problem.bias
     function = _maybe_compiled(lambda x, labels: F.cross_entropy(layer(x), labels), compiled)
-    return _plain(problem, functools.partial(function, problem.features))
-
-
-def torch_chunked(problem: Problem) -> Entry:
-    if not hasattr(F, "linear_cross_entropy"):
-        raise Unavailable(f"torch {torch.__version__} has no linear_cross_entropy")
-    x, options = problem.features, nn.LinearCrossEntropyOptions()
-    return _plain(
-        problem, lambda y: F.linear_cross_entropy(x, problem.means.to(x.dtype), y, options=options)
-    )
-
-
-def liger(problem: Problem) -> Entry:
-    _need_gpu(problem)
-    from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
-
-    loss = LigerFusedLinearCrossEntropyLoss()
-    return _plain(problem, functools.partial(loss, problem.means, problem.features))
-
-
-def cut_cross_entropy(problem: Problem) -> Entry:
-    _need_gpu(problem)
-    from cut_cross_entropy import linear_cross_entropy
-
-    x = problem.features
-    return _plain(problem, lambda y: linear_cross_entropy(x, problem.means.to(x.dtype), y))
-
-
-def quack(problem: Problem) -> Entry:
-    _need_gpu(problem)
-    from quack.linear_cross_entropy import chunked_linear_cross_entropy
-
-    return _plain(
-        problem, functools.partial(chunked_linear_cross_entropy, problem.features, problem.means)
-    )
+    return plain(problem, functools.partial(function, problem.features))
 
 
 def floor(problem: Problem) -> Entry:
     """The three matrix products, into buffers that exist already."""
     x = problem.features.detach()
     w = problem.means.detach().to(x.dtype)
+    if x.is_cuda:  # cuBLAS is slow on rows that are not aligned
+        w = F.pad(w, (0, 0, 0, -len(w) % 16))
     cos, dx, dw = x @ w.T, torch.empty_like(x), torch.empty_like(w)
-
-    def run(_: Target) -> None:
-        torch.mm(x, w.T, out=cos)
-        torch.mm(cos, w, out=dx)
-        torch.mm(cos.T, x, out=dw)
-
-    return Entry(run, problem.labels)
-
-
-def _plain(problem: Problem, loss_of: Callable[[Tensor], Tensor]) -> Entry:
-    return Entry(training_step(problem, loss_of), problem.labels)
+    parts: dict[str, Callable[[], object]] = {
+        "cosines": lambda: torch.mm(x, w.T, out=cos),
+        "gradient of the features": lambda: torch.mm(cos, w, out=dx),
+        "gradient of the means": lambda: torch.mm(cos.T, x, out=dw),
+    }
+    return Entry(lambda _: [part() for part in parts.values()], problem.labels, parts=parts)
 
 
-def _need_gpu(problem: Problem) -> None:
-    if problem.setting.device != "cuda":
-        raise Unavailable("needs a GPU")
+def plain(problem: Problem, loss_of: Callable[[Tensor], Tensor], note: str = "") -> Entry:
+    return Entry(training_step(problem, loss_of), problem.labels, note=note)
 
 
-# In each table the first is the baseline.
-HEADS: dict[str, Contender] = {
-    "linear": functools.partial(linear, compiled=False),
-    "native": functools.partial(student, backend="native"),
-    "triton": functools.partial(student, backend="triton"),
-    "eager": functools.partial(student, backend="eager"),
-    "lean": functools.partial(lean, compiled=False),
-    "lean-compiled": functools.partial(lean, compiled=True),
-    "linear-compiled": functools.partial(linear, compiled=True),
-    "torch-chunked": torch_chunked,
-    "liger": liger,
-    "cut-cross-entropy": cut_cross_entropy,
-    "quack": quack,
-    "floor": floor,
-}
+def backends(shape: Shape, setting: Setting) -> dict[str, Contender]:
+    return {name: functools.partial(student, backend=name) for name in setting.backends}
 
 
-def variants(backend: str) -> dict[str, Contender]:
-    """One backend under every base loss and kind of target."""
-    settings: dict[str, dict[str, Any]] = {name: {"base": name} for name in bases.NAMES}
-    settings |= {kind: {"target": kind} for kind in ("mixed", "dense")}
-    settings["smoothing"] = {"label_smoothing": 0.1}
+def heads(shape: Shape, setting: Setting) -> dict[str, Contender]:
     return {
-        name: functools.partial(student, backend=backend, **options)
-        for name, options in settings.items()
+        "linear": functools.partial(linear, compiled=False),
+        **backends(shape, setting),
+        "eager": functools.partial(student, backend="eager"),
+        "lean": functools.partial(lean, compiled=False),
+        "lean-compiled": functools.partial(lean, compiled=True),
+        "linear-compiled": functools.partial(linear, compiled=True),
+        "floor": floor,
+    }
+
+
+def variants(shape: Shape, setting: Setting) -> dict[str, Contender]:
+    """Every base loss and kind of target."""
+    kinds: dict[str, dict[str, Any]] = {name: {"base": name} for name in bases.NAMES}
+    kinds |= {kind: {"target": kind} for kind in ("mixed", "dense")}
+    kinds["smoothing"] = {"label_smoothing": 0.1}
+    return {
+        f"{backend}-{name}": functools.partial(student, backend=backend, **options)
+        for backend in setting.backends
+        for name, options in kinds.items()
     }

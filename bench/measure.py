@@ -3,9 +3,10 @@
 import gc
 import itertools
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import psutil
@@ -33,6 +34,13 @@ class Timing:
 
 
 @dataclass
+class Kernel:
+    name: str
+    launches: float  # in one step
+    seconds: float  # of all of those
+
+
+@dataclass
 class Result:
     contender: str
     shape: str
@@ -42,7 +50,7 @@ class Result:
     wall: Timing | None = None
     graph: Timing | None = None
     extra_bytes: int | None = None  # at the peak, beyond the inputs and their gradients
-    launches: int | None = None
+    kernels: list[Kernel] = field(default_factory=list)
 
 
 def limit_host_memory() -> None:
@@ -68,28 +76,35 @@ def recording_failure(*results: Result) -> Iterator[None]:
             status, text = "out of memory", ""
         else:
             status, text = "failed", f"{type(error).__name__}: {text}"
+            traceback.print_exc()
         for result in results:
             result.status, result.detail = status, text.partition("\n")[0][:200]
 
 
-def compare(contenders: dict[str, Contender], shape: Shape, setting: Setting) -> list[Result]:
+def compare(
+    contenders: dict[str, Contender], shape: Shape, setting: Setting, kernels: bool = False
+) -> list[Result]:
     results = {name: Result(name, str(shape)) for name in contenders}
     torch.compiler.reset()
     with recording_failure(*results.values()):
         problem = Problem.make(shape, setting)
-        steps = {}
+        entries = {}
         for name, contender in contenders.items():
             with recording_failure(results[name]):
-                if step := _prepare(problem, contender(problem), results[name]):
-                    steps[name] = step
-            _release(problem)
+                entries[name] = _prepared(problem, contender(problem), results[name])
+            release(problem)
+        steps: dict[str, Step] = {name: entry.step for name, entry in entries.items()}
         for name, timing in interleave(steps, results, setting).items():
             results[name].wall = timing
+        timed = {name: entry for name, entry in entries.items() if results[name].wall}
+        for name, entry in timed.items() if kernels else ():
+            with recording_failure(results[name]):
+                results[name].kernels = _kernels(entry, setting.device)
         if setting.device == "cuda":
-            _release(problem)
-            graphs = {name: graph for name, step in steps.items() if (graph := _capture(step))}
-            replays: dict[str, Step] = {name: graph.replay for name, graph in graphs.items()}
-            for name, timing in interleave(replays, results, setting).items():
+            release(problem)
+            graphs = {name: _capture(e.step) for name, e in timed.items() if e.capturable}
+            steps = {name: graph.replay for name, graph in graphs.items() if graph}
+            for name, timing in interleave(steps, results, setting).items():
                 results[name].graph = timing
     return list(results.values())
 
@@ -109,7 +124,7 @@ def interleave(
             if results[name].status != "ok":
                 continue
             with recording_failure(results[name]):
-                times[name].append(_time(steps[name], repeats[name], setting.device))
+                times[name].append(seconds_of(steps[name], repeats[name], setting.device))
                 repeats[name] = max(1, round(_BLOCK_SECONDS / times[name][-1]))
     timings = {}
     for name, (_, *seconds) in ((n, t) for n, t in times.items() if results[n].status == "ok"):
@@ -118,7 +133,7 @@ def interleave(
     return timings
 
 
-def _time(step: Step, repeats: int, device: str) -> float:
+def seconds_of(step: Step, repeats: int, device: str) -> float:
     synchronize = torch.get_device_module(device).synchronize
     synchronize()
     start = time.perf_counter()
@@ -128,38 +143,52 @@ def _time(step: Step, repeats: int, device: str) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def _prepare(problem: Problem, entry: Entry, result: Result) -> Step | None:
-    def step() -> object:
-        return entry.run(entry.target)
-
+def _prepared(problem: Problem, entry: Entry, result: Result) -> Entry:
+    result.detail = entry.note
     if entry.student is None:
-        step()
+        entry.step()
     else:
         result.error = verify.error(problem, entry)
         if not result.error <= entry.tolerance:
             result.status, result.detail = "wrong result", f"allowed {entry.tolerance:g}"
-            return None
+            return entry
     problem.clear_gradients()
-    peak, result.launches = footprint(step, problem.setting.device)
+    peak = footprint(entry.step, problem.setting.device)
     result.extra_bytes = max(0, peak - problem.gradient_bytes())
-    return step
+    return entry
 
 
-def footprint(step: Step, device: str) -> tuple[int, int | None]:
-    """The most bytes that a step holds of torch's allocator, and its launches on a GPU."""
+def _kernels(entry: Entry, device: str) -> list[Kernel]:
+    if not entry.parts:
+        return _profiled(entry.step, device)
+    parts = {name: _profiled(part, device) for name, part in entry.parts.items()}
+    return [Kernel(name, 1, sum(k.seconds for k in own)) for name, own in parts.items()]
+
+
+def _profiled(step: Step, device: str, repeats: int = 5) -> list[Kernel]:
+    """A step's kernels in the order of their first launch; on the CPU, its operators."""
+    with profile(activities=[getattr(ProfilerActivity, device.upper())]) as trace:
+        seconds_of(step, repeats, device)
+    times: dict[str, list[float]] = {}
+    for event in sorted(trace.events(), key=lambda event: event.time_range.start):
+        if event.device_type.name == device.upper():
+            own = event.self_cpu_time_total if device == "cpu" else event.time_range.elapsed_us()
+            times.setdefault(event.name, []).append(own * 1e-6)
+    return [Kernel(name, len(t) / repeats, sum(t) / repeats) for name, t in times.items()]
+
+
+def footprint(step: Step, device: str) -> int:
+    """The most bytes that a step holds of torch's allocator."""
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-        with profile(activities=[ProfilerActivity.CUDA]) as trace:
-            step()
-            torch.cuda.synchronize()
-        launches = sum(event.device_type.name == "CUDA" for event in trace.events())
-        return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before, launches
+        step()
+        return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
         step()
     events = trace.profiler.kineto_results.events()  # type: ignore[union-attr]
     changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
-    return max(itertools.accumulate((size for _, size in changes), initial=0)), None
+    return max(itertools.accumulate((size for _, size in changes), initial=0))
 
 
 def _capture(step: Step) -> "torch.cuda.CUDAGraph | None":
@@ -178,7 +207,7 @@ def _capture(step: Step) -> "torch.cuda.CUDAGraph | None":
     return graph
 
 
-def _release(problem: Problem) -> None:
+def release(problem: Problem) -> None:
     problem.clear_gradients()
     gc.collect()
     torch.cuda.empty_cache()

@@ -31,6 +31,8 @@ class Setting:
     device: str
     autocast: bool  # bf16 features under bf16 autocast; the means stay float32
     seconds: float  # of timing, for each contender and shape
+    backends: tuple[str, ...] = ("native",)
+    negatives: int = 65_536  # the classes that a sampled head scores
 
     def precision(self) -> AbstractContextManager[object]:
         return torch.autocast(self.device, torch.bfloat16, enabled=self.autocast)
@@ -69,4 +71,5 @@ class Problem:
 
     def gradient_bytes(self) -> int:
         leaves = self.features, self.means, self.raw_dof, self.bias
-        return sum(leaf.grad.nbytes for leaf in leaves if leaf.grad is not None)
+        gradients = [leaf.grad for leaf in leaves if leaf.grad is not None]
+        return sum((g._values() if g.is_sparse else g).nbytes for g in gradients)

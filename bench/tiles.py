@@ -5,20 +5,19 @@ import functools
 
 import torch
 
-from bench import contenders, measure
-from bench.contenders import Contender, Entry, Target
+from bench.contenders import Contender, Entry, Target, student
 from bench.problem import Problem, Setting, Shape
 from student_ext.triton_kernels import plan, tiles
 
 
-def compare(shape: Shape, setting: Setting) -> list[measure.Result]:
-    entries: dict[str, Contender] = {"shipped": contenders.HEADS["triton"]}
+def contenders(shape: Shape, setting: Setting) -> dict[str, Contender]:
+    entries: dict[str, Contender] = {"triton": functools.partial(student, backend="triton")}
     for key, candidates in tiles.CANDIDATES.items():
         for tile in candidates if _is_used(key, shape, setting) else ():
             if tile != tiles.TILES[key]:
                 numbers = " ".join(str(value) for value in dataclasses.astuple(tile))
                 entries[f"{key[0]} {key[1]}: {numbers}"] = functools.partial(_with, key, tile)
-    return measure.compare(entries, shape, setting)
+    return entries
 
 
 def _is_used(key: tuple[str, str], shape: Shape, setting: Setting) -> bool:
@@ -28,7 +27,7 @@ def _is_used(key: tuple[str, str], shape: Shape, setting: Setting) -> bool:
 
 
 def _with(key: tuple[str, str], tile: tiles.Tile, problem: Problem) -> Entry:
-    entry = contenders.HEADS["triton"](problem)
+    entry = student(problem, "triton")
 
     def run(target: Target) -> object:
         shipped, tiles.TILES[key] = tiles.TILES[key], tile

@@ -33,7 +33,8 @@ class TorchWork(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op.namespace != "aten":  # the extension's, whose own calls of torch count
             with self:
-                return op.redispatch(torch._C.DispatchKeySet("CPU"), *args, **(kwargs or {}))
+                cpu = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+                return op.redispatch(cpu, *args, **(kwargs or {}))
         result = op(*args, **(kwargs or {}))
         if not (op.is_view or "empty" in op.name()):
             touched = tree_leaves((args, result))

@@ -31,7 +31,7 @@ def test_the_workspace_is_a_limit(fused, target, options):
         torch.autograd.grad(head(case.features, case.target), leaves)
 
     step()  # a GPU's libraries keep what they allocate at first use
-    peak, _ = footprint(step, fused.device)
+    peak = footprint(step, fused.device)
     passes = 2 if "regularizer" in options else 1
     vectors = passes * ((2 * dim + 8) * 4 * classes + (4 * dim + 200) * 4 * rows)
     assert peak < workspace + vectors

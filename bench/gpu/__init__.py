@@ -1,0 +1,1 @@
+"""What a GPU can show, offline and from a cold cache, in three calls of under ten minutes."""

@@ -1,0 +1,99 @@
+"""Few enough for compute-sanitizer: both sizes of tile, a graph, and short training runs."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from student_ext import StudentLoss
+from tests.cases import check, error, make_case
+
+pytestmark = pytest.mark.long
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "options"),
+    [
+        ("plain", torch.bfloat16, {}),
+        ("plain", torch.bfloat16, {"workspace": 6 << 20}),
+        ("mixed", torch.float16, {"reduction": "none"}),
+        ("plain", torch.float32, {}),
+    ],
+    ids=["bf16", "bf16 in chunks", "fp16 mixed", "fp32"],
+)
+def test_large_tiles(fused, large, target, dtype, options):
+    check(fused, make_case(*large, target, ignored=1).cast(dtype), **options)
+
+
+def test_small_tiles(fused):
+    check(fused, make_case(33, 50, 136, ignored=1).cast(torch.bfloat16))
+
+
+def test_topk(fused, large):
+    case = make_case(*large).to(fused.device)
+    head = StudentLoss(*large[1:], backend=fused.backend, device=fused.device).eval()
+    head.init_from_linear(case.means)
+    features = case.features.bfloat16()
+    want = head.probabilities(features.float())
+    found, classes = head.topk(features, 3)
+    assert error(found, want.topk(3).values) < 1e-2
+    assert error(found, want.gather(1, classes)) < 1e-2
+
+
+def test_steps_replayed_from_a_graph(fused, large):
+    if fused.device != "cuda":
+        pytest.skip("needs a GPU")
+    batches = [make_case(*large, seed=seed).cast(torch.bfloat16).to("cuda") for seed in range(3)]
+    graphed = StudentLoss(*large[1:], backend=fused.backend, device="cuda")
+    plain = copy.deepcopy(graphed)
+
+    def step(head, features, labels):
+        leaves = [features.detach().requires_grad_(), *head.parameters()]
+        loss = head(leaves[0], labels)
+        return loss.detach(), *torch.autograd.grad(loss, leaves)
+
+    static = batches[0].features, batches[0].target
+    for head in (graphed, plain):
+        step(head, *static)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = step(graphed, *static)
+    for batch in batches[1:]:
+        static[0].copy_(batch.features)
+        static[1].copy_(batch.target)
+        graph.replay()
+        assert max(map(error, got, step(plain, batch.features, batch.target))) < 1e-6
+    assert fused.calls
+
+
+def accuracy_after_training(backend, device, **options):
+    """On clusters, with a fifth of the training labels wrong."""
+    torch.manual_seed(0)
+    classes, width, batch = 100, 32, 256
+    with torch.device(device):
+        centres, truth = torch.randn(classes, width), torch.randint(classes, (41, batch))
+        inputs = F.embedding(truth, centres) + 0.5 * torch.randn(*truth.shape, width)
+        labels = torch.where(torch.rand(truth.shape) < 0.2, truth.roll(1, 1), truth)
+        body = torch.nn.Linear(width, 136)
+        head = StudentLoss(classes, 136, backend=backend, **options)
+    optimizers = [torch.optim.Adam(body.parameters(), 0.01)]
+    optimizers += [
+        (torch.optim.SparseAdam if options else torch.optim.Adam)(head.parameters(), 0.01)
+    ]
+    for x, y in zip(inputs[1:], labels[1:], strict=True):
+        with torch.autocast(device, torch.bfloat16):
+            loss = head(body(x), y)
+        loss.backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    return (head.logits(body(inputs[0])).argmax(1) == truth[0]).float().mean().item()
+
+
+@pytest.mark.parametrize("options", [{}], ids=["exact"])
+def test_a_training_run(fused, options):
+    if fused.interpreted:
+        pytest.skip("too slow in the interpreter")
+    assert accuracy_after_training(fused.backend, fused.device, **options) > 0.9
+    assert fused.calls
