@@ -37,6 +37,8 @@ COUNTING_SORT = 4096
 _MOST = 2**31 - 1024  # classes, slots and places inside one tile have 32 bits; offsets have 64
 # Without `debug` Triton drops the label's assert; with that alone, it adds asserts of its own.
 _WITH_ASSERTS = {"debug": True, "sanitize_overflow": False}
+# With a product fused into a sum across lanes, they would store different roundings in one place.
+_UNFUSED = {"enable_fp_fusion": False}
 _CLOSE_ROWS = int(close.ROWS)
 _HEAD, _CLASS_BLOCK = int(problem.HEAD), int(problem.CLASS_BLOCK)
 
@@ -118,7 +120,7 @@ def forward(inputs: Inputs, outputs: list[Tensor], spec: Spec, shard: Shard | No
 
         dense, dense_count = None, 0
         if config.weighs:
-            launch(close.settle, row_programs, p, parts, count, *place, config)
+            launch(close.settle, row_programs, p, parts, count, *place, config, **_UNFUSED)
             dense, dense_count = _sweep(launch, weigh, int(sums.DENSE_FIELDS), p, plan, offset)
             if shard:
                 message, peak = dense.sum(0), int(sums.DENSE_PEAK)
@@ -128,7 +130,7 @@ def forward(inputs: Inputs, outputs: list[Tensor], spec: Spec, shard: Shard | No
         slots = batch * config.slots
         programs = row_programs + (ceil_div(slots, _CLOSE_ROWS) if slots <= COUNTING_SORT else 0)
         found = (parts, count, dense, dense_count, p.terms.new_empty(3 * row_programs))
-        launch(close.close, programs, p, outputs[0], *found, *place, config)
+        launch(close.close, programs, p, outputs[0], *found, *place, config, **_UNFUSED)
 
 
 def _sweep(
