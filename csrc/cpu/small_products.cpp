@@ -24,7 +24,11 @@ struct View {
 
 template <int kWidth>
 class Product {
-  typedef float Vector __attribute__((vector_size(4 * kWidth), aligned(4), may_alias));
+  typedef float Vector __attribute__((vector_size(4 * kWidth)));
+  // Clang forgets a typedef's lowered alignment in a reference, but not a packed struct's.
+  struct __attribute__((packed, may_alias)) Unaligned {
+    Vector value;
+  };
 
  public:
   Product(const Operand& out, const Operand& a, const Operand& b)
@@ -57,9 +61,7 @@ class Product {
   }
 
  private:
-  static const Vector& vector_at(const float* data) {
-    return *reinterpret_cast<const Vector*>(data);
-  }
+  static Unaligned& vector_at(float* data) { return *reinterpret_cast<Unaligned*>(data); }
 
   float one_at_a_time(int64_t m, int64_t n, int64_t k) const {
     float sum = 0;
@@ -69,20 +71,21 @@ class Product {
 
   // Past an edge, a block repeats the last row or column and stores nothing.
   void dots_block(int64_t m, int64_t n) const {
-    const float *a[kRows], *b[kAcross];
+    float *a[kRows], *b[kAcross];
     for (int r = 0; r < kRows; ++r) a[r] = a_.at(std::min(m + r, rows_ - 1), 0);
     for (int c = 0; c < kAcross; ++c) b[c] = b_.at(0, std::min(n + c, columns_ - 1));
     Vector sums[kRows][kAcross];
     unrolled<kRows, kAcross>([&](int r, int c) { sums[r][c] = Vector{}; });
     int64_t k = 0;
     for (; k + kWidth <= depth_; k += kWidth) {
-      unrolled<kRows, kAcross>(
-          [&](int r, int c) { sums[r][c] += vector_at(a[r] + k) * vector_at(b[c] + k); });
+      unrolled<kRows, kAcross>([&](int r, int c) {
+        sums[r][c] += vector_at(a[r] + k).value * vector_at(b[c] + k).value;
+      });
     }
     unrolled<kRows, kAcross>([&](int r, int c) {
       if (m + r >= rows_ || n + c >= columns_) return;
       float lanes[kWidth];
-      *reinterpret_cast<Vector*>(lanes) = sums[r][c];
+      vector_at(lanes).value = sums[r][c];
       *out_.at(m + r, n + c) = add_lanes<kWidth>(lanes) + one_at_a_time(m + r, n + c, k);
     });
   }
@@ -94,13 +97,13 @@ class Product {
     Vector sums[kRows][kVectors];
     unrolled<kRows, kVectors>([&](int r, int c) { sums[r][c] = Vector{}; });
     for (int64_t k = 0; k < depth_; ++k) {
-      const float* b = b_.data + k * b_.row_step + n;
+      float* b = b_.data + k * b_.row_step + n;
       unrolled<kRows, kVectors>([&](int r, int c) {
-        sums[r][c] += a[r][k * a_.column_step] * vector_at(b + c * kWidth);
+        sums[r][c] += a[r][k * a_.column_step] * vector_at(b + c * kWidth).value;
       });
     }
     unrolled<kRows, kVectors>([&](int r, int c) {
-      if (m + r < rows_) *reinterpret_cast<Vector*>(out_.at(m + r, n + c * kWidth)) = sums[r][c];
+      if (m + r < rows_) vector_at(out_.at(m + r, n + c * kWidth)).value = sums[r][c];
     });
   }
 
