@@ -7,20 +7,25 @@ be wrong labels. Of the three estimates of that number, each falls short where a
 
 import numpy as np
 
-_CLEAR = 0.6  # of each class
-_NARROW = 0.5  # of the median positive margin
+# Chosen together, by leaving out one data set at a time: see docs/audit.md.
+_CLEAR = 0.7  # of a class, at most
+_NARROW = 0.6  # of the median positive margin
+_WIDE = 1.5  # likewise
 _TAIL = 3  # the most losses of right labels for each narrow loss
 _UNEVEN = 1.5  # the most that a model's own mistakes favour one direction, chance apart
-_HIDDEN = 7  # wrong labels for each dispute beyond that; fitted to AG News and TREC
+_HIDDEN = 10  # wrong labels for each dispute beyond that
 
 
 def flag(
     margin: np.ndarray, lead: np.ndarray, given: np.ndarray, predicted: np.ndarray
 ) -> np.ndarray:
+    wins = margin[margin >= 0]
+    usual = np.median(wins) if len(wins) else 0
+    learnable = margin > -_WIDE * usual  # a label that loses by more does not follow the features
     count = max(
         _from_clear_samples(margin, lead, predicted),
-        _from_close_calls(margin),
-        _from_bias(given, predicted),
+        _from_close_calls(margin, _NARROW * usual),
+        _from_bias(given[learnable], predicted[learnable]),
     )
     flagged = np.zeros(len(margin), bool)
     flagged[np.argsort(margin, kind="stable")[: round(count)]] = True
@@ -30,24 +35,25 @@ def flag(
 def _from_clear_samples(margin: np.ndarray, lead: np.ndarray, predicted: np.ndarray) -> float:
     """The model is seldom mistaken about a class's clearer samples: disputes there are noise.
 
-    Short in small classes, where a wrong label pulls its own sample out of the clear ones.
+    Among many classes fewer samples are clear. In a small class more must count, since a wrong
+    label pulls its own sample out of the clear ones.
     """
     order = np.lexsort((-lead, predicted))
     sizes = np.bincount(predicted)
     place = np.arange(len(order)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    clear = order[place < _CLEAR * np.repeat(sizes, sizes)]
+    taken = np.minimum(_CLEAR * sizes, sizes * np.count_nonzero(sizes) ** -0.2 + 2 * sizes**0.5)
+    clear = order[place < np.repeat(taken, sizes)]
     wrong = int((margin[clear] < 0).sum())
     # The odds rather than the rate, since people err more on unclear samples.
     return len(margin) * wrong / max(1, len(clear) - wrong)
 
 
-def _from_close_calls(margin: np.ndarray) -> float:
+def _from_close_calls(margin: np.ndarray, narrow: float) -> float:
     """Right labels lose no more often than they win narrowly, and many such losses are narrow too.
 
     Any further losses are noise. Short where classes overlap, so that close calls are many.
     """
     wins, losses = margin[margin >= 0], -margin[margin < 0]
-    narrow = _NARROW * np.median(wins) if len(wins) else 0
     return len(losses) - min(int((wins < narrow).sum()), _TAIL * int((losses < narrow).sum()))
 
 

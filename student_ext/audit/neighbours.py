@@ -54,13 +54,16 @@ def duplicate_groups(
     distances: np.ndarray, others: np.ndarray, labels: np.ndarray, width: int
 ) -> np.ndarray:
     """Each sample's group of near-duplicates, or -1. Those with conflicting labels come first."""
-    reach = _ROUNDING * width
+    reach = np.full(len(labels), _ROUNDING * width)
     middle, last = np.median(distances[:, [NEIGHBOURS // 2 - 1, -1]], axis=0)
     if 0 < last < np.inf:
         # On a surface of few dimensions, samples come close by chance. Half the neighbours lie
         # within `middle`, so about 8 / 2^12 of a sample's lie within the second bound.
-        reach = max(reach, last * min(_NEAR, (middle / last) ** 12))
-    a, column = np.nonzero(distances <= reach)
+        share = min(_NEAR, (middle / last) ** 12)
+        # A class whose samples all look alike is no group of copies.
+        usual = np.minimum(last, _class_medians(distances[:, -1], labels))
+        reach = np.maximum(reach, share * usual)
+    a, column = np.nonzero(distances <= np.minimum(reach[:, None], reach[others]))
     b, root = others[a, column], np.arange(len(labels))
     while (root[a] != root[b]).any():
         np.minimum.at(root, np.maximum(root[a], root[b]), np.minimum(root[a], root[b]))
@@ -74,3 +77,10 @@ def duplicate_groups(
     groups = np.full(len(labels), -1)
     groups[members] = np.argsort(np.argsort(agreeing, kind="stable"))[group]
     return groups
+
+
+def _class_medians(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """For each sample, the median of `values` over its class."""
+    _, classes, sizes = np.unique(labels, return_inverse=True, return_counts=True)
+    ranked = values[np.lexsort((values, classes))]
+    return ranked[np.cumsum(sizes) - (sizes + 1) // 2][classes]
