@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from student_ext.data import InputError, Split, UnreadableImage
+from student_ext.data.progress import counted
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -179,13 +180,18 @@ def cache_path() -> Path:
 
 
 @torch.no_grad()
-def embed(encoder: Encoder, split: Split, *, cache: bool = True, progress: bool = True) -> Embedded:
+def embed(
+    encoder: Encoder,
+    split: Split,
+    *,
+    cache: bool = True,
+    progress: bool | Callable[[int], object] = True,
+) -> Embedded:
     """Every sample's embedding, computed on the encoder's device.
 
     The cache is keyed by the weights and the sample's content, so it follows a renamed file.
+    A function as `progress` gets the number of samples done, after each batch.
     """
-    from tqdm import tqdm
-
     features = np.zeros((len(split), encoder.dim), np.float32)
     unreadable: dict[int, str] = {}
     texts, computed = split.texts, 0
@@ -209,18 +215,9 @@ def embed(encoder: Encoder, split: Split, *, cache: bool = True, progress: bool 
             unreadable[row] = str(error)
             return None
 
-    with (
-        _database(cache) as database,
-        ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool,
-        # A log file gets a line now and then, a terminal a live bar.
-        tqdm(
-            desc="Embedding",
-            total=len(rows),
-            disable=not progress,
-            mininterval=0.2 if os.isatty(2) else 10,
-        ) as bar,
-    ):
-        for start in range(0, len(rows), _BATCH):
+    starts = range(0, len(rows), _BATCH)
+    with _database(cache) as database, ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        for start in counted(starts, "Embedding") if progress is True else starts:
             batch = rows[start : start + _BATCH]
             keys = {row: k for row, k in zip(batch, pool.map(key, batch), strict=True) if k}
             missing = []
@@ -237,7 +234,8 @@ def embed(encoder: Encoder, split: Split, *, cache: bool = True, progress: bool 
                 with database:
                     entries = [(keys[row], features[row].astype("<f4").tobytes()) for row in new]
                     database.executemany("INSERT OR REPLACE INTO e VALUES (?, ?)", entries)
-            bar.update(len(batch))
+            if callable(progress):
+                progress(start + len(batch))
     cached = len(split) - computed - len(unreadable)
     return Embedded(features, dict(sorted(unreadable.items())), cached)
 

@@ -74,7 +74,8 @@ def _destination(data: Data, output: Path) -> tuple[Path, str, str]:
         )
     usual = ".csv" if data.table else ".npz" if train.array is not None else ""
     if (suffix := output.suffix.lower()) in (".csv", ".npz"):
-        if suffix != (".csv" if train.path(0) else usual):
+        listed = train.path(0) or data.kind == "features"
+        if suffix != usual and not (suffix == ".csv" and listed):
             raise InputError(f"{output}: {data.kind} data has no {suffix} form; name a folder")
         record = output.with_suffix(".changes.csv")
         for target in filter(os.path.lexists, (output, record)):

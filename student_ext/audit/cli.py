@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from student_ext.data import (
     load,
 )
 from student_ext.data.lists import locate
+from student_ext.data.progress import counted
 from student_ext.data.strings import Strings
 
 from . import clean as cleaning
@@ -31,6 +32,7 @@ from .inputs import load_features
 from .issues import LabelIssues, report_path
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_MATRICES = (".npy", ".safetensors")
 _NEAR_CHANCE = 0.8  # of the disagreement that shuffled labels would have
 
 
@@ -50,8 +52,8 @@ def _read(source: Path, label_file: Path | None, options: dict[str, Any]) -> Dat
         if any(layout.values()):
             raise click.UsageError("--dataset and --labels are for DATA, not for FEATURES LABELS")
         data = load_features(source, label_file, **columns)
-    elif source.suffix.lower() in (".npy", ".safetensors"):
-        raise click.UsageError(f"{source} holds no labels; `audit` takes their file after it")
+    elif source.suffix.lower() in _MATRICES:
+        raise click.UsageError(f"{source} holds no labels: name their file after it")
     else:
         data = load(source, **layout, **columns)
     click.echo(data.summary())
@@ -113,7 +115,8 @@ def audit(
         check_output(target, (source, label_file, noisy_labels), overwrite)
     data = _read(source, label_file, options)
     output.parent.mkdir(parents=True, exist_ok=True)  # so that it fails before the work
-    issues, samples = audit_data(data, progress=_progress, log=click.echo, **options)
+    progress = partial(counted, title="Scoring")
+    issues, samples = audit_data(data, progress=progress, log=click.echo, **options)
     shown = _pictures(samples, label_file, images) if label_file else samples
     image = shown.image if shown.has_images else None
     text = None if shown.texts is None else shown.texts.__getitem__
@@ -122,11 +125,6 @@ def audit(
     if _near_chance(issues):
         hint = "Are the rows in the same order?" if label_file else "Try another --encoder."
         click.echo(f"Warning: the labels barely follow the features. {hint}", err=True)
-
-
-def _progress(epochs: range) -> Iterator[int]:
-    with click.progressbar(epochs, label="Scoring", show_pos=True, file=sys.stderr) as bar:
-        yield from bar
 
 
 def _pictures(samples: Split, labels: Path, folder: Path | None) -> Split:
@@ -175,9 +173,13 @@ def _near_chance(issues: LabelIssues) -> bool:
 def clean(source: Path, tables: tuple[Path, ...], output: Path, **options: Any) -> None:
     """Write a cleaned copy of DATA, with a record of every change.
 
-    TABLE is the audit's table, or the decisions saved from its report. Given both, the flags apply
-    wherever you have not decided. DATA is never changed, and nothing is overwritten.
+    DATA is what `audit` was given, even FEATURES LABELS. TABLE is the audit's table, or the
+    decisions saved from its report. Given both, the flags apply wherever you have not decided.
+    DATA is never changed, and nothing is overwritten.
     """
-    data = _read(source, None, options)
+    label_file = None
+    if source.suffix.lower() in _MATRICES and len(tables) > 1:
+        label_file, tables = tables[0], tables[1:]
+    data = _read(source, label_file, options)
     cleaned = cleaning.clean(data, tables, output, Policy(**options))
     click.echo(f"{cleaned.summary}\nData:   {cleaned.data}\nRecord: {cleaned.record}")

@@ -20,7 +20,8 @@ def outliers(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Flags, and scores: 1 is as near to a class as usual, 0 as far as two random samples are.
 
-    Strays of one kind are near each other, so the distance is to the nearest class's average.
+    Strays of one kind are near each other, so the distance is to the nearest class's average. Those
+    on a wide class's fringe are far from it too, but have neighbours that lead back to it.
     """
     # An encoder's origin matters: it puts unrelated things at right angles.
     offset = torch.from_numpy(rows.centre / rows.scale).clamp(-_MOST_OFFSET, _MOST_OFFSET)
@@ -34,7 +35,14 @@ def outliers(
         head.center_distance(x, head.topk(x)[1][:, 0]) / head.options.scale
         for x in map(features, rows.blocks())
     ]
-    distance = torch.cat(found).cpu().numpy()
+    direct, shortest = torch.cat(found), []
+    for block in rows.blocks():
+        x, others = features(block), torch.from_numpy(neighbours)[block]
+        others = torch.where(others < 0, block[:, None], others)
+        links = torch.stack([1 - F.cosine_similarity(x, features(each)) for each in others.T], 1)
+        # A way through a neighbour is as long as its longer leg.
+        shortest.append(links.maximum(direct[others]).quantile(0.5, 1).minimum(direct[block]))
+    distance = torch.cat(shortest).cpu().numpy()
     probe = features(torch.randperm(len(rows))[:BLOCK])
     unrelated = 1 - float(F.cosine_similarity(probe, probe.roll(1, 0)).median())
     usual = np.median(distance)

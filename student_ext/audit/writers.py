@@ -5,24 +5,27 @@ from __future__ import annotations
 import os
 import re
 import shutil
-import sys
 from itertools import count
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 
 from student_ext.data import Data, InputError, Split, replacing, write_csv
+from student_ext.data.progress import counted
 
 from .decisions import DROP
 
 
 def write_list(data: Data, samples: Split, path: Path, folder: Path) -> None:
-    """The source's own table, or else one of paths. They lead from `folder` to the pictures."""
+    """The source's own table, or else one of ids or paths. Paths lead from `folder`."""
     names, splits = np.array([*data.classes, ""], object), {"train": samples, **data.tests}
 
     def relative(split: Split) -> str:
         return Path(os.path.relpath(split.root.resolve(), folder.resolve())).as_posix()
 
+    if data.kind == "features":
+        pairs = zip(map(str, samples.ids), samples.labels, strict=True)
+        return write_csv(path, ("id", "label"), ((i, names[y]) for i, y in pairs if y != DROP))
     if data.table is None:
         rows = (
             (str(PurePosixPath(root, str(name))), names[label], part)
@@ -77,14 +80,12 @@ def _check_folder_names(classes: list[str]) -> None:
 def _copy(
     kind: str, names: list[str], given: np.ndarray, split: Split, folder: Path, part: str
 ) -> dict[int, str]:
-    from tqdm import tqdm
-
     paths = {}
     kept = np.flatnonzero(split.labels != DROP)
     moved = split.labels != given
     # Those that stay go first, so that only a newcomer ever needs another name.
     order = kept[np.argsort(moved[kept], kind="stable")].tolist()
-    for row in tqdm(order, f"Copying {part}".strip(), delay=2, mininterval=1, file=sys.stderr):
+    for row in map(order.__getitem__, counted(range(len(order)), f"Copying {part}".strip())):
         name, source = PurePosixPath(str(split.ids[row])), split.path(row)
         inner = Path(*name.parts[1:]) if kind == "folder" else Path(name.name.lstrip("."))
         if source is None:  # a shard's name, and the key within it

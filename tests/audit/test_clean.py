@@ -142,6 +142,19 @@ def test_archives(run, names):
     assert np.array_equal(made["x_train"], x[1:]) and np.array_equal(made["y_test"], y[1:3])
 
 
+def test_own_embeddings(run, table):
+    np.save("x.npy", x := np.arange(8, dtype="f4").reshape(4, 2))
+    write("y.csv", "id,label", "a,007", "b,007", "c,dog", "d,dog")
+    write("d.csv", "id,action,new_label", "a,drop,", "d,relabel,007")
+    run("clean x.npy d.csv -o out", "holds no labels")
+    run("clean x.npy y.csv d.csv -o new.csv")
+    got = [(row["id"], row["label"]) for row in table("new.csv")]
+    assert got == [("b", "007"), ("c", "dog"), ("d", "007")]
+    run("clean x.npy y.csv d.csv -o out")
+    made = np.load("out/data.npz")
+    assert np.array_equal(made["x_train"], x[1:]) and [*made["y_train"]] == [y for _, y in got]
+
+
 def test_shards_become_class_folders(photos, run):
     pytest.importorskip("datasets")
     with tarfile.open("shard.tar", "w") as shard:

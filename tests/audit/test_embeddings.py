@@ -28,11 +28,20 @@ def test_real_noise(shared_data, name, f1, precision):
     assert low < 0.15 and high > 0.95
 
 
-def test_the_models_own_mistakes_are_mostly_not_flagged(shared_data):
-    data = np.load(shared_data("cifar10n_features.npz"))
-    issues = find_label_issues(data["x_train"][:4000], data["y_train_clean"][:4000])
-    assert np.mean(issues.predicted_label != issues.given_label) > 0.1
-    assert issues.is_label_issue.mean() < 0.05  # cleanlab flags 0.07
+@pytest.mark.parametrize(
+    ("name", "cleanlab"),
+    [
+        pytest.param("cifar10n", 0.049, marks=pytest.mark.long),
+        pytest.param("cifar100n", 0.110, marks=pytest.mark.long),
+        pytest.param("agnews", 0.057, marks=pytest.mark.long),
+        pytest.param("banking77", 0.022, marks=pytest.mark.long),
+        ("trec", 0.101),
+    ],
+)
+def test_clean_labels_get_no_more_flags_than_cleanlab_gives(shared_data, name, cleanlab):
+    data = np.load(shared_data(f"{name}_features.npz"))
+    issues = find_label_issues(data["x_train"], data["y_train_clean"])
+    assert issues.is_label_issue.mean() <= cleanlab < np.mean(issues.label_quality < 0.5)
 
 
 @pytest.mark.parametrize("rate", [0, 0.1, 0.6])
@@ -127,6 +136,20 @@ def test_duplicates_are_grouped_with_conflicts_first(clusters, monkeypatch, exac
 def test_chance_neighbours_in_few_dimensions_are_no_duplicates(clusters):
     x, given, _ = clusters([300] * 3, dim=2, noise=0)
     assert find_label_issues(x, given, epochs=1).is_near_duplicate_issue.mean() < 0.01
+
+
+def test_a_tight_class_is_no_group_of_duplicates(clusters):
+    x, given, _ = clusters([200, 200, 100], dim=48, spread=1, noise=0)
+    x[400:] = x[400] + 0.1 * (x[400:] - x[400])
+    x[401] = x[402]
+    flags = find_label_issues(x, given, epochs=1).is_near_duplicate_issue
+    assert np.flatnonzero(flags).tolist() == [401, 402]
+
+
+def test_the_fringe_of_a_wide_class_is_not_strays(shared_data):
+    data = np.load(shared_data("agnews_features.npz"))
+    issues = find_label_issues(data["x_train"][:600], data["y_train"][:600], epochs=1)
+    assert issues.is_outlier_issue.sum() <= 1
 
 
 def test_strays_of_one_kind_are_outliers_and_a_rare_class_is_not(clusters):

@@ -27,7 +27,8 @@ def pictures(tmp_path):
 def test_a_stored_encoder_is_whole_and_shares_the_cache(model, pictures, tmp_path):
     split = find_images(pictures)
     encoder = encoders.encoder_for(split, model, 64)
-    first = encoders.embed(encoder, split)
+    first = encoders.embed(encoder, split, progress=(done := []).append)
+    assert done == [5]
     encoder.save(tmp_path / "stored")
     shutil.rmtree(model)
     again = encoders.load_encoder(tmp_path / "stored")

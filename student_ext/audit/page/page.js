@@ -100,7 +100,8 @@ function mark(node, sample, current) {
   const label = decisions[sample.position];
   const chosen = decided(sample) ? action(sample, label) : "";
   node.classList.toggle("current", current);
-  node.dataset.action = chosen;
+  if (node.dataset.label === String(label)) return; // spare the browser a new layout
+  Object.assign(node.dataset, { action: chosen, label });
   const verdicts = { "": "", keep: "Kept", drop: "Dropped", relabel: `Now ${classes[label]}` };
   node.querySelector(".verdict").textContent = verdicts[chosen];
   for (const button of node.querySelectorAll("button")) {
@@ -117,11 +118,12 @@ function apply(changes) {
   remember("decisions", decisions);
 }
 
-function decide(changes) {
+function decide(changes, next = false) {
   const before = changes.map(([position]) => [position, decisions[position]]);
   undone.push({ before, sample: view[cursor] });
   apply(changes);
-  move(cursor);
+  if (next) go(cursor + 1);
+  else move(cursor);
 }
 
 function undo() {
@@ -135,10 +137,7 @@ function undo() {
 function act(name, byKey) {
   const sample = view[cursor];
   if (!sample) return;
-  const take = (label) => {
-    decide([[sample.position, label]]);
-    if (byKey) go(cursor + 1);
-  };
+  const take = (label) => decide([[sample.position, label]], byKey);
   const again = decided(sample) && action(sample, decisions[sample.position]) === name;
   if (again && !byKey) take(undefined);
   else if (name === "choose" || (name === "relabel" && sample.suggested < 0)) choose(take);
