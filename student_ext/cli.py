@@ -7,6 +7,7 @@ import torch
 
 from student_ext import __version__, backends, precision
 from student_ext.audit.cli import audit, clean
+from student_ext.data import InputError
 from student_ext.train.cli import demo, export, grid, predict, train
 
 _EXTRAS = {"datasets": "shards", "pyarrow": "shards", "sentence_transformers": "text"}
@@ -14,7 +15,7 @@ _EXTRAS = {"datasets": "shards", "pyarrow": "shards", "sentence_transformers": "
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
-        """Report what a user can fix in one line, with no traceback."""
+        """Report what a user can fix in one line. Anything else keeps its traceback."""
         try:
             return super().invoke(ctx)
         except ModuleNotFoundError as error:
@@ -22,7 +23,7 @@ class _Commands(click.Group):
             raise click.ClickException(
                 f'{error}. In the project\'s folder, run: pip install ".[{extra}]"'
             ) from error
-        except (ValueError, OSError) as error:
+        except (InputError, OSError) as error:
             raise click.ClickException(str(error)) from error
 
 

@@ -133,9 +133,9 @@ def _loading(name: str) -> Iterator[None]:
         advice = (
             "The folder must hold a model as timm or sentence-transformers saves it."
             if Path(name).is_dir()
-            else "Check the name. Without a network, download the model elsewhere (`hf download"
-            " REPOSITORY --local-dir DIR`; timm's models are at timm/NAME) and give DIR as the"
-            " encoder."
+            else "Pictures need a timm model, and texts a sentence-transformers one. Without a"
+            " network, download the model elsewhere (`hf download REPOSITORY --local-dir DIR`;"
+            " timm's models are at timm/NAME) and add --encoder DIR."
         )
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise InputError(f"cannot load the encoder {name}: {cause}. {advice}") from error

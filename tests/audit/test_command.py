@@ -106,6 +106,13 @@ def test_features_in_another_format(tmp_path, run, name, content):
     run(f"{AUDIT} {name} y.npy", f"Error: {name} is not a")
 
 
+def test_a_fault_of_the_program_keeps_its_traceback(run, monkeypatch):
+    np.save("x.npy", np.eye(2))
+    monkeypatch.setattr("student_ext.audit.cli.load_features", lambda *_, **__: int("bug"))
+    with pytest.raises(ValueError, match="bug"):
+        run("audit x.npy x.npy")
+
+
 def test_nothing_is_replaced_unasked_and_an_input_never(run):
     np.save("x.npy", np.eye(2))
     for name in ("y.csv", "issues.html"):
