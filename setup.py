@@ -47,7 +47,9 @@ def compiler_flags() -> list[str]:
         return ["/O2", "/openmp:experimental"]
     # Contraction and the two -fno flags let the loops vectorise. Unlike -ffast-math, they keep NaN.
     flags = "-O3 -g0 -fopenmp-simd -ffp-contract=fast -fno-trapping-math -fno-math-errno"
-    if "__clang__" not in ask(*compiler(), "-dM", "-E", "-x", "c++", os.devnull):
+    if "__clang__" in ask(*compiler(), "-dM", "-E", "-x", "c++", os.devnull):
+        flags += " -Wno-pass-failed"  # a loop that stays scalar is no concern of the user's
+    else:
         flags += " -fschedule-insns -fsched-pressure"  # interleaves independent chains
     return [*flags.split(), "-fvisibility=hidden"]
 
