@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps, ImageStat, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, ImageStat, UnidentifiedImageError
 from PIL.TiffImagePlugin import BITSPERSAMPLE, PLANAR_CONFIGURATION, SAMPLEFORMAT
 
 from .errors import UnreadableImage
@@ -32,21 +32,25 @@ if Image.MAX_IMAGE_PIXELS is not None:  # Pillow's own limit lies below phones' 
 def read_image(path: str | Path, blob: bytes | None = None) -> Image.Image:
     """The picture in a file, or in `blob` if that holds the file, as upright RGB."""
     try:
-        image = _decoded(blob or Path(path).read_bytes())
-        # Broken EXIF data is common, and no reason to lose the picture.
-        with suppress(Exception):
-            ImageOps.exif_transpose(image, in_place=True)
-        if max(image.size) <= _THINNEST * min(image.size):
-            return _rgb(image)
-        long = min(max(image.size), _ENOUGH)
-        size = (long, long // _THINNEST)
-        return _rgb(image).resize(size if image.width > image.height else size[::-1])
+        return upright_rgb(_decoded(blob or Path(path).read_bytes()))
     except UnidentifiedImageError as error:
         raise UnreadableImage(f"{path}: not an image, or in an unknown format") from error
     except Image.DecompressionBombError as error:
         raise UnreadableImage(f"{path}: over {_MOST_PIXELS:,} pixels; scale it down") from error
     except Exception as error:  # Pillow's decoders raise many types
         raise UnreadableImage(f"{path}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def upright_rgb(image: Image.Image) -> Image.Image:
+    # Broken EXIF data is common, and no reason to lose the picture.
+    with suppress(Exception):
+        if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:  # or it would make a copy
+            image = ImageOps.exif_transpose(image)
+    if max(image.size) <= _THINNEST * min(image.size):
+        return _rgb(image)
+    long = min(max(image.size), _ENOUGH)
+    size = (long, long // _THINNEST)
+    return _rgb(image).resize(size if image.width > image.height else size[::-1])
 
 
 def _opened(blob: bytes) -> Image.Image:

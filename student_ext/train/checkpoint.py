@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.optim import Optimizer
@@ -38,7 +38,7 @@ def save(directory: Path, about: dict[str, Any], trainer: Trainer) -> None:
         number = max((int(folder.name[5:]) for folder in earlier), default=0) + 1
         state["shards"] = f"head-{number}"
         state["network"] = network.backbone.state_dict(prefix="backbone.")
-        distributed.save(directory / state["shards"], trainer.student, optimiser.head)
+        distributed.save(directory / state["shards"], cast(Any, network.head), optimiser.head)
     else:
         state["network"] = network.state_dict()
         state["optimisers"]["head"] = optimiser.head.state_dict()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import fields
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -170,10 +171,8 @@ def predict(
         check_output(path, [directory, *sources], overwrite)
     model, splits = _load(directory, device), []
     for source in sources:
-        splits.append(split := load_samples(source, **columns))
-        model.preprocessing.check(split)
-        if split.path(0) != source:
-            click.echo(f"Read {source}: {len(split):,} {model.preprocessing.kind}", err=True)
+        splits.append(load_samples(source, partial(click.echo, err=True), **columns))
+        model.preprocessing.check(splits[-1])
     if gradcam:
         explain(model, splits, gradcam)
     with TemporaryDirectory() as scratch:  # nothing is printed unless all succeeds

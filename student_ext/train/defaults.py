@@ -11,12 +11,12 @@ from student_ext.data import Data, InputError
 from student_ext.encoders import IMAGE_ENCODER, TEXT_ENCODER
 from student_ext.options import Options
 
-from .holdout import ENOUGH
 from .models import default_size
 from .preprocessing import SMALL, look_at
 from .settings import Settings
 
 _TESTED = 0.15  # samples tested for each one trained on; a test takes a third of the work
+_MOST_HELD = 10_000  # samples
 _FINE_TUNED = 100_000  # samples from which an encoder is fine-tuned unasked
 
 
@@ -94,7 +94,7 @@ def _testing(settings: Settings, data: Data) -> dict[str, Any]:
     """Tests, selections and the audit's passes, at most a quarter of the training's work in all."""
     count, held = len(data.train), settings.hold_out
     if held is None:
-        held = 0.0 if data.tests else min(0.2 if settings.frozen else 0.1, ENOUGH / count)
+        held = 0.0 if data.tests else min(0.2 if settings.frozen else 0.1, _MOST_HELD / count)
     tested = sum(map(len, data.tests.values())) + held * count + probe_size(count)
     return {
         "hold_out": held,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -81,7 +82,8 @@ class Feed:
         tasks: list = []
         workers = min(self.workers, batches - 1)
         return tasks, DataLoader(
-            _Pictures(self.split, self.preprocessing),
+            # A copy has no tensors on the device, which a spawned worker could not be sent.
+            _Pictures(self.split, replace(self.preprocessing)),
             batch_size=None,
             sampler=tasks,
             num_workers=workers,

@@ -26,6 +26,8 @@ class Classifier(Protocol):
     regularizer: Any
 
     def parameters(self) -> Iterator[nn.Parameter]: ...
+    def backend_for(self, features: Tensor) -> str | None: ...
+    def init_from_features(self, features: Tensor, labels: Tensor) -> None: ...
     def topk(self, features: Tensor, k: int) -> tuple[Tensor, Tensor]: ...
     def label_rank(self, features: Tensor, labels: Tensor) -> Tensor: ...
 
@@ -53,6 +55,12 @@ class LogitHead(nn.Module):
 
     def logits(self, features: Tensor) -> Tensor:
         raise NotImplementedError
+
+    def backend_for(self, features: Tensor) -> None:
+        """It has no kernels of its own."""
+
+    def init_from_features(self, features: Tensor, labels: Tensor) -> None:
+        """A baseline keeps its usual start."""
 
     def _terms(self, logits: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         """The logits that the base loss takes, and a further loss for each row."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-ENOUGH = 10_000  # held-out samples
+_ENOUGH = 2000  # samples tested: each further fold is another run
 
 
 def folds(labels: np.ndarray, share: float, seed: int) -> Iterator[np.ndarray]:
@@ -22,5 +22,5 @@ def folds(labels: np.ndarray, share: float, seed: int) -> Iterator[np.ndarray]:
     turn = (place + rng.random(len(sizes))[labels]) / sizes[labels] // share
     turn[sizes[labels] == 1] = -1
     for number in np.unique(turn[turn >= 0]):
-        if number * share * len(labels) < ENOUGH:
+        if number * share * len(labels) < _ENOUGH:
             yield turn == number

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from student_ext.data import InputError, Split, UnreadableImage
+from student_ext.data.images import upright_rgb
 from student_ext.data.strings import Strings
 from student_ext.encoders import TextEncoder, load_encoder
 
@@ -71,7 +72,7 @@ class Model(nn.Module):
             return encoder.transform([sample] if isinstance(sample, str) else sample)
         if own.kind == "vectors":
             return own.normalise(torch.as_tensor(sample))
-        return own.normalise(own.pixels()(sample.convert("RGB")))
+        return own.normalise(own.pixels()(upright_rgb(sample)))
 
     def predict(self, samples: Any) -> list[Prediction]:
         """The best class of each path of a picture, each text, or each row of an array."""

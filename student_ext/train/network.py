@@ -57,6 +57,11 @@ class Network(nn.Module):
         return self.head.temperature.device
 
     @property
+    def backend(self) -> str | None:
+        """The kernels that the head trains on, if it has any."""
+        return self.head.backend_for(torch.zeros(2, self.dim, device=self.device))
+
+    @property
     def encoder(self) -> Encoder | None:
         return getattr(self.backbone, "encoder", None)
 

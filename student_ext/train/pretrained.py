@@ -16,6 +16,7 @@ from .feed import Feed, send
 from .models import OWN, Adapter
 from .network import Network
 from .preprocessing import Preprocessing
+from .progress import Log
 from .settings import Settings
 from .trainer import Trainer
 from .world import World
@@ -32,11 +33,13 @@ def open_encoder(settings: Settings, split: Split, world: World) -> Encoder:
         raise InputError(f"{str(error).rstrip('.')}.{scratch}") from error
 
 
-def embedded(encoder: Encoder, split: Split, world: World) -> Feed:
+def embedded(encoder: Encoder, split: Split, world: World, log: Log) -> Feed:
     """A feed of the split's embeddings. Each rank computes a share, and holds all."""
     mine = world.share(np.arange(len(split)))
     share = split.subset(mine) if world.size > 1 else split
-    found = embed(encoder.to(world.device), share, progress=world.main)
+    log.say(f"embedding {len(split):,} samples with {encoder.name}")
+    with log.steps(0, len(share), "embedded {:,.0f}/{:,}") as on_step:
+        found = embed(encoder.to(world.device), share, progress=on_step)
     rows, features = world.join(mine, found.features)
     vectors = replace(split, array=features[np.argsort(rows)], texts=None, shards=None)
     feed = Feed(vectors, Preprocessing((encoder.dim,)), world.device)
@@ -60,12 +63,12 @@ def on_embeddings(
     assert isinstance(adapter, Adapter) and feed.split.array is not None
     adapter.standardise(feed.split.array[usable])
     trainer = Trainer(settings, network, feeds, held, world)
-    if trainer.student:  # a small data set gives few steps in which to turn random means
-        rows = np.flatnonzero(usable)
-        rows = world.share(rows) if settings.sharded else rows
-        with torch.no_grad():
-            features = network.eval().features(send(feed.split.array[rows], world.device))
-        trainer.student.init_from_features(features, send(feed.split.labels[rows], world.device))
+    rows = np.flatnonzero(usable)
+    rows = world.share(rows) if settings.sharded else rows
+    with torch.no_grad():
+        features = network.eval().features(send(feed.split.array[rows], world.device))
+    # A small data set gives few steps in which to turn random means.
+    network.head.init_from_features(features, send(feed.split.labels[rows], world.device))
     return trainer
 
 
@@ -75,7 +78,7 @@ def rehearse(
     classes: int,
     held: np.ndarray,
     world: World,
-    on_step: Callable[[float, int], None],
+    on_step: Callable[[float], None],
 ) -> Trainer:
     """A whole run on embeddings, in memory, with no audit and no tests on the way."""
     trainer = on_embeddings(

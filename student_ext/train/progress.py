@@ -13,7 +13,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
 
-_SILENCE = 20  # seconds without a line, at most
+_SILENCE = 10  # seconds without a line, at most
 _SHOWN = {
     "loss": "loss {:.3f}",
     "test_accuracy": "test {:.2f}%",
@@ -36,7 +36,7 @@ class Log:
         self._unwritten = ""
 
     def keep_in(self, path: Path) -> None:
-        """Append the lines to this file, from the first. A refused run never gets this far."""
+        """Append the lines to this file, from the first."""
         self._path = path
 
     def say(self, text: str, on_console: bool = True) -> None:
@@ -56,23 +56,22 @@ class Log:
         self.say(f"epoch {figures['epoch']:>{len(str(epochs))}}/{epochs}  " + "  ".join(parts))
 
     @contextmanager
-    def steps(self, done: int, epochs: int) -> Iterator[Callable[[float, int], None]]:
-        """Yields the callback for each step. A terminal gets a bar, and a file gets lines."""
+    def steps(
+        self, done: int, total: int, wording: str = "epoch {:.2f}/{}"
+    ) -> Iterator[Callable[[float], None]]:
+        """Yields a callback for how much is done. A terminal gets a bar, and a file gets lines."""
         columns = TextColumn("{task.description}"), BarColumn(), TimeRemainingColumn()
         live = self.shown and console.is_terminal
         with Progress(*columns, console=console, transient=True, disable=not live) as bar:
-            task = bar.add_task("starting", total=epochs, completed=done)
-            started, samples = time.monotonic(), 0
+            task = bar.add_task("starting", total=total, completed=done)
+            started = time.monotonic()
 
-            def on_step(now: float, count: int) -> None:
-                nonlocal samples
-                samples += count
-                spent = max(time.monotonic() - started, 1e-6)
-                text = f"epoch {now:.2f}/{epochs}  {samples / spent:,.0f} samples/s overall"
+            def on_step(now: float) -> None:
+                text = wording.format(now, total)
                 if live:
                     bar.update(task, completed=now, description=text)
                 if time.monotonic() - self._last > _SILENCE:
-                    left = timedelta(seconds=round(spent * (epochs - now) / (now - done)))
-                    self.say(f"{text}, {left} left", on_console=not live)
+                    left = (time.monotonic() - started) * (total - now) / (now - done)
+                    self.say(f"{text}, {timedelta(seconds=round(left))} left", on_console=not live)
 
             yield on_step

@@ -15,7 +15,7 @@ from . import holdout, pretrained, rundir
 from .published import published
 from .review import Verdicts, pooled
 from .start import Run
-from .temperature import confidence, fit_through_noise
+from .temperature import accuracy_through_noise, confidence, plain_accuracy, temperature_for
 from .trainer import HELD_OUT, PROBE, Figures
 
 _WORST = 12  # classes that the log names
@@ -47,7 +47,7 @@ def finish(run: Run, plots: bool) -> None:
 
         draw_run(run)
 
-    metrics |= {"backend": trainer.backend, "train_size": int((~trainer.held).sum())}
+    metrics |= {"backend": trainer.network.backend, "train_size": int((~trainer.held).sum())}
     if data.train.clean_labels is not None:
         metrics["noise_rate"] = 100 * float((data.train.labels != data.train.clean_labels).mean())
     if figure := published(settings, data, trainer.world.size):
@@ -78,18 +78,23 @@ def _cross_validate(run: Run) -> list[Verdicts]:
 
 
 def _calibrate(run: Run, verdicts: dict[str, Verdicts]) -> dict[str, Any]:
-    """Fit the temperature on samples that the model has not seen, if there are any."""
+    """Fit the temperature on samples that the model has not seen, if there are any.
+
+    A test or validation set's labels are taken as right, and the training data's are not.
+    """
     trainer, classes, test = run.trainer, run.trainer.network.classes, verdicts.get("test")
     # ImageNet's validation set, beside WebVision, is other data.
-    unseen = [found for name, found in verdicts.items() if name not in ("test", "imagenet")]
+    unseen = [name for name in verdicts if name not in ("test", "imagenet")]
     if unseen:
-        fitted = unseen[-1]
+        fitted = verdicts[unseen[0]]
+        trusted = unseen[0] != HELD_OUT or trainer.split.clean_labels is not None
     elif test and len(test.labels) > 1:
         halves = np.array_split(np.random.default_rng(0).permutation(len(test.labels)), 2)
-        fitted, test = map(test.take, halves)
+        (fitted, test), trusted = map(test.take, halves), True
     else:
-        fitted = trainer.judge("train", trainer.probe(PROBE))
-    temperature = fit_through_noise(fitted, classes)
+        fitted, trusted = trainer.judge("train", trainer.probe(PROBE)), False
+    accuracy = plain_accuracy(fitted) if trusted else accuracy_through_noise(fitted, classes)
+    temperature = temperature_for(accuracy, fitted, classes)
     trainer.network.head.temperature.fill_(temperature)
     metrics: dict[str, Any] = {"temperature": temperature}
     if test:

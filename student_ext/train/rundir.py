@@ -54,7 +54,7 @@ def _refuse_foreign(directory: Path, marker: str, resume: bool) -> None:
 
 
 def _is_left_over(path: Path) -> bool:
-    return path.name == _LOCK or path.match(".*partial")
+    return path.name in (_LOCK, LOG) or path.match(".*partial")
 
 
 @contextmanager

@@ -67,7 +67,8 @@ def start(settings: Settings, data: Data | None, output: Path, world: World, wor
     else:
         preprocessing = measure(data.train, settings.img_size)
 
-    trainer = _trainer(settings, data, preprocessing, encoder, world, workers)
+    log.keep_in(output / rundir.LOG)
+    trainer = _trainer(settings, data, preprocessing, encoder, world, workers, log)
     if resumed:
         checkpoint.restore(output, state, trainer)
     if world.main:
@@ -75,7 +76,6 @@ def start(settings: Settings, data: Data | None, output: Path, world: World, wor
         if encoder and not resumed:
             plain = deepcopy(encoder).to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
             plain.save(output / rundir.ENCODER)
-    log.keep_in(output / rundir.LOG)
     log.say(_describe(trainer))
     if settings.fine_tune and not resumed:
         _start_from_frozen(trainer, data, log)
@@ -136,11 +136,12 @@ def _trainer(
     encoder: Encoder | None,
     world: World,
     workers: int,
+    log: Log,
 ) -> Trainer:
     splits, classes = {"train": data.train, **data.tests}, len(data.classes)
     held = np.zeros(len(data.train), bool)
     if encoder and settings.frozen:  # it learns from all samples, and is cross-validated
-        feeds = {name: pretrained.embedded(encoder, s, world) for name, s in splits.items()}
+        feeds = {name: pretrained.embedded(encoder, s, world, log) for name, s in splits.items()}
         return pretrained.on_embeddings(settings, feeds, classes, held, world)
     if settings.hold_out:
         held = next(holdout.folds(data.train.labels, settings.hold_out, settings.seed), held)
@@ -158,7 +159,7 @@ def _start_from_frozen(trainer: Trainer, data: Data, log: Log) -> None:
     network, world = trainer.network, trainer.world
     assert network.encoder is not None
     settings = frozen_start(trainer.settings, data)
-    feed = pretrained.embedded(network.encoder, data.train, world)
+    feed = pretrained.embedded(network.encoder, data.train, world, log)
     with log.steps(0, settings.epochs) as on_step:
         fitted = pretrained.rehearse(settings, feed, network.classes, trainer.held, world, on_step)
     network.load_state_dict(fitted.network.state_dict(), strict=False)
@@ -170,7 +171,7 @@ def _describe(trainer: Trainer) -> str:
     settings, network, held = trainer.settings, trainer.network, int(trainer.held.sum())
     use = "frozen" if settings.frozen else "fine-tuned" if settings.pretrained else "from scratch"
     size = f" at {settings.img_size} px" if settings.img_size else ""
-    backend = f" ({trainer.backend} backend)" if trainer.backend else ""
+    backend = f" ({network.backend} backend)" if network.backend else ""
     precision = str(network.half_type or "float32").removeprefix("torch.")
     return (
         f"{settings.model}{size}, {use}, with the {settings.head} head{backend}, {precision} on "

@@ -10,6 +10,7 @@ from student_ext.calibration import HIGHEST, LOWEST
 
 from .review import Verdicts
 
+_FEWEST = 200  # samples behind the share of right labels, if that is no more than half
 _BEST = 0.99  # a sample of a few thousand cannot vouch for a higher accuracy
 
 
@@ -24,22 +25,37 @@ def confidence(best: np.ndarray, classes: int, temperature: float) -> np.ndarray
     return 1 / (shares.sum(1) + (ratio / (1 - ratio)).clip(max=most) * shares[:, -1])
 
 
-def fit_through_noise(verdicts: Verdicts, classes: int) -> float:
-    """The temperature at which the mean confidence is the estimated accuracy.
+def plain_accuracy(verdicts: Verdicts) -> float:
+    """Of labels that are right. By Laplace's rule, a few samples never make it certain."""
+    return (int(verdicts.right.sum()) + 1) / (len(verdicts.right) + 2)
 
-    A likelihood would learn the noise: at 60% no probability would pass 0.4, and no threshold
-    would fire. On the clearer half of the samples the model is rarely wrong, so its agreement with
-    the labels there is the share of right labels. Agreement on all, over that share, is accuracy.
+
+def accuracy_through_noise(verdicts: Verdicts, classes: int) -> float:
+    """An estimate from labels that may be wrong.
+
+    On the clearest quarter of the samples the model is rarely wrong, so its agreement with the
+    labels there is the share of right labels. Agreement on all, over that share, is accuracy.
     """
     best, agrees, chance = verdicts.best, verdicts.right, 1 / classes
-    clearer = np.argsort(best[:, 1] / best[:, 0], kind="stable")[: -(-len(best) // 2)]
+    count = max(len(best) // 4, min(_FEWEST, -(-len(best) // 2)))
+    clearest = np.argsort(best[:, 1] / best[:, 0], kind="stable")[:count]
     # Within a few standard errors of chance, the model is guessing and the share is unknown.
-    share = max(agrees[clearer].mean() - chance, 5 * math.sqrt(chance / len(clearer)))
-    accuracy = min(_BEST, chance + (1 - chance) * (agrees.mean() - chance) / share)
+    share = max(agrees[clearest].mean() - chance, 5 * math.sqrt(chance / count))
+    return min(_BEST, chance + (1 - chance) * (agrees.mean() - chance) / share)
 
+
+def temperature_for(accuracy: float, verdicts: Verdicts, classes: int) -> float:
+    """That at which the mean confidence is the accuracy.
+
+    A likelihood would learn any noise: at 60% no probability would pass 0.4.
+    """
     low, high = LOWEST, HIGHEST
     for _ in range(12):  # confidence falls as the temperature rises
         middle = math.sqrt(low * high)
-        too_sure = confidence(best, classes, middle).mean() > accuracy
+        too_sure = confidence(verdicts.best, classes, middle).mean() > accuracy
         low, high = (middle, high) if too_sure else (low, middle)
     return middle
+
+
+def fit_through_noise(verdicts: Verdicts, classes: int) -> float:
+    return temperature_for(accuracy_through_noise(verdicts, classes), verdicts, classes)

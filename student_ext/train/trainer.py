@@ -49,25 +49,17 @@ class Trainer:
     ) -> None:
         self.settings, self.network, self.feeds = settings, network, feeds
         self.held, self.world, self.split = held, world, feeds["train"].split
-        # The one kind of head with forms, backends and label scores.
-        self.student: Any = network.head if settings.head == "student" else None
         if world.size > 1:
             network.replicate()
         self.optimiser = Optimiser(network, settings)
         self.cleaner = Cleaner(settings, self.split, network.classes, held)
-        self.scores = LabelScores(self.split.labels) if self.student else None
+        self.scores = LabelScores(self.split.labels) if settings.head == "student" else None
         self.term = find_term(settings.semi_term) if settings.semi else None
         self.history: list[Figures] = []
         self.verdicts: dict[str, Verdicts] = {}  # of the latest test
 
-    @property
-    def backend(self) -> str | None:
-        """The kernels that the Student head trains on."""
-        features = torch.zeros(2, self.network.dim, device=self.world.device)
-        return self.student.backend_for(features) if self.student else None
-
-    def epoch(self, on_step: Callable[[float, int], None]) -> Figures:
-        """Train one more epoch. `on_step` gets the epochs done and the samples of that step."""
+    def epoch(self, on_step: Callable[[float], None]) -> Figures:
+        """Train one more epoch. After each step, `on_step` gets the epochs done."""
         settings, epoch = self.settings, len(self.history) + 1
         figures: Figures = {"epoch": epoch}
         if settings.filters:
@@ -81,7 +73,7 @@ class Trainer:
             feed.unreadable = dict(ChainMap(*self.world.gather(feed.unreadable)))
         return figures
 
-    def train(self, done: int, on_step: Callable[[float, int], None]) -> Figures:
+    def train(self, done: int, on_step: Callable[[float], None]) -> Figures:
         """The steps of the epoch that follows `done` others."""
         settings, world, network = self.settings, self.world, self.network
         # Every draw follows from the epoch, so a resumed run needs no generator's state.
@@ -99,13 +91,13 @@ class Trainer:
         unlabelled = self._views(dropped, steps, size, seeds[2]) if semi else None
 
         network.train()
-        network.head.regularizer = self._regularizer(done)
+        head: Any = network.head
+        head.regularizer = self._regularizer(done)
         sums, started = torch.zeros(2, device=world.device), time.perf_counter()
         for step, (part, x, readable) in enumerate(self._views(rows, steps, size, seeds[1])):
             now = done + step / steps
-            form = "paper" if now < settings.paper_epochs else settings.form
-            if self.student and self.student.form != form:
-                self.student.form = form
+            if settings.paper_epochs:
+                head.form = "paper" if now < settings.paper_epochs else settings.form
             target = send(np.where(readable, labels[part], IGNORE), world.device)
             loss = network.loss(*augment.mix(x, target, settings))
             if self.term and unlabelled:
@@ -116,7 +108,7 @@ class Trainer:
                 sums[1] += used
             self.optimiser.step(loss, now)
             sums[0] += loss.detach()
-            on_step(done + (step + 1) / steps, size * world.size)
+            on_step(done + (step + 1) / steps)
 
         mean_loss, mean_used = np.mean(world.gather((sums / steps).tolist()), 0).tolist()
         if not np.isfinite(mean_loss):
@@ -188,7 +180,8 @@ class Trainer:
     @torch.no_grad()
     def _survey(self, epoch: int) -> None:
         """A pass over all training samples, without augmentation, for selection and the audit."""
-        settings, head, watched = self.settings, self.network.head, self.cleaner.watches(epoch)
+        head: Any = self.network.head  # a Student head, where there are scores
+        settings, watched = self.settings, self.cleaner.watches(epoch)
         if watched and (settings.semi or settings.relabel):  # for their threshold
             seen = self.judge("train", self.probe(PROBE))
             head.temperature.fill_(fit_through_noise(seen, head.num_classes))
@@ -199,7 +192,7 @@ class Trainer:
                 if watched:
                     self.cleaner.observe(head, rows, features)
                 if due and self.scores:
-                    self.scores.update(rows, features, self.student)
+                    self.scores.update(rows, features, head)
         if due and self.scores:
             self.scores.end_epoch()
         if settings.filters:

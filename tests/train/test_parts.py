@@ -1,5 +1,7 @@
 """Heads, augmentation, the temperature and Grad-CAM, each against an independent account."""
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +11,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 from student_ext import MixedTarget, regularizers
+from student_ext.data import load
 from student_ext.train import augment, heads, holdout
+from student_ext.train.feed import Feed
 from student_ext.train.gradcam import grad_cam
 from student_ext.train.network import Network
 from student_ext.train.preprocessing import Preprocessing
@@ -18,6 +22,7 @@ from student_ext.train.semi import fixmatch
 from student_ext.train.settings import Settings
 from student_ext.train.temperature import confidence, fit_through_noise
 from student_ext.train.world import World
+from tests import layouts
 
 CPU = torch.device("cpu")
 
@@ -132,6 +137,15 @@ def test_grad_cam_lights_up_the_evidence_and_not_the_rest():
     heat, predicted = grad_cam(network, x)
     assert predicted.item() == 1
     assert torch.equal(heat, (x[:, 0] < 0).float())
+
+
+def test_a_spawned_worker_is_sent_nothing_from_the_device(tmp_path):
+    """On macOS and Windows, such a tensor cannot be sent."""
+    own, split = grey(8), load(layouts.class_folders(tmp_path)).train
+    own.normalise(torch.zeros(1, 8, 8, device="meta"))
+    sent = pickle.dumps(Feed(split, own, CPU)._loader(2)[1].dataset)
+    assert b"_rebuild_meta_tensor" not in sent and b"_rebuild_meta_tensor" in pickle.dumps(own)
+    assert pickle.loads(sent)[np.arange(2), 0][0].shape == (2, 1, 8, 8)
 
 
 def test_a_transformer_from_timm_takes_the_size_and_channels_of_the_data():

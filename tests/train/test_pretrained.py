@@ -7,11 +7,13 @@ from unittest import mock
 import pandas as pd
 import pytest
 import torch
+from click.testing import CliRunner
 from PIL import Image
 from safetensors.torch import load_file
 
 from student_ext import encoders
-from student_ext.train import load
+from student_ext.cli import main
+from student_ext.train import load, progress
 from student_ext.train.trainer import Trainer
 from tests import layouts
 
@@ -28,13 +30,15 @@ def weights(run):
 
 
 def test_a_frozen_encoder_sees_each_picture_once_and_each_is_tested_once(
-    train, photos, encoder, tmp_path
+    train, photos, encoder, tmp_path, monkeypatch
 ):
+    monkeypatch.setattr(progress, "_SILENCE", -1)
     with mock.patch.object(encoders, "_encode", wraps=encoders._encode) as encode:
         metrics = train(photos, "--encoder", encoder, "--img-size 32 --epochs 5 -b 8")
     assert sum(len(call.args[1]) for call in encode.call_args_list) == 30
     assert (metrics["held_out_accuracy"], metrics["unreadable"]) == (100, 1)
     assert pd.read_csv(tmp_path / "run/classes.csv").tested.tolist() == [10, 10, 10]
+    assert "embedded 31/31" in (tmp_path / "run/train.log").read_text()
     assert not any("encoder" in key for key in weights(tmp_path / "run"))
 
     shutil.rmtree(encoder)
@@ -97,4 +101,5 @@ def test_texts_train_and_predict(cli, train, texts, text_encoder, tmp_path, flag
     shutil.rmtree(text_encoder)
     assert [p.label for p in load(tmp_path / "run").predict(["a bark", "purr"])] == ["dog", "007"]
     (tmp_path / "new.csv").write_text("id,text\nfirst,the tweet\n")
-    assert "first,bird," in cli("predict", tmp_path / "run", tmp_path / "new.csv")
+    printed = CliRunner().invoke(main, ["predict", f"{tmp_path}/run", f"{tmp_path}/new.csv"])
+    assert "first,bird," in printed.stdout and "text = 'text'" in printed.stderr

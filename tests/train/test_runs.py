@@ -15,6 +15,7 @@ from filelock import FileLock
 from PIL import Image
 
 from student_ext import StudentLoss, bases
+from student_ext.calibration import calibration_error
 from student_ext.data import Split
 from student_ext.train import augment, load, progress, run
 from student_ext.train.cleaning import Cleaner
@@ -47,6 +48,23 @@ def test_a_run_learns_through_noise_and_finds_the_wrong_labels(train, blobs, tmp
     assert (tmp_path / "run/label_issues.html").exists()
     errors = metrics["calibration_error"]
     assert errors["as_saved"] < 5
+
+
+@pytest.mark.parametrize("test_set", [True, False])
+def test_probabilities_are_calibrated_on_a_hard_task_with_wrong_labels(train, tmp_path, test_set):
+    rng = np.random.default_rng(0)
+    centers, y = rng.normal(size=(30, 16)), np.arange(13_000) % 30
+    x = centers[y] + 1.2 * rng.normal(size=(13_000, 16))
+    given = np.where(rng.random(10_000) < 0.3, rng.integers(30, size=10_000), y[:10_000])
+    tests = {"x_test": x[10_000:], "y_test": y[10_000:]} if test_set else {}
+    np.savez(tmp_path / "hard.npz", x_train=x[:10_000], y_train=given, **tests)
+    train(
+        tmp_path / "hard.npz", "--epochs 3 -b 256 --lr 0.01 --hold-out", str(0.4 * (not test_set))
+    )
+    labels, sure = zip(*load(tmp_path / "run").predict(x[10_000:]), strict=True)
+    right = torch.tensor(np.array(labels, int) == y[10_000:])
+    assert right.float().mean() < 0.85
+    assert calibration_error(torch.tensor(sure), right) < 0.05
 
 
 def test_the_reported_accuracy_is_the_last_and_not_the_best(train, blobs, tmp_path):
@@ -322,7 +340,7 @@ def test_no_run_is_overwritten(cli, train, blobs, tmp_path):
 )
 def test_a_bad_flag_is_named_and_leaves_the_directory_free(cli, blobs, tmp_path, flags, message):
     assert message in cli("train", blobs, "--output", tmp_path / "run", flags, fails=True)
-    assert not list((tmp_path / "run").glob("[!.]*"))
+    cli("train", blobs, "--output", tmp_path / "run", "--epochs 1 --no-plots")
 
 
 def test_a_diverged_run_stops_and_reports_no_result(cli, blobs, tmp_path):

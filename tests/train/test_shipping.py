@@ -11,8 +11,9 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import ExifTags, Image
 
+from student_ext.data import load_samples
 from student_ext.train import load
 from student_ext.train.preprocessing import Preprocessing
 from student_ext.train.resize import Pictures
@@ -75,6 +76,16 @@ def test_an_export_takes_pictures_of_any_size(cli, train, encoder, tmp_path, suf
         direct = model(model.transform(Image.open(tmp_path / "new.png"))[None])
         np.testing.assert_allclose(run(pixels[:1]), direct, atol=1e-4)
     assert "--overwrite" in cli("export", tmp_path / "run", "--output", path, fails=True)
+
+
+def test_an_opened_picture_is_seen_as_its_file_is(train, tmp_path):
+    train(layouts.class_folders(tmp_path / "data", size=12), "--model mlp --epochs 1")
+    model, exif = load(tmp_path / "run"), Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6  # a phone held upright
+    pixels = np.random.default_rng(0).integers(256, size=(9, 14, 4), dtype=np.uint8)
+    Image.fromarray(pixels).save(path := tmp_path / "turned.png", exif=exif)
+    ((x, _),) = model.feed(load_samples(path)).batches([np.arange(1)])
+    assert torch.equal(model.transform(Image.open(path)), x[0])
 
 
 @pytest.mark.parametrize("head", ["student", "linear", "gaussian"])
