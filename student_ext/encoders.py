@@ -59,7 +59,8 @@ class ImageEncoder(nn.Module):
             size = min(own, _SMALL_SIZE if small else _SIZE)
         self.name, self.size = name, size or own
         self.shape = (channels, self.size, self.size)
-        self._sizing = {"img_size": self.size} if config.get("fixed_input_size") else {}
+        fixed = config.get("fixed_input_size")
+        self._sizing: dict[str, Any] = {"img_size": self.size} if fixed else {}
         try:
             with torch.random.fork_rng([]), torch.no_grad():
                 if self._sizing and self.size != own:
@@ -102,7 +103,7 @@ class TextEncoder(nn.Module):
         with _loading(name):
             model = SentenceTransformer(name, device="cpu")
         self.name, self.model = name, model.float().requires_grad_(False)
-        self.preprocessing = {
+        self.preprocessing: dict[str, Any] = {
             "prompt": model.prompts.get(model.default_prompt_name or ""),
             "most_tokens": model.max_seq_length,
         }

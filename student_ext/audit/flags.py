@@ -8,7 +8,7 @@ be wrong labels. Of the three estimates of that number, each falls short where a
 import numpy as np
 
 # Chosen together, by leaving out one data set at a time: see docs/audit.md.
-_CLEAR = 0.7  # of a class, at most
+_CLEAR = 0.4, 0.7  # of a class, the least and the most
 _NARROW = 0.6  # of the median positive margin
 _WIDE = 1.5  # likewise
 _TAIL = 3  # the most losses of right labels for each narrow loss
@@ -35,13 +35,14 @@ def flag(
 def _from_clear_samples(margin: np.ndarray, lead: np.ndarray, predicted: np.ndarray) -> float:
     """The model is seldom mistaken about a class's clearer samples: disputes there are noise.
 
-    Among many classes fewer samples are clear. In a small class more must count, since a wrong
-    label pulls its own sample out of the clear ones.
+    Among few classes, more samples are clear. In a small class more must count, since a wrong label
+    pulls its own sample out of the clear ones.
     """
     order = np.lexsort((-lead, predicted))
     sizes = np.bincount(predicted)
     place = np.arange(len(order)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    taken = np.minimum(_CLEAR * sizes, sizes * np.count_nonzero(sizes) ** -0.2 + 2 * sizes**0.5)
+    share = max(_CLEAR[0], np.count_nonzero(sizes) ** -0.4)
+    taken = np.minimum(share * sizes + 2 * sizes**0.5, _CLEAR[1] * sizes)
     clear = order[place < np.repeat(taken, sizes)]
     wrong = int((margin[clear] < 0).sum())
     # The odds rather than the rate, since people err more on unclear samples.

@@ -129,7 +129,8 @@ def _kinds(issues: LabelIssues) -> dict[str, list[int]]:
 
 def _within_limit(kinds: dict[str, list[int]]) -> dict[str, list[int]]:
     """Small kinds stay whole, and the large ones share the room that is left."""
-    room, shown = _SAMPLES, {}
+    shown: dict[str, list[int]] = {}
+    room = _SAMPLES
     for kind in sorted(kinds, key=lambda kind: len(kinds[kind])):
         shown[kind] = kinds[kind][: room // (len(kinds) - len(shown))]
         room -= len(shown[kind])

@@ -81,7 +81,7 @@ def _lines(path: Path) -> list[str]:
 def _json_lines(path: Path, lines: list[str]) -> Any:
     import pandas as pd
 
-    records = {}
+    records: dict[int, Any] = {}
     for number, line in enumerate(lines, 1):
         try:
             records |= {number: {**json.loads(line)}} if line.strip() else {}

@@ -10,19 +10,20 @@ from student_ext.audit import find_label_issues
 
 
 @pytest.mark.parametrize(
-    ("name", "f1", "precision"),
+    ("name", "f1", "precision", "auroc"),
     [
-        pytest.param("cifar10n", 0.86, 0.93, marks=pytest.mark.long),
-        pytest.param("cifar100n", 0.78, 0.867, marks=pytest.mark.long),
-        ("agnews", 0.50, 0.635),
-        ("trec", 0.43, 0.696),
+        pytest.param("cifar10n", 0.86, 0.935, 0.948, marks=pytest.mark.long),
+        pytest.param("cifar100n", 0.78, 0.867, 0.9, marks=pytest.mark.long),
+        ("agnews", 0.50, 0.635, 0.82),
+        ("trec", 0.43, 0.696, 0.6),
     ],
 )
-def test_real_noise(shared_data, name, f1, precision):
+def test_real_noise(shared_data, name, f1, precision, auroc):
     data = np.load(shared_data(f"{name}_features.npz"))
     wrong = data["y_train"] != data["y_train_clean"]
     issues = find_label_issues(data["x_train"], data["y_train"])
     assert metrics.average_precision_score(wrong, -issues.label_quality) >= precision
+    assert metrics.roc_auc_score(wrong, -issues.label_quality) >= auroc
     assert metrics.f1_score(wrong, issues.is_label_issue) >= f1
     low, high = np.quantile(issues.label_quality, [0.01, 0.99])
     assert low < 0.15 and high > 0.95
@@ -42,6 +43,13 @@ def test_clean_labels_get_no_more_flags_than_cleanlab_gives(shared_data, name, c
     data = np.load(shared_data(f"{name}_features.npz"))
     issues = find_label_issues(data["x_train"], data["y_train_clean"])
     assert issues.is_label_issue.mean() <= cleanlab < np.mean(issues.label_quality < 0.5)
+
+
+def test_the_models_own_mistakes_are_mostly_not_flagged(shared_data):
+    data = np.load(shared_data("cifar10n_features.npz"))
+    issues = find_label_issues(data["x_train"][:4000], data["y_train_clean"][:4000])
+    assert np.mean(issues.predicted_label != issues.given_label) > 0.1
+    assert issues.is_label_issue.mean() < 0.03
 
 
 @pytest.mark.parametrize("rate", [0, 0.1, 0.6])
