@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bench.problem import Problem, Setting, Shape
-from student_ext import MixedTarget, StudentLoss, bases, precision
-from student_ext.options import Options
+from student_ext import MixedTarget, StudentLoss, bases
+from student_ext.loss import precision
+from student_ext.loss.options import Options
 
 Target = Tensor | MixedTarget
 

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from bench.contenders import Entry, Target
 from bench.problem import Problem
-from student_ext import MixedTarget, bases, eager, targets
+from student_ext import MixedTarget, bases
+from student_ext.loss import eager, targets
 
 _ELEMENTS = 1 << 21  # of the reference's [rows, K] tensors
 

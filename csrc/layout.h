@@ -24,8 +24,8 @@ struct Bytes {
   static constexpr int64_t message_fixed = 3 * kAlignment;
   static constexpr int64_t row = sizeof(Row<T>);       // x B
   static constexpr int64_t slot = sizeof(Slot<T>);     // x B S
-  static constexpr int64_t per_class = 5 * sizeof(T);  // x K
-  static constexpr int64_t fixed = 8 * kAlignment;
+  static constexpr int64_t per_class = 6 * sizeof(T);  // x K
+  static constexpr int64_t fixed = 10 * kAlignment;
 };
 
 // The size of the state on the CPU.
@@ -74,7 +74,7 @@ void lay_out(Problem<T>& p, Carver state, int64_t spare_rows) {
   p.totals = state.take<Totals<T>>(1);
   p.row = state.take<Row<T>>(p.batch);
   p.slot = state.take<Slot<T>>(p.batch * p.slots);
-  for (T** vector : {&p.inv_norm, &p.peak, &p.power, &p.inv_dof, &p.peak_slope}) {
+  for (T** vector : {&p.inv_norm, &p.peak, &p.power, &p.inv_dof, &p.peak_slope, &p.mass}) {
     *vector = state.take<T>(p.classes);
   }
 }

@@ -2,46 +2,45 @@
 #pragma once
 
 #include <stdexcept>
+#include <vector>
 
 #include "problem.h"
 
 namespace student {
 
-// The integers of Spec in student_ext/backends/interface.py, then those that native.py adds.
+// Spec in student_ext/backends/interface.py, and what native.py adds, which checks the names.
+// clang-format off
 enum Integer {
-  kTerm,
-  kBounded,
-  kDofRule,
-  kReduction,
-  kIgnoreIndex,
-  kHalf,
-  kKeep,
-  kWorkspace,
-  kScratch,
-  kOffset,
-  kTotal,
-  kStream,
-  kIntegers
+  kTerm, kLink, kDofRule, kReduction, kIgnoreIndex, kHalf, kKeep, kWorkspace,
+  kScratch, kOffset, kTotal, kStream, kIntegers
 };
+enum Real { kA, kB, kScale, kMargin, kCenterWeight, kSmoothing, kOrder, kReals };
+constexpr char kNumberNames[] =
+    "term link dof_rule reduction ignore_index half keep workspace "
+    "scratch offset total stream "
+    "a b scale margin center_weight smoothing order";
+// clang-format on
 
 // A problem with its spec and its place among the classes, and no tensors yet.
 template <class T>
-Problem<T> problem_from(const int64_t* n, size_t integers, const double* x, size_t reals) {
-  if (integers != kIntegers || reals != 6) {
+Problem<T> problem_from(const std::vector<int64_t>& n, const std::vector<double>& x) {
+  if (n.size() != kIntegers || x.size() != kReals) {
     throw std::invalid_argument("the extension is out of date: install student-ext again");
   }
   Problem<T> p{};
-  p.spec = {Term(n[kTerm]),
-            n[kBounded] != 0,
-            DofRule(n[kDofRule]),
-            Reduction(n[kReduction]),
-            n[kIgnoreIndex],
-            T(x[0]),
-            T(x[1]),
-            T(x[2]),
-            T(x[3]),
-            T(x[4]),
-            T(x[5])};
+  p.spec.term = Term(n[kTerm]);
+  p.spec.link = Link(n[kLink]);
+  p.spec.dof_rule = DofRule(n[kDofRule]);
+  p.spec.reduction = Reduction(n[kReduction]);
+  p.spec.ignore_index = n[kIgnoreIndex];
+  p.spec.a = T(x[kA]);
+  p.spec.b = T(x[kB]);
+  p.spec.scale = T(x[kScale]);
+  p.spec.margin = T(x[kMargin]);
+  p.spec.center_weight = T(x[kCenterWeight]);
+  p.spec.smoothing = T(x[kSmoothing]);
+  p.spec.order = T(x[kOrder]);
+  p.spec.root = p.tempered() ? T(1 / x[kOrder]) : T(0);
   p.offset = n[kOffset];
   p.total = n[kTotal];
   return p;

@@ -1,13 +1,12 @@
-// The ops, from tensors to a Problem. student_ext/backends/native.py is their only caller: it
-// checks the inputs and allocates the outputs.
+// The ops. student_ext/backends/native.py calls them, and allocates what outlives a call.
 #include <torch/csrc/stable/accelerator.h>
 #include <torch/csrc/stable/library.h>
 
-#include <optional>
+#include <tuple>
 
+#include "arguments.h"
 #include "cpu/kernels.h"
-#include "numbers.h"
-#include "torch_runtime.h"
+#include "cpu/step.h"
 #ifdef STUDENT_WITH_CUDA
 #include "cuda/kernels.h"
 #endif
@@ -15,72 +14,17 @@
 namespace student {
 namespace {
 
-using MaybeTensor = std::optional<Tensor>;
-
-struct Call {
-  const Tensor &features, &means, &dof;
-  const MaybeTensor &labels, &weights, &class_weight, &uniforms;
-  const std::vector<int64_t>& integers;
-  const std::vector<double>& reals;
-};
-
-template <class Element>
-Element* data_of(const MaybeTensor& tensor) {
-  return tensor ? static_cast<Element*>(tensor->data_ptr()) : nullptr;
-}
-
-Matrix matrix_of(const MaybeTensor& tensor) {
-  return tensor ? Matrix{tensor->data_ptr(), dtype_of(*tensor), tensor->size(1)} : Matrix{};
-}
-
-template <class T>
-Problem<T> problem_of(const Call& call) {
-  Problem<T> p = problem_from<T>(call.integers.data(), call.integers.size(), call.reals.data(),
-                                 call.reals.size());
-  p.batch = call.features.size(0);
-  p.classes = call.means.size(0);
-  p.dim = call.means.size(1);
-  p.given = call.labels && call.weights ? int(call.labels->size(1)) : 1;
-
-  p.features = matrix_of(call.features);
-  p.means = matrix_of(call.means);
-  p.dof = data_of<T>(call.dof);
-  p.labels = data_of<int64_t>(call.labels);
-  if (call.labels) {
-    p.weights = data_of<T>(call.weights);
-  } else {
-    p.dense = matrix_of(call.weights);
-  }
-  p.class_weight = data_of<T>(call.class_weight);
-  p.uniforms = data_of<float>(call.uniforms);
-  return p;
-}
-
-// The buffers that Python saves between the two passes.
-struct Saved {
-  const Tensor &state, &units, &cosines;
-
-  template <class T>
-  void attach(Problem<T>& p) const {
-    p.unit_features = matrix_of(units);
-    p.operand_means = units.size(0) > p.batch ? p.unit_features.from_row(p.batch) : p.means;
-    p.product = dtype_of(cosines);
-    p.kept = cosines.data_ptr();
-    p.kept_classes = p.batch ? cosines.numel() / p.batch : 0;
-    lay_out(p, Carver(state.data_ptr(), state.numel()), state.is_cuda() ? kCudaSpareRows : 0);
-  }
-};
-
-// Calls use(problem, pipeline) with the call's accumulator type and the kernels of its device.
+// Calls use(problem, checker, pipeline) with the call's accumulator and its device's kernels.
 template <class Use>
 void run(const Call& call, const Saved& saved, Use use) {
   const auto run_as = [&](auto zero) {
     using T = decltype(zero);
-    Problem<T> p = problem_of<T>(call);
-    saved.attach(p);
+    const Checker check(call.features);
+    Problem<T> p = problem_of<T>(call, check);
+    saved.attach(p, check);
     TorchRuntime runtime(call.features);
     const auto with = [&](Kernels<T>&& kernels) {
-      use(p, Pipeline<T>(p, kernels, runtime, call.integers[kScratch]));
+      use(p, check, Pipeline<T>(p, kernels, runtime, call.integers[kScratch]));
     };
 #ifdef STUDENT_WITH_CUDA
     if (call.features.is_cuda()) {
@@ -95,33 +39,98 @@ void run(const Call& call, const Saved& saved, Use use) {
   dtype_of(call.dof) == Dtype::kF64 ? run_as(0.0) : run_as(0.0f);
 }
 
-void forward(Tensor features, Tensor means, Tensor dof, MaybeTensor labels, MaybeTensor weights,
-             MaybeTensor class_weight, MaybeTensor uniforms, Tensor loss, Tensor state,
-             Tensor units, Tensor cosines, std::vector<int64_t> integers, std::vector<double> reals,
+#define STUDENT_PARAMETERS                                                            \
+  Tensor features, Tensor means, Tensor dof, MaybeTensor labels, MaybeTensor weights, \
+      MaybeTensor class_weight, MaybeTensor uniforms, MaybeTensor prior,              \
+      std::vector<int64_t> integers, std::vector<double> reals
+#define STUDENT_CALL \
+  Call { features, means, dof, labels, weights, class_weight, uniforms, prior, integers, reals }
+
+void forward(STUDENT_PARAMETERS, Tensor loss, Tensor state, Tensor units, Tensor cosines,
              int64_t stages, MaybeTensor peers) {
-  const Call call{features, means, dof, labels, weights, class_weight, uniforms, integers, reals};
-  run(call, Saved{state, units, cosines}, [&](auto& p, auto pipeline) {
-    p.loss = static_cast<decltype(p.loss)>(loss.data_ptr());
-    if (peers) attach_peers(p, peers->data_ptr(), int(peers->size(0)), peers->size(1));
+  run(STUDENT_CALL, Saved{state, units, cosines}, [&](auto& p, auto& check, auto pipeline) {
+    p.loss = like_loss("loss", loss, p, check);
+    if (peers) {
+      void* messages = check.template array<uint8_t>("peers", peers, {kAnySize, kAnySize});
+      require(peers->size(0) > 0, "peers", "is empty");
+      attach_peers(p, messages, int(peers->size(0)), peers->size(1));
+    }
     pipeline.forward(int(stages));
   });
 }
 
-void backward(Tensor features, Tensor means, Tensor dof, MaybeTensor labels, MaybeTensor weights,
-              MaybeTensor class_weight, MaybeTensor uniforms, Tensor upstream, Tensor state,
-              Tensor units, Tensor cosines, std::vector<int64_t> integers,
-              std::vector<double> reals, MaybeTensor features_grad, MaybeTensor means_grad,
-              MaybeTensor dof_grad) {
-  const Call call{features, means, dof, labels, weights, class_weight, uniforms, integers, reals};
-  run(call, Saved{state, units, cosines}, [&](auto& p, auto pipeline) {
+void best(STUDENT_PARAMETERS, Tensor log_sum, Tensor state, Tensor units, Tensor cosines,
+          Tensor temperature, Tensor z, Tensor classes) {
+  run(STUDENT_CALL, Saved{state, units, cosines}, [&](auto& p, auto& check, auto pipeline) {
     using T = decltype(p.delta);
-    pipeline.backward({data_of<T>(upstream), matrix_of(features_grad), matrix_of(means_grad),
-                       data_of<T>(dof_grad)});
+    p.loss = like_loss("log_sum", log_sum, p, check);
+    p.best.temperature = check.template array<T>("temperature", temperature, {});
+    p.best.z = check.template array<T>("z", z, {p.batch, kAnySize});
+    p.best.count = int(z.size(1));
+    p.best.classes = check.template array<int64_t>("classes", classes, {p.batch, p.best.count});
+    pipeline.forward(kSweep | kWeigh | kClose);
   });
+}
+
+void backward(STUDENT_PARAMETERS, Tensor upstream, Tensor state, Tensor units, Tensor cosines,
+              MaybeTensor features_grad, MaybeTensor means_grad, MaybeTensor dof_grad,
+              MaybeTensor tally) {
+  run(STUDENT_CALL, Saved{state, units, cosines}, [&](auto& p, auto& check, auto pipeline) {
+    using T = decltype(p.delta);
+    require(!tally || (labels && !weights && p.classes == p.total), "counts", "needs plain labels");
+    pipeline.backward({like_loss("the gradient", upstream, p, check),
+                       check.matrix("features_grad", features_grad, p.batch, p.dim),
+                       check.matrix("means_grad", means_grad, p.classes, p.dim),
+                       check.template array<T>("dof_grad", dof_grad, {p.classes}),
+                       check.template array<int64_t>("counts", tally, {p.classes + 1})});
+  });
+}
+
+// The loss of a small float head, and its three gradients under an upstream gradient of 1.
+std::tuple<Tensor, Tensor, Tensor, Tensor> step(STUDENT_PARAMETERS) {
+  const Checker check(features);
+  Problem<float> p = problem_of<float>(STUDENT_CALL, check);
+  const bool small = p.batch > 0 && p.batch * p.classes * p.dim <= cpu::kSmallWork;
+  require(small && p.spec.reduction != Reduction::kNone, "the head", "is not small");
+  require(p.features.dtype == Dtype::kF32 && p.means.dtype == Dtype::kF32, "the head",
+          "is not float32");
+  const Tensor loss = blank({}, ScalarType::Float, features.device());
+  const Tensor of_features = blank({p.batch, p.dim}, ScalarType::Float, features.device());
+  const Tensor of_means = blank({p.classes, p.dim}, ScalarType::Float, features.device());
+  const Tensor of_dof = blank({p.classes}, ScalarType::Float, features.device());
+  p.loss = static_cast<float*>(loss.data_ptr());
+  cpu::step(p,
+            {nullptr,
+             {of_features.data_ptr(), Dtype::kF32, p.dim},
+             {of_means.data_ptr(), Dtype::kF32, p.dim},
+             static_cast<float*>(of_dof.data_ptr())},
+            integers[kScratch]);
+  return {loss, of_features, of_means, of_dof};
+}
+
+// What is left of the backward pass after `step`.
+void finish_step(Tensor upstream, Tensor of_features, Tensor of_means, Tensor of_dof,
+                 MaybeTensor labels, MaybeTensor tally, int64_t ignore_index) {
+  const Checker check(upstream);
+  const float factor = *check.array<float>("the gradient", upstream, {});
+  const auto scale = [&](const Tensor& gradient, Shape shape) {
+    float* data = check.array<float>("a gradient", gradient, shape);
+    for (int64_t at = 0, count = gradient.numel(); at < count; ++at) data[at] *= factor;
+  };
+  if (factor != 1) {
+    scale(of_features, {kAnySize, kAnySize});
+    scale(of_means, {kAnySize, kAnySize});
+    scale(of_dof, {kAnySize});
+  }
+  if (!(labels && tally)) return;
+  cpu::count_labels(check.array<int64_t>("target", labels, {kAnySize}), labels->numel(),
+                    of_dof.numel(), ignore_index,
+                    check.array<int64_t>("counts", tally, {of_dof.numel() + 1}));
 }
 
 void implement(torch::stable::detail::StableLibrary& m) {
   m.impl("forward", TORCH_BOX(&forward));
+  m.impl("best", TORCH_BOX(&best));
   m.impl("backward", TORCH_BOX(&backward));
 }
 
@@ -129,19 +138,27 @@ void implement(torch::stable::detail::StableLibrary& m) {
 
 #define STUDENT_INPUTS                                                           \
   "Tensor features, Tensor means, Tensor dof, Tensor? labels, Tensor? weights, " \
-  "Tensor? class_weight, Tensor? uniforms, "
+  "Tensor? class_weight, Tensor? uniforms, Tensor? prior, int[] integers, float[] reals"
+#define STUDENT_OUTPUTS "Tensor(a!) loss, Tensor(b!) state, Tensor(c!) units, Tensor(d!) cosines"
 
 STABLE_TORCH_LIBRARY(student_ext_native, m) {
-  m.def("forward(" STUDENT_INPUTS
-        "Tensor(a!) loss, Tensor(b!) state, Tensor(c!) units, Tensor(d!) cosines, "
-        "int[] integers, float[] reals, int stages, Tensor? peers) -> ()");
+  m.def("forward(" STUDENT_INPUTS ", " STUDENT_OUTPUTS ", int stages, Tensor? peers) -> ()");
+  m.def("best(" STUDENT_INPUTS ", " STUDENT_OUTPUTS
+        ", Tensor temperature, Tensor(e!) z, Tensor(f!) classes) -> ()");
   m.def("backward(" STUDENT_INPUTS
-        "Tensor upstream, Tensor state, Tensor units, Tensor cosines, int[] integers, "
-        "float[] reals, Tensor(a!)? features_grad, Tensor(b!)? means_grad, "
-        "Tensor(c!)? dof_grad) -> ()");
+        ", Tensor upstream, Tensor state, Tensor units, Tensor cosines, Tensor(a!)? features_grad, "
+        "Tensor(b!)? means_grad, Tensor(c!)? dof_grad, Tensor(d!)? tally) -> ()");
+  m.def("step(" STUDENT_INPUTS ") -> (Tensor, Tensor, Tensor, Tensor)");
+  m.def(
+      "finish_step(Tensor upstream, Tensor(a!) of_features, Tensor(b!) of_means, "
+      "Tensor(c!) of_dof, Tensor? labels, Tensor(d!)? tally, int ignore_index) -> ()");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(student_ext_native, CPU, m) { implement(m); }
+STABLE_TORCH_LIBRARY_IMPL(student_ext_native, CPU, m) {
+  implement(m);
+  m.impl("step", TORCH_BOX(&step));
+  m.impl("finish_step", TORCH_BOX(&finish_step));
+}
 
 #ifdef STUDENT_WITH_CUDA
 STABLE_TORCH_LIBRARY_IMPL(student_ext_native, CUDA, m) { implement(m); }

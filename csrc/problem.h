@@ -12,6 +12,7 @@
 namespace student {
 
 enum class Dtype : int { kF64, kF32, kF16, kBF16 };
+enum class Link : int { kSoftmax, kBounded, kTempered };  // from z to the base loss's p
 enum class DofRule : int { kItself, kSquare, kAbs };
 enum class Reduction : int { kNone, kSum, kMean };
 
@@ -41,11 +42,12 @@ struct Matrix {
 template <class T>
 struct Spec {
   Term term;
-  bool bounded;
+  Link link;
   DofRule dof_rule;
   Reduction reduction;
   int64_t ignore_index;
-  T a, b, scale, margin, center_weight, smoothing;
+  T a, b, scale, margin, center_weight, smoothing, order;
+  T root;  // q = 1 / order under the tempered link, else 0
 };
 
 template <class T>
@@ -56,12 +58,13 @@ struct Slot {
   T distance, z;
   T grad;   // d(row's loss)/dz
   T logit;  // Posterior::logit(z)
+  T mass;   // ClassTerms::mass
 };
 
 // What only the rank that holds a slot's class knows. The other ranks leave zeros.
 template <class T>
 struct Found {
-  T distance, z, class_weight;
+  T distance, z, class_weight, mass;
 };
 
 template <class T>
@@ -73,12 +76,14 @@ struct Row {
   // The posterior. For a column of the rest, f = exp(z - top), v = gain * f, and
   // ln p = (bounded ? v : z - top) - log_norm.
   T top, gain, log_norm, sum_log_p;
-  T label_z;     // of slot 0
-  T lead_above;  // a column of the rest with f above this leads the row; see rows.h
+  T root_gain, bulk;  // tempered link: see tempered.h
+  T label_z;          // of slot 0
+  T lead_above;       // a column of the rest with f above this leads the row; see rows.h
 
   // The row's loss, its share of the mean's denominator, and d(loss)/dz in the rest: see rest_grad.
   T loss, share;
-  T coefficient[kPowers<T> + 1];
+  T coefficient[kMoments<T> + 1];
+  T root_coefficient;  // of m f^q
   T lead_grad;
   T boost;  // JNPL's addend in column boost_class, which is -1 if there is none
   T bound;  // about the largest |d(loss)/dz| in the rest, to scale fp16 tiles
@@ -101,6 +106,31 @@ struct Message {
 };
 
 template <class T>
+STUDENT_INLINE ValueAndSlope<T> dof_from_raw(DofRule rule, T r) {
+  const T sign = T(r > 0) - T(r < 0);
+  const T n = rule == DofRule::kSquare ? r * r + T(0.1) : r * sign + T(0.1);
+  const T slope = rule == DofRule::kSquare ? 2 * r : sign;
+  const T given = r > 0 ? r : T(NAN);  // a GPU cannot raise, so n <= 0 must reach the loss
+  return {rule == DofRule::kItself ? given : n, rule == DofRule::kItself ? T(1) : slope};
+}
+
+// A class's prior from its count, as in student_ext/loss/prior.py.
+template <class T>
+STUDENT_INLINE T prior_from_count(int64_t count, int64_t counted, int64_t classes) {
+  constexpr T kEven = T(0.01);
+  return (1 - kEven) * T(count + 1) / T(counted + classes) + kEven / T(classes);
+}
+
+// The largest z of each row so far, in falling order, and their classes: Term::kBest.
+template <class T>
+struct Best {
+  int count;
+  const T* temperature;  // one number, which divides z
+  T* z;                  // [B, count]
+  int64_t* classes;      // [B, count], among those held here
+};
+
+template <class T>
 struct Problem {
   Spec<T> spec;
   int64_t batch, classes, dim;  // B; the K held here; D
@@ -116,7 +146,10 @@ struct Problem {
   const T* weights;        // [B, T]; absent for plain labels
   const T* class_weight;   // [K]
   const float* uniforms;   // [B, 2]
-  T* loss;                 // [B] or one number
+  const T* prior;          // [K]; or else
+  const int64_t* counts;   // [K + 1], their sum last; or neither. The forward pass alone has them
+  Best<T> best;
+  T* loss;  // [B] or one number
 
   // The products' operands. `operand_means` is `means` itself, and the sweeps then divide by the
   // norms; or, when the dtypes differ, a copy with unit rows.
@@ -126,18 +159,36 @@ struct Problem {
   int64_t kept_classes;
 
   Totals<T>* totals;
-  Row<T>* row;                                        // [B]
-  Slot<T>* slot;                                      // [B, S]
-  T *inv_norm, *peak, *power, *inv_dof, *peak_slope;  // [K] each
+  Row<T>* row;                                               // [B]
+  Slot<T>* slot;                                             // [B, S]
+  T *inv_norm, *peak, *power, *inv_dof, *peak_slope, *mass;  // [K] each
   Message<T> own;
   Message<T> peers;  // rank 0's; the others follow `peer_stride` bytes apart
   int64_t peer_stride;
   int ranks;
 
+  STUDENT_INLINE bool bounded() const { return spec.link == Link::kBounded; }
+  STUDENT_INLINE bool tempered() const { return spec.link == Link::kTempered; }
   STUDENT_INLINE bool copies_means() const { return operand_means.data != means.data; }
   STUDENT_INLINE T to_cosine(int64_t k) const { return copies_means() ? T(1) : inv_norm[k]; }
   STUDENT_INLINE ClassTerms<T> terms(int64_t k) const {
-    return {peak[k], power[k], inv_dof[k], peak_slope[k]};
+    return {peak[k], power[k], inv_dof[k], peak_slope[k], mass[k]};
+  }
+  STUDENT_INLINE T prior_of(int64_t k) const {
+    if (counts) return prior_from_count<T>(counts[k], counts[classes], classes);
+    return prior ? prior[k] : tempered() ? 1 / T(total) : T(1);
+  }
+  STUDENT_INLINE T coolness() const { return best.temperature ? 1 / *best.temperature : T(1); }
+  // What `prepare` stores, given n, prior_of() and coolness().
+  STUDENT_INLINE ClassTerms<T> terms_from(T n, T share, T cool) const {
+    const ValueAndSlope<T> top = log_peak(n, delta);
+    const T log_prior = log_(share);
+    return {cool * (spec.order * top.value + log_prior), cool * spec.order * (n / 2 + delta), 1 / n,
+            top.slope, exp_((1 - spec.root) * log_prior)};
+  }
+  // What turns a class's sum of Slopes::dof into the gradient of `dof`.
+  STUDENT_INLINE T dof_slope(int64_t k) const {
+    return spec.order * dof_from_raw(spec.dof_rule, dof[k]).slope;
   }
   STUDENT_INLINE T weight_of(int64_t k) const { return class_weight ? class_weight[k] : T(1); }
   STUDENT_INLINE bool holds(int64_t label) const {
@@ -148,18 +199,10 @@ struct Problem {
   }
   // Whether the rest carries weight, which takes the second sweep.
   STUDENT_INLINE bool weighs() const {
-    return dense.data || spec.smoothing > 0 || spec.term >= Term::kConfidence;
+    return dense.data || spec.smoothing > 0 || spec.term == Term::kConfidence ||
+           spec.term == Term::kRank;
   }
 };
-
-template <class T>
-STUDENT_INLINE ValueAndSlope<T> dof_from_raw(DofRule rule, T r) {
-  const T sign = T(r > 0) - T(r < 0);
-  const T n = rule == DofRule::kSquare ? r * r + T(0.1) : r * sign + T(0.1);
-  const T slope = rule == DofRule::kSquare ? 2 * r : sign;
-  const T given = r > 0 ? r : T(NAN);  // a GPU cannot raise, so n <= 0 must reach the loss
-  return {rule == DofRule::kItself ? given : n, rule == DofRule::kItself ? T(1) : slope};
-}
 
 // Classes [first, first + width) of those held here.
 struct Chunk {
@@ -173,6 +216,7 @@ struct Gradients {
   const T* upstream;  // shaped as the loss
   Matrix features, means;
   T* dof;
+  int64_t* tally;  // [K + 1] or absent: each counted row adds 1 at its label and at the end
 
   Matrix tile;          // [B, chunk]: d(loss)/d(Chunk::cosines) in the rest, and 0 in the slots
   Matrix feature_sum;   // [B, D] of T: tile * operand_means, summed over the chunks so far

@@ -5,6 +5,7 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <array>
+#include <new>
 #include <vector>
 
 #include "cpu/small_products.h"
@@ -24,6 +25,16 @@ inline Dtype dtype_of(const Tensor& tensor) {
   return Dtype(found - kScalarTypes);
 }
 
+// The stable ABI forgets why a call failed. native.py turns bad_alloc into OutOfMemoryError.
+inline Tensor blank(torch::headeronly::IntHeaderOnlyArrayRef sizes, ScalarType dtype,
+                    torch::stable::Device device) {
+  try {
+    return torch::stable::empty(sizes, dtype, std::nullopt, device);
+  } catch (const std::runtime_error&) {
+    throw std::bad_alloc();
+  }
+}
+
 class TorchRuntime final : public Runtime {
  public:
   explicit TorchRuntime(const Tensor& like) : device_(like.device()) {}
@@ -31,7 +42,7 @@ class TorchRuntime final : public Runtime {
   // On a GPU, torch hands freed memory only to later work on the same stream, so kernels that are
   // still queued when the runtime ends keep theirs.
   void* allocate(int64_t bytes) override {
-    owned_.push_back(torch::stable::empty({bytes}, ScalarType::Byte, std::nullopt, device_));
+    owned_.push_back(blank({bytes}, ScalarType::Byte, device_));
     return owned_.back().data_ptr();
   }
 

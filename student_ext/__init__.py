@@ -1,17 +1,20 @@
 """The Student (LT) loss: a classification head for noisy labels."""
 
+import sys
 from typing import TYPE_CHECKING
 
-from student_ext import bases, regularizers
-from student_ext.functional import base_loss, student_loss
-from student_ext.head import StudentLoss
+from student_ext.head import StudentLoss, base_loss, student_loss
+from student_ext.loss import bases, regularizers
+from student_ext.loss.targets import MixedTarget
 from student_ext.selection import SelfFilter
-from student_ext.targets import MixedTarget
 
 if TYPE_CHECKING:
     from student_ext.distributed import ShardedStudentLoss
 
 __version__ = "0.1.0"
+
+# As with os.path, the two modules that users name can be imported from here.
+sys.modules.update({f"{__name__}.bases": bases, f"{__name__}.regularizers": regularizers})
 
 __all__ = [
     "MixedTarget",

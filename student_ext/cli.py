@@ -5,9 +5,10 @@ from typing import Any
 import click
 import torch
 
-from student_ext import __version__, backends, precision
+from student_ext import __version__, backends
 from student_ext.audit.cli import audit, clean
 from student_ext.data import InputError
+from student_ext.loss import precision
 from student_ext.train.cli import demo, export, grid, predict, train
 
 _EXTRAS = {"datasets": "shards", "pyarrow": "shards", "sentence_transformers": "text"}

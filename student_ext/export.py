@@ -1,12 +1,10 @@
 """The trained head as a module of ordinary operations, for torch.export and ONNX."""
 
-import math
-
 import torch
 from torch import Tensor, nn
 
-from student_ext import checks, density, precision
 from student_ext.head import StudentLoss
+from student_ext.loss import checks, density, logits, precision
 
 
 class Predictor(nn.Module):
@@ -30,21 +28,23 @@ class Predictor(nn.Module):
                 "a sharded head's gather() returns one"
             )
         if k is not None:
-            head._check_k(k)
-        self.k = k
-        means, n = head._classes().means, head.dof
-        # z / T = peak - power log1p(stretch (1 - cos))
-        self.register_buffer("unit_means", density.unit(means.to(n.dtype)))
-        self.register_buffer("peak", density.log_peak(n, head.dim) / head.temperature)
-        self.register_buffer("power", (n + math.log(head.dim)) / 2 / head.temperature)
-        self.register_buffer("stretch", head.options.scale / n)
+            checks.check_k(k, head.num_classes)
+        self.k, classes = k, head._classes(head.use_prior)
+        dtype = precision.accumulator(classes.means)
+        peak, power, stretch = logits.terms(classes, head.options, dtype)
+        self.register_buffer("unit_means", density.unit(classes.means.to(dtype)))
+        self.register_buffer("peak", (peak - peak.max()) / head.temperature)
+        self.register_buffer("power", power / head.temperature)
+        self.register_buffer("stretch", stretch)
         self.eval()
 
     def forward(self, features: Tensor) -> Tensor | tuple[Tensor, Tensor]:
-        checks.check_features(features, self.unit_means)
+        checks.checked_rows(features, self.unit_means)
+        dtype = precision.accumulator(self.unit_means)  # wider than the constants, after half()
         with precision.no_autocast(features):
-            cos = density.unit(features.to(self.unit_means.dtype)) @ self.unit_means.T
-            p = (self.peak - self.power * _log1p(self.stretch * (1 - cos))).softmax(-1)
+            cos = density.unit(features.to(dtype)).to(self.unit_means.dtype) @ self.unit_means.T
+            u = (self.stretch * (1 - cos.to(dtype))).clamp(min=0)
+            p = (self.peak - self.power * _log1p(u)).softmax(-1)
         if self.k is None:
             return p
         top = p.topk(self.k, dim=-1)

@@ -122,7 +122,7 @@ class SelfFilter:
         return self.kept
 
     def _merge(self, group: dist.ProcessGroup | None) -> None:
-        device = "cuda" if dist.get_backend(group) == "nccl" else "cpu"
+        device = "cpu" if "cpu:" in dist.get_backend_config(group) else "cuda"
         ranks = torch.from_numpy(self._ranks).to(device, torch.int32)
         dist.all_reduce(ranks, dist.ReduceOp.MIN, group)
         self._ranks = ranks.to("cpu", torch.int16).numpy()

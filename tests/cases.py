@@ -8,7 +8,7 @@ import torch
 from student_ext import MixedTarget, bases, student_loss
 from tests import oracle
 
-FORMS = ("bounded", "paper")
+FORMS = ("bounded", "paper", "tempered")
 TARGETS = ("plain", "mixed", "dense")
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 1e-2}
 

@@ -1,4 +1,5 @@
 import importlib.util
+import json
 import os
 from pathlib import Path
 
@@ -46,20 +47,20 @@ def shared_data():
 
 
 def _engine(name, monkeypatch):
-    from student_ext import backends, eager
-    from student_ext.backends import repeat
+    from student_ext import backends
+    from student_ext.loss import eager
     from tests.cases import Engine
 
     backend, device = name.split("-")
-    reason = backends.why_missing(backend, device)
     # Only an install that left a backend out on purpose excuses it. A broken one must fail.
+    reason = backends.why_missing(backend, device)
     if backend == "triton" and not importlib.util.find_spec("triton"):
         pytest.skip(reason)
-    if "when student-ext was installed" in reason or (name == "native-cuda" and reason):
+    record = Path(backends.__file__).parents[1] / "build.json"
+    if backend == "native" and json.loads(record.read_text())[device]:
         pytest.skip(reason)
     assert not reason
 
-    repeat.seen.clear()  # tests change what the choice of backend depends on
     engine = Engine(backend, device, [])
     owner = eager if backend == "eager" else backends.kernels(backend)
 
@@ -73,7 +74,7 @@ def _engine(name, monkeypatch):
 
         monkeypatch.setattr(owner, entry, counted)
 
-    for entry in ("student_loss", "forward", "_step"):
+    for entry in ("student_loss", "forward", "step"):
         if hasattr(owner, entry):
             count(entry)
     return engine

@@ -25,12 +25,20 @@ def log_density(d, n, dim):
 
 
 def distances(x, means, form):
-    return (1 if form == "bounded" else 2) * (1 - unit(x) @ unit(means).T)
+    return (2 if form == "paper" else 1) * (1 - unit(x) @ unit(means).T)
 
 
-def logits(x, means, n, form="bounded"):
+def sharpness(classes, form):
+    return max(2, math.log(classes) / 1.7) if form == "tempered" else 1
+
+
+def logits(x, means, n, form="tempered"):
     x, means, n = (tensor.detach().cpu().double() for tensor in (x, means, n))
-    return log_density(distances(x, means, form), n, x.shape[-1])
+    return sharpness(len(means), form) * log_density(distances(x, means, form), n, x.shape[-1])
+
+
+def prior(counts):
+    return 0.99 * (counts.double() + 1) / (counts.double() + 1).sum() + 0.01 / len(counts)
 
 
 def dense(target, classes, ignore_index):
@@ -53,11 +61,11 @@ def jensen_shannon(p, pi):
     return (-pi * m.log() + (1 - pi) * from_p) / (-(1 - pi) * math.log(1 - pi))
 
 
-def jnpl(p, t, weight, uniforms):
+def jnpl(p, t, weight, uniforms, draws):
     classes, rows = p.shape[1], []
     for row, y, (pick, accept) in zip(p, t.argmax(1).tolist(), uniforms, strict=True):
         c = [k for k in range(classes) if k != y][min(int(pick * (classes - 1)), classes - 2)]
-        loss = -(1 - row[c]).detach() * torch.log1p(-row[c])
+        loss = -(1 - row[c]).detach() * torch.log1p(-row[c]) if draws else 0 * row[c]
         top = row.max()
         if (row >= 1 / classes).sum() == 1 and accept < top:
             loss = loss - weight * math.prod(1 + top.item() ** 2**j for j in range(4)) * top.log()
@@ -79,6 +87,41 @@ FORMULAS = {
 }
 
 
+def named(name, k, form):
+    """The table of docs/loss.md: the tempered, the bounded and the paper form's weights."""
+    table = {
+        "ce": [bases.CE()] * 3,
+        "gce": map(bases.GCE, [0.7, 0.01 if k < 100 else 0.001, min(0.7, 1.62 / math.log(k))]),
+        "sce": map(
+            bases.SCE, [0.5, 0.5, 0.1 if k < 100 else 6], [1 / A, k / 4 / A, 1 if k < 100 else 0.1]
+        ),
+        "mae": map(bases.MAE, [2, k / 2, max(2, k / 10)]),
+        "focal": [bases.Focal(0.5)] * 3,
+        "apl": map(
+            bases.APL, [k / 4, k * math.log(k) / 2, max(1, k / 10)], [1.5 / A, k / 4 / A, 1]
+        ),
+        "js": map(bases.JS, [0.1, min(0.1, 1 / k), min(0.1, 1 / k)]),
+        "jnpl": map(bases.JNPL, [0.01, 0.1, 0.01]),
+    }
+    return list(table[name])[["tempered", "bounded", "paper"].index(form)]
+
+
+def tempered(z, t, base, counts, center, d, uniforms):
+    classes = z.shape[1]
+    a, pi = max(2, math.log(classes) / 2.2), prior(counts)
+    f = z.exp()
+    r = f / (pi * f**a).sum(1, keepdim=True) ** (1 / a)
+    p = (pi ** (1 / a) * (r - (pi * r).sum(1, keepdim=True)) - 1).exp()
+    of_row = 0
+    if isinstance(base, bases.JNPL):
+        terms, of_row = 2 * (1 - p), jnpl(pi * r**a, t, base.weight, uniforms, draws=False)
+    elif isinstance(base, bases.APL):
+        terms = base.alpha * p.log() / -classes + base.beta * A * (1 - p)
+    else:
+        terms = FORMULAS[type(base)](base, p)
+    return a * pi ** (-1 / a) * terms + of_row + a * classes ** (1 / a) * center * d
+
+
 def regularize(regularizer, p, y):
     if isinstance(regularizer, regularizers.Confidence):
         alpha = (regularizer.threshold - p / p.gather(1, y[:, None])).clamp(min=0).detach()
@@ -91,8 +134,9 @@ def regularize(regularizer, p, y):
 def loss(x, means, n, target, uniforms=None, **options):
     """`options` are the keywords of `student_loss`."""
     get, classes = options.get, len(means)
-    form, smoothing = get("form", "bounded"), get("label_smoothing", 0.0)
-    base = bases.resolve(get("base", "ce"), classes, form)
+    form, smoothing = get("form", "tempered"), get("label_smoothing", 0.0)
+    base, center = get("base", "ce"), get("center_weight", 0.05)
+    base = named(base, classes, form) if isinstance(base, str) else base
     w = torch.ones(classes).double() if get("weight") is None else get("weight").double()
     t, counted = dense(target, classes, get("ignore_index", -100))
     plain = not isinstance(target, MixedTarget) and not target.is_floating_point()
@@ -102,13 +146,15 @@ def loss(x, means, n, target, uniforms=None, **options):
     d = distances(x, means, form)
     z = log_density(d * (1 + get("margin", 0.1) * t), n, x.shape[1])
     p = (z.exp() / z.exp().norm(dim=1, keepdim=True) if form == "bounded" else z).softmax(1)
-    if isinstance(base, bases.JNPL):
-        terms = jnpl(p, t, base.weight, uniforms)
+    if form == "tempered":
+        terms = tempered(z, t, base, get("counts", torch.zeros(classes)), center, d, uniforms)
+    elif isinstance(base, bases.JNPL):
+        terms = jnpl(p, t, base.weight, uniforms, draws=True) + center * d
     else:
-        terms = FORMULAS[type(base)](base, p)
-    losses = (w * t * (terms + get("center_weight", 0.05) * d)).sum(1)
+        terms = FORMULAS[type(base)](base, p) + center * d
+    losses = (w * t * terms).sum(1)
     if get("regularizer"):
-        p = log_density(d, n, x.shape[1]).softmax(1)
+        p = (sharpness(classes, form) * log_density(d, n, x.shape[1])).softmax(1)
         losses = losses + regularize(get("regularizer"), p, t.argmax(1))
     losses = losses * counted
     if get("reduction", "mean") == "mean":

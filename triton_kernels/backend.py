@@ -11,7 +11,7 @@ from torch import Tensor
 
 from student_ext.backends import interface
 from student_ext.backends.interface import Gradients, Inputs, Needs, Shard, Spec
-from student_ext.checks import checked_labels
+from student_ext.loss.checks import checked_labels
 from student_ext.triton_kernels import close, finish, problem, sums
 from student_ext.triton_kernels.language import INTERPRETED
 from student_ext.triton_kernels.launch import Launcher, on

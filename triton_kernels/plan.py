@@ -8,10 +8,10 @@ import numpy as np
 import torch
 import triton.language as tl
 
-from student_ext import bases
 from student_ext.backends import interface
 from student_ext.backends.interface import Inputs, Spec
-from student_ext.options import REDUCTIONS
+from student_ext.loss import bases
+from student_ext.loss.options import REDUCTIONS
 from student_ext.triton_kernels import problem
 from student_ext.triton_kernels.elementary import Q16, Q32, Q64
 from student_ext.triton_kernels.problem import Config, Numbers

@@ -21,8 +21,10 @@ void write_means(const Problem<T>& p, const Gradients<T>& g, const Chunk& chunk,
     const T *part = parts.read(column), *mean = means.read(k), inv_norm = p.inv_norm[k];
     T* grad = out.blank(k);
     const T factor = p.copies_means() ? inv_norm : T(1);  // else it is in the tile already
-    const T along = dot(part, mean, p.dim) * inv_norm * inv_norm;
-    STUDENT_SIMD for (int64_t c = 0; c < p.dim; ++c) grad[c] = factor * (part[c] - along * mean[c]);
+    const T along = dot(part, mean, p.dim) * inv_norm;
+    STUDENT_SIMD for (int64_t c = 0; c < p.dim; ++c) {
+      grad[c] = factor * (part[c] - along * (mean[c] * inv_norm));
+    }
 
     for (; pull != by_class.end() && pull->column == k; ++pull) {
       const T *x = features.read(pull->row), x_norm = p.row[pull->row].inv_norm;
@@ -76,8 +78,10 @@ void write_features(const Problem<T>& p, const Gradients<T>& g, const Pull<T>* s
     if (p.row[i].counted) {
       const T *x = features.read(i), inv_norm = p.row[i].inv_norm;
       pull_feature(p, slots + i * p.slots, p.slots, x, means, sum);
-      const T along = dot(sum, x, p.dim) * inv_norm * inv_norm;
-      STUDENT_SIMD for (int64_t c = 0; c < p.dim; ++c) grad[c] = inv_norm * (sum[c] - along * x[c]);
+      const T along = dot(sum, x, p.dim) * inv_norm;
+      STUDENT_SIMD for (int64_t c = 0; c < p.dim; ++c) {
+        grad[c] = inv_norm * (sum[c] - along * (x[c] * inv_norm));
+      }
     } else {
       std::fill_n(grad, p.dim, T(0));
     }
@@ -173,11 +177,12 @@ void CpuKernels<T>::finish(const Problem<T>& p, const Gradients<T>& g) {
       write_features(p, g, slots_.data(), begin, end);
     });
   }
+  if (g.tally) count_labels(p.labels, p.batch, p.classes, p.spec.ignore_index, g.tally);
   if (!g.dof) return;
   for (size_t at = 0; at < slots_.size(); ++at) {
     if (slots_[at].column >= 0) g.dof[slots_[at].column] += slot_dof_[at];
   }
-  for (int64_t k = 0; k < p.classes; ++k) g.dof[k] *= dof_from_raw(p.spec.dof_rule, p.dof[k]).slope;
+  for (int64_t k = 0; k < p.classes; ++k) g.dof[k] *= p.dof_slope(k);
 }
 
 #define STUDENT_INSTANTIATE(T)                                                                \

@@ -6,32 +6,69 @@
 namespace student::cpu {
 namespace {
 
+// 1 / |x| at any scale, and 0 for a zero row.
+template <class T>
+T inverse_length(const T* x, int64_t dim) {
+  const T square = dot(x, x, dim);
+  if (is_safe_square(square) || square != square) return inverse_norm(square);
+  T most = 0;
+  for (int64_t c = 0; c < dim; ++c) most = at_least(most, magnitude(x[c]));
+  if (most == 0) return 0;
+  return inverse_norm(sum<T>(dim, [=](int64_t c) { return x[c] / most * (x[c] / most); })) / most;
+}
+
+// Merges a strip's z, of the classes from `first` on, into row i's best.
+template <class T>
+void keep_best(const Best<T>& best, int64_t i, const T* z, int64_t first, int width) {
+  T* kept = best.z + i * best.count;
+  int64_t* classes = best.classes + i * best.count;
+  for (int c = 0; c < width; ++c) {
+    int at = best.count - 1;
+    if (c % kLanes == 0 && !(largest<T>(kLanes, [&](int l) { return z[c + l]; }) > kept[at])) {
+      c += kLanes - 1;
+    } else if (z[c] > kept[at]) {
+      for (; at > 0 && z[c] > kept[at - 1]; --at) {
+        kept[at] = kept[at - 1];
+        classes[at] = classes[at - 1];
+      }
+      kept[at] = z[c];
+      classes[at] = first + c;
+    }
+  }
+}
+
 template <class T>
 void prepare_classes(const Problem<T>& p, int64_t begin, int64_t end) {
   const DofRule rule = p.spec.dof_rule;
-  const T delta = p.delta;
+  const T cool = p.coolness();
   for (int64_t k = begin; k < end; k += kLanes) {
     // Whole vectors only, so that a class's terms do not depend on where a thread's range ends.
     const int count = int(std::min<int64_t>(kLanes, end - k));
-    T n[kLanes], peak[kLanes], power[kLanes], inv_dof[kLanes], peak_slope[kLanes];
-    for (int l = 0; l < kLanes; ++l) n[l] = l < count ? dof_from_raw(rule, p.dof[k + l]).value : 1;
+    T n[kLanes], prior[kLanes];
+    T peak[kLanes], power[kLanes], inv_dof[kLanes], peak_slope[kLanes], mass[kLanes];
+    for (int l = 0; l < kLanes; ++l) {
+      n[l] = l < count ? dof_from_raw(rule, p.dof[k + l]).value : 1;
+      prior[l] = l < count ? p.prior_of(k + l) : 1;
+    }
     STUDENT_SIMD for (int l = 0; l < kLanes; ++l) {
-      const ClassTerms<T> terms = class_terms(n[l], delta);
+      const ClassTerms<T> terms = p.terms_from(n[l], prior[l], cool);
       peak[l] = terms.peak;
       power[l] = terms.power;
       inv_dof[l] = terms.inv_dof;
       peak_slope[l] = terms.peak_slope;
+      mass[l] = terms.mass;
     }
     std::copy_n(peak, count, p.peak + k);
     std::copy_n(power, count, p.power + k);
     std::copy_n(inv_dof, count, p.inv_dof + k);
     std::copy_n(peak_slope, count, p.peak_slope + k);
+    std::copy_n(mass, count, p.mass + k);
   }
 
   RowBuffer<T> means(p.means, p.dim), units(p.operand_means, p.dim);
   for (int64_t k = begin; k < end; ++k) {
     const T* mean = means.read(k);
-    const T inv_norm = p.inv_norm[k] = inverse_norm(dot(mean, mean, p.dim));
+    const T inv_norm = p.inv_norm[k] = inverse_length(mean, p.dim);
     if (!p.copies_means()) continue;
     T* unit = units.blank(k);
     STUDENT_SIMD for (int64_t c = 0; c < p.dim; ++c) unit[c] = mean[c] * inv_norm;
@@ -55,11 +92,15 @@ void prepare_rows(const Problem<T>& p, int64_t begin, int64_t end) {
     Row<T>& row = p.row[i] = complete_slots(p, i, [t](int64_t k) { return t ? t[k] : T(0); });
     p.own.sums[i] = empty_sums<T>();
     p.own.dense[i] = {};
+    for (int j = 0; j < p.best.count; ++j) {
+      p.best.z[i * p.best.count + j] = -T(INFINITY);
+      p.best.classes[i * p.best.count + j] = j;  // which stay where every z is NaN
+    }
 
     T* unit = units.blank(i);
     if (row.counted) {
       const T* x = features.read(i);
-      const T inv_norm = row.inv_norm = inverse_norm(dot(x, x, p.dim));
+      const T inv_norm = row.inv_norm = inverse_length(x, p.dim);
       STUDENT_SIMD for (int64_t c = 0; c < p.dim; ++c) unit[c] = x[c] * inv_norm;
     } else {
       std::fill_n(unit, p.dim, T(0));
@@ -116,7 +157,10 @@ void CpuKernels<T>::sweep(const Problem<T>& p, const Chunk& chunk) {
   const auto add = [&](auto& strip, int64_t i) {
     Sums<T>& sums = p.own.sums[i];
     const Sums<T> more = strip.sums(sums.second);
-    sums = strip.is_first() ? more : merge(sums, more);
+    sums = strip.first() == 0 ? more : merge(sums, more, p.spec.root);
+    if (p.best.count && more.top > p.best.z[(i + 1) * p.best.count - 1]) {
+      keep_best(p.best, i, strip.z(), strip.first(), strip.width());
+    }
   };
   for_each_strip(p, chunk, [&](int64_t column, int64_t begin, int64_t end) {
     with_strip(p, chunk, column, [&](auto&& strip) { for_each_row(p, strip, begin, end, add); });
@@ -136,7 +180,7 @@ template <class T>
 void CpuKernels<T>::weigh(const Problem<T>& p, const Chunk& chunk) {
   for_each_strip(p, chunk, [&](int64_t column, int64_t begin, int64_t end) {
     for_each_row(p, Strip<T>(p, chunk, column), begin, end, [&](Strip<T>& strip, int64_t i) {
-      p.own.dense[i] = merge(p.own.dense[i], strip.dense_sums());
+      p.own.dense[i] = merge(p.own.dense[i], strip.dense_sums(), p.spec.root);
     });
   });
 }

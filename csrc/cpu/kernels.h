@@ -19,6 +19,15 @@ void check_labels(const Problem<T>& p) {
   }
 }
 
+inline void count_labels(const int64_t* labels, int64_t batch, int64_t classes,
+                         int64_t ignore_index, int64_t* tally) {
+  for (const int64_t* label = labels; label < labels + batch; ++label) {
+    if (*label == ignore_index || *label < 0 || *label >= classes) continue;
+    ++tally[*label];
+    ++tally[classes];
+  }
+}
+
 // A row and a class whose gradient comes from their difference, and not through the products.
 template <class T>
 struct Pull {

@@ -24,11 +24,14 @@ class PlainStrip : public StripColumns {
       u_slope_[c] = u_at_zero_[c] * p.to_cosine(k);
       power_[c] = p.power[k];
       peak_slope_[c] = p.peak_slope[k];
-      w_slope_[c] = power_[c] * p.inv_dof[k];
+      w_slope_[c] = power_[c] * p.inv_dof[k] / p.spec.order;
+      mass_[c] = p.mass[k];
       dof_grad_[c] = 0;
       set_in_rest(c, c < width_);
     }
   }
+
+  const float* z() const { return z_; }
 
   void load(int64_t i) {
     if (row_ >= 0) mark_slots(true);
@@ -42,20 +45,12 @@ class PlainStrip : public StripColumns {
     STUDENT_LANES for (int c = 0; c < padded_; ++c) z_[c] =
         peak_[c] - power_[c] * log1p_(u(cos, c));
     const float top = largest<float>(padded_, [&](int c) { return z_[c]; });
-    float ties = 0, s1 = 0, s2 = 0, s3 = 0, s4 = 0, s5 = 0, s6 = 0;
-    static_assert(kPowers<float> == 6);
-#pragma omp simd reduction(+ : ties, s1, s2, s3, s4, s5, s6)
-    for (int c = 0; c < padded_; ++c) {
-      const float x = z_[c] - top;
-      const float f = mask(!(x < -87) & (x != 0), exp_in_range(x));
-      const float large = mask(x > -13.8f, f), f2 = large * large, f3 = f2 * large;  // without_tiny
-      ties += mask(x == 0, 1.0f);
-      s1 += f, s2 += f2, s3 += f3, s4 += f2 * f2, s5 += f2 * f3, s6 += f3 * f3;
-    }
-    Sums<float> out{0, top, kLowest<float>, ties, 0, {s1, s2, s3, s4, s5, s6}};
-    if (top == kLowest<float>) out.ties = 0;  // every column is a slot
+    Sums<float> out = p_.bounded()    ? sums_below<Link::kBounded>(top)
+                      : p_.tempered() ? sums_below<Link::kTempered>(top)
+                                      : sums_below<Link::kSoftmax>(top);
+    if (top == kLowest<float>) out.ties = out.top_mass = 0;  // every column is a slot
     if (p_.spec.term == Term::kAPL) {
-      out.z_sum = total<float>(padded_, [&](int c) { return in_rest(c, z_[c]); });
+      out.z_sum = sum_padded<float>(padded_, [&](int c) { return in_rest(c, z_[c]); });
     }
     return out;
   }
@@ -68,12 +63,21 @@ class PlainStrip : public StripColumns {
       u_[c] = u(cos, c);
       z_[c] = log1p_(u_[c]);
     }
-    STUDENT_LANES for (int c = 0; c < padded_; ++c) {
-      const float x = (peak_[c] - row.top) - power_[c] * z_[c];
-      const float f = mask(!(x < -87), exp_in_range(x));
-      const float dz = in_rest(c, rest_grad(row, f, -0.0f) * upstream), inverse = 1 / (1 + u_[c]);
-      dof_grad_[c] += dz * (peak_slope_[c] - 0.5f * z_[c] + w_slope_[c] * (u_[c] * inverse));
-      out[c] = dz * inverse * power_[c] * u_slope_[c];
+    const auto write = [&](auto grad_at) {
+      STUDENT_LANES for (int c = 0; c < padded_; ++c) {
+        const float x = (peak_[c] - row.top) - power_[c] * z_[c];
+        const float dz = in_rest(c, grad_at(x, c) * upstream), inverse = 1 / (1 + u_[c]);
+        dof_grad_[c] += dz * (peak_slope_[c] - 0.5f * z_[c] + w_slope_[c] * (u_[c] * inverse));
+        out[c] = dz * inverse * power_[c] * u_slope_[c];
+      }
+    };
+    if (p_.tempered()) {
+      const float root = p_.spec.root;
+      write([&](float x, int c) {
+        return tempered_rest_grad(row, below(x), mass_[c] * below(root * x));
+      });
+    } else {
+      write([&](float x, int) { return rest_grad(row, below(x), -0.0f); });
     }
     return {-1, row_, 0, 0};
   }
@@ -83,6 +87,31 @@ class PlainStrip : public StripColumns {
   }
 
  private:
+  // exp(x) for x up to about 0, within 4e-6.
+  static float below(float x) { return mask(!(x < -87), rough_exp(x)); }
+
+  template <Link kLink>
+  Sums<float> sums_below(float top) const {
+    const float root = p_.spec.root;
+    float ties = 0, roots = 0, top_mass = 0, s1 = 0, s2 = 0, s3 = 0, s4 = 0, s5 = 0, s6 = 0;
+    static_assert(kMoments<float> == 6);
+#pragma omp simd reduction(+ : ties, roots, top_mass, s1, s2, s3, s4, s5, s6)
+    for (int c = 0; c < padded_; ++c) {
+      const float x = z_[c] - top, f = mask(x != 0, below(x));
+      ties += mask(x == 0, 1.0f);
+      s1 += f;
+      if constexpr (kLink == Link::kBounded) {
+        const float large = mask(x > -13.8f, f);  // without_tiny
+        const float f2 = large * large, f3 = f2 * large;
+        s2 += f2, s3 += f3, s4 += f2 * f2, s5 += f2 * f3, s6 += f3 * f3;
+      } else if constexpr (kLink == Link::kTempered) {
+        roots += mask(x != 0, below(root * x)) * mass_[c];
+        top_mass += mask(x == 0, mass_[c]);
+      }
+    }
+    return {0, top, kLowest<float>, ties, 0, {s1, s2, s3, s4, s5, s6}, roots, top_mass};
+  }
+
   float in_rest(int c, float value) const {
     return bit_cast<float>(bit_cast<uint32_t>(value) & in_rest_[c]);
   }
@@ -106,7 +135,7 @@ class PlainStrip : public StripColumns {
 
   // u = u_at_zero_ - u_slope_ * (the product's result). Outside the rest, peak_ is kLowest.
   alignas(64) float u_at_zero_[kStrip], u_slope_[kStrip], peak_[kStrip], power_[kStrip];
-  alignas(64) float peak_slope_[kStrip], w_slope_[kStrip], dof_grad_[kStrip];
+  alignas(64) float peak_slope_[kStrip], w_slope_[kStrip], dof_grad_[kStrip], mass_[kStrip];
   alignas(64) uint32_t in_rest_[kStrip];
   alignas(64) float u_[kStrip], z_[kStrip];  // in the backward pass z_ holds log1p(u)
 };

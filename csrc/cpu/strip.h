@@ -37,7 +37,8 @@ inline int strip_width(const Chunk& chunk, int64_t column) {
 
 class StripColumns {
  public:
-  bool is_first() const { return first_ == 0; }
+  int64_t first() const { return first_; }
+  int width() const { return width_; }
 
  protected:
   StripColumns(const Chunk& chunk, int64_t column)
@@ -64,12 +65,17 @@ class Strip : public StripColumns {
       power_[c] = p.power[k];
       inv_dof_[c] = p.inv_dof[k];
       peak_slope_[c] = p.peak_slope[k];
+      mass_[c] = p.mass[k];
       class_weight_[c] = p.weight_of(k);
       target_[c] = p.smoothed(0);
       in_rest_[c] = c < width_;
-      dof_grad_[c] = cos_[c] = weight_[c] = slope_[c] = 0;
+      dof_grad_[c] = f_root_[c] = cos_[c] = weight_[c] = slope_[c] = 0;
     }
+    if (!(p.tempered() && p.weighs())) return;
+    STUDENT_LANES for (int c = 0; c < padded_; ++c) lift_[c] = lift_from_mass(p.spec, mass_[c]);
   }
+
+  const T* z() const { return z_; }
 
   // Makes row i the current one: d and z of every column, and which columns are in the rest.
   void load(int64_t i) {
@@ -105,15 +111,23 @@ class Strip : public StripColumns {
     Sums<T> out = empty_sums<T>();
     const T top = out.top = largest<T>(padded_, [&](int c) { return z_[c]; });
     if (p_.spec.term == Term::kAPL)
-      out.z_sum = total<T>(padded_, [&](int c) { return z_[c] * in_rest_[c]; });
-    out.ties = total<T>(padded_, [&](int c) { return mask(z_[c] == top, in_rest_[c]); });
-    STUDENT_LANES for (int c = 0; c < padded_; ++c) {
-      value_[c] = mask(z_[c] != top, below(top, c));
-      f_[c] = without_tiny(value_[c]);
-    }
-    out.power[0] = total<T>(padded_, [&](int c) { return value_[c]; });
-    for (int j = 1; j < (p_.spec.bounded ? kPowers<T> : 2); ++j) {
-      out.power[j] = total<T>(padded_, [&](int c) { return value_[c] *= f_[c]; });
+      out.z_sum = sum_padded<T>(padded_, [&](int c) { return z_[c] * in_rest_[c]; });
+    out.ties = sum_padded<T>(padded_, [&](int c) { return mask(z_[c] == top, in_rest_[c]); });
+    STUDENT_LANES for (int c = 0; c < padded_; ++c) value_[c] = mask(z_[c] != top, below(top, c));
+    out.moment[0] = sum_padded<T>(padded_, [&](int c) { return value_[c]; });
+    if (p_.bounded()) {
+      STUDENT_LANES for (int c = 0; c < padded_; ++c) f_[c] = without_tiny(value_[c]);
+      for (int j = 1; j < kMoments<T>; ++j) {
+        out.moment[j] = sum_padded<T>(padded_, [&](int c) { return value_[c] *= f_[c]; });
+      }
+    } else if (p_.tempered()) {
+      const T root = p_.spec.root;
+      STUDENT_LANES for (int c = 0; c < padded_; ++c) {
+        value_[c] = mask(z_[c] != top, below(top, c, root)) * mass_[c];
+      }
+      out.roots = sum_padded<T>(padded_, [&](int c) { return value_[c]; });
+      out.top_mass =
+          sum_padded<T>(padded_, [&](int c) { return mask(z_[c] == top, in_rest_[c] * mass_[c]); });
     }
 
     if (p_.spec.term == Term::kJNPL && top > second_so_far) {
@@ -124,31 +138,31 @@ class Strip : public StripColumns {
     return out;
   }
 
-  // `peak` stays 0: no CPU tile is fp16.
+  // `largest` stays 0: no CPU tile is fp16.
   DenseSums<T> dense_sums() {
     const Row<T> row = p_.row[row_];
     DenseSums<T> out{};
     if (p_.spec.term == Term::kRank) {
       out.loss =
-          total<T>(padded_, [&](int c) { return mask(!(z_[c] <= row.label_z), in_rest_[c]); });
+          sum_padded<T>(padded_, [&](int c) { return mask(!(z_[c] <= row.label_z), in_rest_[c]); });
       return out;
     }
     exponentiate(row.top);
     apply_base(row);
     const T center_weight = p_.spec.center_weight;
-    out.loss = total<T>(
+    out.loss = sum_padded<T>(
         padded_, [&](int c) { return weight_[c] * (value_[c] + center_weight * distance_[c]); });
     if (p_.spec.term == Term::kJNPL)
-      out.mass = total<T>(padded_, [&](int c) { return weight_[c]; });
+      out.weight = sum_padded<T>(padded_, [&](int c) { return weight_[c]; });
     if (p_.spec.term == Term::kAPL)
-      out.spread = total<T>(padded_, [&](int c) { return weight_[c] * spread_[c]; });
-    out.grad = total<T>(padded_, [&](int c) {
+      out.spread = sum_padded<T>(padded_, [&](int c) { return weight_[c] * spread_[c]; });
+    out.grad = sum_padded<T>(padded_, [&](int c) {
       slope_[c] *= weight_[c];
       return value_[c] = mask(!(f_[c] > row.lead_above), slope_[c]);
     });
-    out.grad_v = row.gain * total<T>(padded_, [&](int c) { return value_[c] * f_[c]; });
+    out.grad_v = sum_padded<T>(padded_, [&](int c) { return value_[c] * own_slope_[c]; });
     if (row.lead_above < 1)
-      out.lead_grad = total<T>(padded_, [&](int c) { return slope_[c] - value_[c]; });
+      out.lead_grad = sum_padded<T>(padded_, [&](int c) { return slope_[c] - value_[c]; });
     return out;
   }
 
@@ -159,11 +173,16 @@ class Strip : public StripColumns {
     if (p_.weighs()) {
       exponentiate(row.top);
       apply_base(row);
-      // own_slope without a branch on the form
-      const T gain = p_.spec.bounded ? row.gain : T(0), flat = !p_.spec.bounded;
       STUDENT_LANES for (int c = 0; c < padded_; ++c) {
-        const T own = weight_[c] * slope_[c] * (gain * f_[c] + flat);
-        value_[c] = rest_grad(row, f_[c], own) * (upstream * in_rest_[c]);
+        const T own = weight_[c] * slope_[c] * own_slope_[c];
+        const T of_bulk = row.root_coefficient * mass_[c] * f_root_[c];
+        value_[c] = rest_grad(row, f_[c], own + of_bulk) * (upstream * in_rest_[c]);
+      }
+    } else if (p_.tempered()) {
+      const T root = p_.spec.root;
+      STUDENT_LANES for (int c = 0; c < padded_; ++c) {
+        const T dz = tempered_rest_grad(row, below(row.top, c), mass_[c] * below(row.top, c, root));
+        value_[c] = dz * (upstream * in_rest_[c]);
       }
     } else {
       STUDENT_LANES for (int c = 0; c < padded_; ++c) {
@@ -214,14 +233,17 @@ class Strip : public StripColumns {
     cos_[c] = product * p_.row[row_].inv_norm * p_.inv_norm[first_ + c];
   }
 
-  // f. No z is much above `top`, and those outside the rest are far below it.
-  T below(T top, int c) const {
-    const T x = z_[c] - top;
+  // f^exponent. No z is much above `top`, and those outside the rest are far below it.
+  T below(T top, int c, T exponent = 1) const {
+    const T x = (z_[c] - top) * exponent;
     return mask(!(x < T(sizeof(T) == 4 ? -87 : -708)), exp_in_range(x));
   }
 
   void exponentiate(T top) {
     STUDENT_LANES for (int c = 0; c < padded_; ++c) f_[c] = below(top, c);
+    if (!p_.tempered()) return;
+    const T root = p_.spec.root;
+    STUDENT_LANES for (int c = 0; c < padded_; ++c) f_root_[c] = below(top, c, root);
   }
 
   // w t and the base loss of every column. Those outside the rest get no weight.
@@ -232,15 +254,23 @@ class Strip : public StripColumns {
       }
     } else {
       STUDENT_LANES for (int c = 0; c < padded_; ++c) {
-        weight_[c] = class_weight_[c] * target_[c] * in_rest_[c];
+        weight_[c] = mask(target_[c] * in_rest_[c] != 0, class_weight_[c] * target_[c]);
       }
     }
-    if (p_.spec.bounded) {
-      STUDENT_LANES for (int c = 0; c < padded_; ++c) value_[c] =
-          rest_log_p(true, row, T(0), f_[c]);
+    if (p_.bounded()) {
+      STUDENT_LANES for (int c = 0; c < padded_; ++c) {
+        value_[c] = rest_log_p(true, row, T(0), f_[c]);
+        own_slope_[c] = own_slope(true, row, f_[c]);
+      }
+    } else if (p_.tempered()) {
+      STUDENT_LANES for (int c = 0; c < padded_; ++c) {
+        value_[c] = tempered_log_p(row, f_root_[c], lift_[c]);
+        own_slope_[c] = row.root_gain * f_root_[c] * lift_[c];
+      }
     } else {
       STUDENT_LANES for (int c = 0; c < padded_; ++c) {
         value_[c] = in_rest_[c] != 0 ? rest_log_p(false, row, z_[c], T(0)) : T(-1);
+        own_slope_[c] = 1;
       }
     }
     const T a = p_.spec.a, b = p_.spec.b, sum_log_p = row.sum_log_p;
@@ -252,6 +282,9 @@ class Strip : public StripColumns {
         spread_[c] = loss.spread;
       }
     });
+    if (!p_.tempered()) return;
+    const T order = p_.spec.order;
+    STUDENT_LANES for (int c = 0; c < padded_; ++c) value_[c] *= order * lift_[c];
   }
 
   const Problem<T>& p_;
@@ -262,9 +295,10 @@ class Strip : public StripColumns {
   // Of the classes.
   alignas(64) T to_cosine_[kStrip], peak_[kStrip], power_[kStrip], inv_dof_[kStrip];
   alignas(64) T peak_slope_[kStrip], class_weight_[kStrip], dof_grad_[kStrip];
+  alignas(64) T mass_[kStrip], lift_[kStrip];
   // Of the current row. in_rest_ is 1 or 0.
   alignas(64) T in_rest_[kStrip], cos_[kStrip], target_[kStrip], distance_[kStrip];
-  alignas(64) T log1p_u_[kStrip], z_[kStrip], f_[kStrip];
+  alignas(64) T log1p_u_[kStrip], z_[kStrip], f_[kStrip], f_root_[kStrip], own_slope_[kStrip];
   alignas(64) T weight_[kStrip], value_[kStrip], slope_[kStrip], spread_[kStrip];
 };
 

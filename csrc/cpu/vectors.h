@@ -117,7 +117,7 @@ inline T dot(const T* a, const T* b, int64_t count) {
 
 // The sum and the maximum of term(c) over [0, padded), a multiple of kLanes.
 template <class T, class Of>
-T total(int padded, Of term) {
+T sum_padded(int padded, Of term) {
   T lanes[kLanes];
   STUDENT_SIMD for (int l = 0; l < kLanes; ++l) lanes[l] = term(l);
   for (int c = kLanes; c < padded; c += kLanes) {

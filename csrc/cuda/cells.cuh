@@ -117,7 +117,7 @@ STUDENT_DEVICE void for_weighted(const Problem<T>& p, const Row<T>& row, const C
     STUDENT_EACH(T, e) weight[e] *= w[e];
   }
   Pack<T> log_p;
-  STUDENT_EACH(T, e) log_p[e] = rest_log_p(p.spec.bounded, row, cells.z[e], f[e]);
+  STUDENT_EACH(T, e) log_p[e] = rest_log_p(p.bounded(), row, cells.z[e], f[e]);
   log_p = cells.in_rest_or(-1, log_p);
   weight = cells.in_rest_or(0, weight);
   with_base(p.spec.term, [&](auto base) {

@@ -68,7 +68,7 @@ STUDENT_DEVICE void finish_dof(const Problem<T>& p, const Gradients<T>& g, const
   walk(
       pulls, range_of(pulls, k), [&](const Pull<T>& pull) { sum += pull.dof; },
       [&](int64_t segment) { sum += pulls.dof_sums[segment]; });
-  g.dof[k] = sum * dof_from_raw(p.spec.dof_rule, p.dof[k]).slope;
+  g.dof[k] = sum * p.dof_slope(k);
 }
 
 template <class T>

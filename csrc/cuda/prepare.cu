@@ -16,7 +16,7 @@ struct PrepareGrid {
 
 template <class T>
 STUDENT_DEVICE ClassTerms<T> terms_of(const Problem<T>& p, int64_t k) {
-  return class_terms(dof_from_raw(p.spec.dof_rule, p.dof[k]).value, p.delta);
+  return p.terms_from(dof_from_raw(p.spec.dof_rule, p.dof[k]).value, p.prior_of(k), p.coolness());
 }
 
 template <class T>
@@ -99,6 +99,7 @@ STUDENT_DEVICE void prepare_terms(const Problem<T>& p, int64_t k) {
   p.power[k] = terms.power;
   p.inv_dof[k] = terms.inv_dof;
   p.peak_slope[k] = terms.peak_slope;
+  p.mass[k] = terms.mass;
 }
 
 template <class T>

@@ -25,8 +25,8 @@ STUDENT_DEVICE void raise_top(Sums<T>& sums, T top) {
   const T ratio = fast_exp(sums.top - top);
   T factor = ratio;
 #pragma unroll
-  for (int j = 0; j < kPowers<T>; ++j, factor *= ratio) {
-    sums.power[j] = (sums.power[j] + sums.ties) * factor;
+  for (int j = 0; j < kMoments<T>; ++j, factor *= ratio) {
+    sums.moment[j] = (sums.moment[j] + sums.ties) * factor;
   }
   sums.top = top;
   sums.ties = 0;
@@ -54,7 +54,7 @@ STUDENT_DEVICE Sums<T> sums_across_warp(Sums<T> sums, bool top_two) {
   sums.ties = across_warp(sums.ties);
   sums.z_sum = across_warp(sums.z_sum);
 #pragma unroll
-  for (int j = 0; j < kPowers<T>; ++j) sums.power[j] = across_warp(sums.power[j]);
+  for (int j = 0; j < kMoments<T>; ++j) sums.moment[j] = across_warp(sums.moment[j]);
   return sums;
 }
 
@@ -76,14 +76,14 @@ STUDENT_DEVICE Sums<T> sweep_row(const Problem<T>& p, const Chunk& chunk, int64_
       const bool tie = cells.z[e] == sums.top;
       if (tie) sums.ties += 1;
       // The upper half of the powers are products of the lower half: one fused operation each.
-      constexpr int kHalf = kPowers<T> / 2;
+      constexpr int kHalf = kMoments<T> / 2;
       T power[kHalf] = {tie ? T(0) : f[e]};
 #pragma unroll
       for (int j = 1; j < kHalf; ++j) power[j] = power[j - 1] * power[0];
 #pragma unroll
       for (int j = 0; j < kHalf; ++j) {
-        sums.power[j] += power[j];
-        sums.power[kHalf + j] += power[kHalf - 1] * power[j];
+        sums.moment[j] += power[j];
+        sums.moment[kHalf + j] += power[kHalf - 1] * power[j];
       }
     }
   });
@@ -104,19 +104,19 @@ STUDENT_DEVICE DenseSums<T> weigh_row(const Problem<T>& p, const Chunk& chunk, i
     const Pack<T> f = cells.densities(row.top);
     for_weighted(p, row, columns, cells, f, [&](int e, T weight, BaseLoss<T> base) {
       const T g = weight * base.slope, follower = f[e] > row.lead_above ? T(0) : g;
-      const T own = follower * own_slope(p.spec.bounded, row, f[e]);
+      const T own = follower * own_slope(p.bounded(), row, f[e]);
       sums.loss += weight * (base.value + center_weight * cells.distance[e]);
-      sums.mass += weight;
+      sums.weight += weight;
       sums.spread += weight * base.spread;
       sums.grad += follower;
       sums.grad_v += own;
       sums.lead_grad += g - follower;
-      sums.peak = Max{}(sums.peak, fabs(own) + center_weight * fabs(weight));
+      sums.largest = Max{}(sums.largest, fabs(own) + center_weight * fabs(weight));
     });
   });
-  return {across_warp(sums.loss),       across_warp(sums.mass),   across_warp(sums.spread),
-          across_warp(sums.grad),       across_warp(sums.grad_v), across_warp(sums.lead_grad),
-          across_warp(sums.peak, Max{})};
+  return {across_warp(sums.loss),          across_warp(sums.weight), across_warp(sums.spread),
+          across_warp(sums.grad),          across_warp(sums.grad_v), across_warp(sums.lead_grad),
+          across_warp(sums.largest, Max{})};
 }
 
 }  // namespace student::cuda

@@ -52,7 +52,7 @@ STUDENT_DEVICE Pack<T> differentiate(const Problem<T>& p, const Columns<T>& colu
   if constexpr (kGeneral) {
     if (p.weighs()) {
       for_weighted(p, row, columns, cells, f, [&](int e, T weight, BaseLoss<T> base) {
-        own[e] = weight * base.slope * own_slope(p.spec.bounded, row, f[e]);
+        own[e] = weight * base.slope * own_slope(p.bounded(), row, f[e]);
         center[e] = weight * (factor * p.spec.center_weight);
       });
     }

@@ -1,12 +1,25 @@
-// The base losses as functions of ln p_k, with their slopes. student_ext/bases.py defines them.
+// The base losses as functions of ln p_k, with their slopes. loss/bases.py defines them.
 #pragma once
 
 #include "math/elementary.h"
 
 namespace student {
 
-// The order of bases.FUSED, then the two passes of backends/interface.py.
-enum class Term : int { kCE, kGCE, kSCE, kMAE, kFocal, kAPL, kJS, kJNPL, kConfidence, kRank };
+// The base losses, then the passes that share their kernels. Python checks the names at import.
+enum class Term : int {
+  kCE,
+  kGCE,
+  kSCE,
+  kMAE,
+  kFocal,
+  kAPL,
+  kJS,
+  kJNPL,
+  kConfidence,
+  kRank,
+  kBest
+};
+constexpr char kTermNames[] = "ce gce sce mae focal apl js jnpl confidence rank best";
 
 template <class T>
 struct BaseLoss {
@@ -21,7 +34,7 @@ struct BaseInput {
   T a, b;  // Base.weights()
 
   STUDENT_INLINE T p() const { return exp_(log_p); }
-  STUDENT_INLINE T rest() const { return at_least(-expm1_(log_p), T(0)); }  // 1 - p
+  STUDENT_INLINE T miss() const { return at_least(-expm1_(log_p), T(0)); }  // 1 - p
 };
 
 struct CE {
@@ -41,23 +54,23 @@ struct GCE {
 struct SCE {
   template <class T>
   STUDENT_INLINE BaseLoss<T> operator()(BaseInput<T> x) const {
-    return {-x.a * x.log_p + x.b * x.rest(), -x.a - x.b * x.p(), 0};
+    return {-x.a * x.log_p + x.b * x.miss(), -x.a - x.b * x.p(), 0};
   }
 };
 
 struct MAE {
   template <class T>
   STUDENT_INLINE BaseLoss<T> operator()(BaseInput<T> x) const {
-    return {x.a * x.rest(), -x.a * x.p(), 0};
+    return {x.a * x.miss(), -x.a * x.p(), 0};
   }
 };
 
 struct Focal {
   template <class T>
   STUDENT_INLINE BaseLoss<T> operator()(BaseInput<T> x) const {
-    const T rest = at_least(x.rest(), T(1e-30)), surprise = at_least(-x.log_p, T(0));
-    const T focus = exp_(x.a * log_(rest));
-    return {focus * surprise, -focus * (1 + x.a * x.p() * surprise / rest), 0};
+    const T miss = at_least(x.miss(), T(1e-30)), surprise = at_least(-x.log_p, T(0));
+    const T focus = exp_(x.a * log_(miss));
+    return {focus * surprise, -focus * (1 + x.a * x.p() * surprise / miss), 0};
   }
 };
 
@@ -65,7 +78,7 @@ struct APL {
   template <class T>
   STUDENT_INLINE BaseLoss<T> operator()(BaseInput<T> x) const {
     const T inverse = 1 / x.sum_log_p, active = x.a * inverse * x.log_p;
-    return {active + x.b * x.rest(), x.a * inverse - x.b * x.p(), -active * inverse};
+    return {active + x.b * x.miss(), x.a * inverse - x.b * x.p(), -active * inverse};
   }
 };
 
@@ -73,27 +86,28 @@ struct JS {
   template <class T>
   STUDENT_INLINE BaseLoss<T> operator()(BaseInput<T> x) const {
     x.log_p = at_least(x.log_p, T(-40));
-    const T p = x.p(), rest = x.rest(), gap = log1p_(x.a * rest / p);  // ln m_y - ln p_y
-    const T value = rest - (x.a * x.log_p + (p + x.a * rest) * gap) * (1 / ((1 - x.a) * x.b));
+    const T p = x.p(), miss = x.miss(), gap = log1p_(x.a * miss / p);  // ln m_y - ln p_y
+    const T value = miss - (x.a * x.log_p + (p + x.a * miss) * gap) * (1 / ((1 - x.a) * x.b));
     return {value, -p * (1 + gap * (1 / x.b)), 0};
   }
 };
 
-// JNPL belongs to the row, not to a column: see add_jnpl in rows.h.
-struct NoColumnLoss {
+// JNPL's negative term over all other classes at once. Its other terms are the row's: see rows.h.
+struct AllNegatives {
   template <class T>
-  STUDENT_INLINE BaseLoss<T> operator()(BaseInput<T>) const {
-    return {0, 0, 0};
+  STUDENT_INLINE BaseLoss<T> operator()(BaseInput<T> x) const {
+    return {x.b * x.miss(), -x.b * x.p(), 0};
   }
 };
+
+#if defined(__GNUC__)
+#pragma GCC diagnostic error "-Wswitch"  // a Term without a case must not run as another
+#endif
 
 // Calls `use` with the base loss as a type, which keeps the switch out of any loop inside it.
 template <class Use>
 STUDENT_INLINE auto with_base(Term term, Use use) {
   switch (term) {
-    case Term::kCE:
-    case Term::kConfidence:
-      return use(CE{});
     case Term::kGCE:
       return use(GCE{});
     case Term::kSCE:
@@ -106,9 +120,15 @@ STUDENT_INLINE auto with_base(Term term, Use use) {
       return use(APL{});
     case Term::kJS:
       return use(JS{});
-    default:
-      return use(NoColumnLoss{});
+    case Term::kJNPL:
+      return use(AllNegatives{});
+    case Term::kCE:
+    case Term::kConfidence:
+    case Term::kRank:
+    case Term::kBest:
+      break;
   }
+  return use(CE{});
 }
 
 template <class T>

@@ -53,19 +53,15 @@ STUDENT_INLINE ValueAndSlope<T> log_peak(T n, T delta) {
   return {value, slope / 2};
 }
 
+// The kernels' z is the logit: Spec::order times the log-density, plus ln(prior).
 template <class T>
 struct ClassTerms {
-  T peak;
-  T power;  // (n + L) / 2
+  T peak;   // order * log_peak + ln(prior)
+  T power;  // order * (n + L) / 2
   T inv_dof;
-  T peak_slope;
+  T peak_slope;  // of log_peak
+  T mass;        // m = prior^(1 - q), for the tempered link
 };
-
-template <class T>
-STUDENT_INLINE ClassTerms<T> class_terms(T n, T delta) {
-  const ValueAndSlope<T> peak = log_peak(n, delta);
-  return {peak.value, n / 2 + delta, 1 / n, peak.slope};
-}
 
 template <class T>
 struct Density {
@@ -82,7 +78,7 @@ STUDENT_INLINE Density<T> density(ClassTerms<T> c, T d, T stretch) {
 
 template <class T>
 struct Slopes {
-  T distance, dof;  // dz/dd and dz/dn
+  T distance, dof;  // dz/dd, and dz/dn over Spec::order
 };
 
 template <class T>
@@ -95,6 +91,12 @@ STUDENT_INLINE Slopes<T> slopes(ClassTerms<T> c, Density<T> at, T delta) {
 template <class T>
 STUDENT_INLINE T distance_from_cosine(T cos, T scale) {
   return at_least(scale - scale * cos, T(0));
+}
+
+// Whether a sum of squares has kept its digits.
+template <class T>
+STUDENT_INLINE bool is_safe_square(T square) {
+  return square > T(sizeof(T) == 8 ? 1e-290 : 1e-30) && square < T(INFINITY);
 }
 
 // 1 / |row|, and 0 for a zero row, which then has cos = 0 and no gradient.

@@ -38,9 +38,9 @@ STUDENT_INLINE T magnitude(T x) {
   return x < 0 ? -x : x;
 }
 
-// exp(x) = power * (1 + fraction), where power is a power of two.
+// exp(x) = whole * (1 + fraction), where whole is a power of two.
 struct SplitExp {
-  float power, fraction;
+  float whole, fraction;
 };
 
 // For x in [-87, 88].
@@ -57,18 +57,27 @@ STUDENT_INLINE SplitExp split_exp(float x) {
 
 STUDENT_INLINE float exp_(float x) {
   const SplitExp e = split_exp(at_most(at_least(x, -87.0f), 88.0f));
-  return x < -87.0f ? 0.0f : e.power * e.fraction + e.power;
+  return x < -87.0f ? 0.0f : e.whole * e.fraction + e.whole;
 }
 
 // Garbage outside [-87, 88], for a caller that masks it.
 STUDENT_INLINE float exp_in_range(float x) {
   const SplitExp e = split_exp(x);
-  return e.power * e.fraction + e.power;
+  return e.whole * e.fraction + e.whole;
+}
+
+// The same in two thirds of the operations, within a relative 3e-6 + 1e-7 |x|.
+STUDENT_INLINE float rough_exp(float x) {
+  const float round = 12582912.0f, shifted = x * 1.44269504f + round;
+  const float r = x * 1.44269504f - (shifted - round);
+  const float whole = bit_cast<float>((bit_cast<uint32_t>(shifted) << 23) + 0x3f800000u);
+  return whole *
+         (1 + r * (0.693124192f + r * (0.240240987f + r * (0.0559064402f + r * 0.00958285577f))));
 }
 
 STUDENT_INLINE float expm1_(float x) {
   const SplitExp e = split_exp(at_most(at_least(x, -87.0f), 88.0f));
-  return e.power * e.fraction + (e.power - 1.0f);
+  return e.whole * e.fraction + (e.whole - 1.0f);
 }
 
 // ln(x + offset), with the mantissa taken from x itself, so that a small x keeps its digits.
@@ -95,10 +104,10 @@ STUDENT_INLINE double log_(double x) { return log(x); }
 STUDENT_INLINE double log1p_(double x) { return log1p(x); }
 STUDENT_INLINE double sqrt_(double x) { return sqrt(x); }
 
-// Q, a Chebyshev fit of exp on [0, 1] with kPowers<T> coefficients: within 1.2e-6 for float and
+// Q, a Chebyshev fit of exp on [0, 1] with kMoments<T> coefficients: within 1.2e-6 for float and
 // 4e-16 for double. Its integral gives expm1, so a loss and its gradient agree with each other.
 template <class T>
-constexpr int kPowers = sizeof(T) == 8 ? 12 : 6;
+constexpr int kMoments = sizeof(T) == 8 ? 12 : 6;
 
 template <class T>
 STUDENT_INLINE T exp_coefficient(int j) {

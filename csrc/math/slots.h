@@ -33,6 +33,7 @@ template <class T, class Unlabelled>
 STUDENT_INLINE Row<T> complete_slots(const Problem<T>& p, int64_t i, Unlabelled unlabelled) {
   Slot<T>* slot = p.slot + i * p.slots;
   Row<T> row{};
+  row.counted = p.spec.term == Term::kBest;  // which has no labels
   int64_t y = 0;
   T strongest = 0;
   for (int j = 0; j < p.given; ++j) {
@@ -60,7 +61,7 @@ template <class T>
 STUDENT_INLINE Found<T> find_slot(const Problem<T>& p, const Slot<T>& slot, ClassTerms<T> terms,
                                   T distance) {
   const T z = density(terms, distance, 1 + p.spec.margin * slot.target).z;
-  return {distance, z, p.weight_of(slot.label - p.offset)};
+  return {distance, z, p.weight_of(slot.label - p.offset), terms.mass};
 }
 
 // d(row's loss)/dd and /dn of a slot whose class is held here. With c = upstream * .distance, the

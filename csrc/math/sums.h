@@ -17,12 +17,13 @@ struct Sums {
   T ties;             // how many columns have z = top
   T z_sum;
   // sum of f^(j + 1) over the columns below the top. Beside a 1 they would lose their digits.
-  T power[kPowers<T>];
+  T moment[kMoments<T>];
+  T roots, top_mass;  // tempered link: the sum of m f^q below the top, and of m at the top
 };
 
 template <class T>
 STUDENT_INLINE Sums<T> empty_sums() {
-  return {0, kLowest<T>, kLowest<T>, 0, 0, {}};
+  return {0, kLowest<T>, kLowest<T>, 0, 0, {}, 0, 0};
 }
 
 // Higher powers of a tiny f add nothing, and would be denormal, which is slow on a CPU.
@@ -31,8 +32,9 @@ STUDENT_INLINE T without_tiny(T f) {
   return f < T(sizeof(T) == 8 ? 1e-25 : 1e-6) ? T(0) : f;
 }
 
+// `root` is Spec::root.
 template <class T>
-STUDENT_INLINE Sums<T> merge(const Sums<T>& a, const Sums<T>& b) {
+STUDENT_INLINE Sums<T> merge(const Sums<T>& a, const Sums<T>& b, T root) {
   const bool tie = a.top == b.top, b_wins = b.top > a.top;
   Sums<T> high = b_wins ? b : a;
   const Sums<T> low = b_wins ? a : b;
@@ -42,9 +44,13 @@ STUDENT_INLINE Sums<T> merge(const Sums<T>& a, const Sums<T>& b) {
   high.ties += tie ? low.ties : 0;
   const T ratio = exp_(low.top - high.top), below = tie ? 0 : low.ties;
   T factor = ratio;
-  for (int j = 0; j < kPowers<T>; ++j) {
-    high.power[j] += (low.power[j] + below) * factor;
+  for (int j = 0; j < kMoments<T>; ++j) {
+    high.moment[j] += (low.moment[j] + below) * factor;
     factor *= without_tiny(ratio);
+  }
+  if (root != 0) {
+    high.roots += (low.roots + (tie ? 0 : low.top_mass)) * exp_(root * (low.top - high.top));
+    high.top_mass += tie ? low.top_mass : 0;
   }
   return high;
 }
@@ -54,18 +60,23 @@ STUDENT_INLINE Sums<T> merge(const Sums<T>& a, const Sums<T>& b) {
 template <class T>
 struct DenseSums {
   T loss;       // sum of c (base + center_weight d); for Term::kRank, the count
-  T mass;       // sum of c
+  T weight;     // sum of c
   T spread;     // sum of c * (the base loss's spread)
   T grad;       // sum of g, without the leading column
-  T grad_v;     // sum of g v, likewise; bounded form only
+  T grad_v;     // sum of g * own_slope, likewise
   T lead_grad;  // g of the leading column
-  T peak;       // max of |g v| (|g| in the paper form) + center_weight |c|, to scale fp16 tiles
+  T largest;    // max of |g * own_slope| + center_weight |c|, to scale fp16 tiles
 };
 
 template <class T>
-STUDENT_INLINE DenseSums<T> merge(const DenseSums<T>& a, const DenseSums<T>& b) {
-  return {a.loss + b.loss,     a.mass + b.mass,           a.spread + b.spread,     a.grad + b.grad,
-          a.grad_v + b.grad_v, a.lead_grad + b.lead_grad, at_least(a.peak, b.peak)};
+STUDENT_INLINE DenseSums<T> merge(const DenseSums<T>& a, const DenseSums<T>& b, T) {
+  return {a.loss + b.loss,
+          a.weight + b.weight,
+          a.spread + b.spread,
+          a.grad + b.grad,
+          a.grad_v + b.grad_v,
+          a.lead_grad + b.lead_grad,
+          at_least(a.largest, b.largest)};
 }
 
 }  // namespace student

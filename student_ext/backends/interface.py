@@ -1,27 +1,29 @@
 """What a fused backend is given and what it provides. docs/kernels.md has the algebra."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from student_ext import bases
+from student_ext.loss import bases
 
-# Spec.term is a position in bases.FUSED, or one of two passes that share the kernels. Both come
-# with plain labels, bounded = 0, and no margin, center term, smoothing or class weights.
-JNPL = bases.FUSED.index(bases.JNPL)
-APL = bases.FUSED.index(bases.APL)
-CONFIDENCE = len(bases.FUSED)  # regularizers.confidence, with the threshold in Spec.a
-RANK = CONFIDENCE + 1  # how many classes have a larger z than the label; it has no backward pass
+# Spec.term is a position in TERMS: a base loss, or one of three passes that share the kernels.
+# Those have the softmax link and no margin, center term, smoothing or class weights.
+TERMS = (*bases.NAMES, "confidence", "rank", "best")
+CE, APL, JNPL = (TERMS.index(name) for name in ("ce", "apl", "jnpl"))
+CONFIDENCE = TERMS.index("confidence")  # regularizers.confidence, with the threshold in Spec.a
+RANK = TERMS.index("rank")  # how many classes have a larger logit than the label; no backward pass
+BEST = TERMS.index("best")  # Kernels.best
 
-# Spec.dof_rule: how n follows from Inputs.dof.
-DOF_ITSELF, DOF_SQUARE, DOF_ABS = range(3)
+SOFTMAX, BOUNDED, TEMPERED = range(3)  # Spec.link: how the base loss's p follows from the logits
+DOF_ITSELF, DOF_SQUARE, DOF_ABS = range(3)  # Spec.dof_rule: how n follows from Inputs.dof
 
 
 class Spec(NamedTuple):
-    """The options as plain numbers, integers first. csrc/problem.h has the same fields."""
+    """The options as plain numbers, integers first. csrc/numbers.h has the same names."""
 
     term: int
-    bounded: int  # 1: p = softmax(f / |f|). 0: p = softmax(z)
+    link: int
     dof_rule: int
     reduction: int  # a position in options.REDUCTIONS
     ignore_index: int
@@ -34,6 +36,7 @@ class Spec(NamedTuple):
     margin: float
     center_weight: float
     smoothing: float
+    order: float  # the logits are order * z + ln(prior)
 
 
 INTEGERS = Spec._fields.index("a")
@@ -49,23 +52,19 @@ class Inputs(NamedTuple):
     weights: Tensor | None  # wide [B, T] if mixed; any float [B, K] if dense
     class_weight: Tensor | None  # [K], wide
     uniforms: Tensor | None  # [B, 2], float32, for JNPL
+    prior: Tensor | None = None  # as in Classes, wide if float. The backward pass gets None
 
 
-class Shard(Protocol):
-    """Marks the means, dof and class weights as rows `offset` onward of `total` classes.
+class Shard(NamedTuple):
+    """Marks the per-class inputs as rows `offset` onward of `total` classes.
 
     Every rank has the same features and target, plain or mixed, with labels in [0, total), and
     at least one class. Each gets the whole loss, and its own addend of the features' gradient.
     """
 
-    @property
-    def offset(self) -> int: ...
-
-    @property
-    def total(self) -> int: ...
-
-    def gather(self, message: Tensor) -> Tensor:
-        """Every rank's `message`, of one shape on all ranks, stacked in rank order."""
+    offset: int
+    total: int
+    gather: Callable[[Tensor], Tensor]  # stacks every rank's tensor, in rank order
 
 
 Needs = tuple[bool, bool, bool]  # gradients of the features, the means and the dof
@@ -74,6 +73,8 @@ Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 class Kernels(Protocol):
     """A fused backend. No method waits on the GPU or writes to its inputs."""
+
+    def why_missing(self, device_type: str) -> str: ...
 
     def allocate(self, inputs: Inputs, spec: Spec) -> list[Tensor]:
         """Empty outputs: the wide loss, [B] or [], and then what the backward pass needs.
@@ -94,5 +95,14 @@ class Kernels(Protocol):
         spec: Spec,
         needs: Needs,
         shard: Shard | None,
+        tally: Tensor | None,
     ) -> Gradients:
-        """Gradients in their inputs' dtypes. `grad` is contiguous; `saved` is outputs[1:]."""
+        """Gradients in their inputs' dtypes. `grad` is contiguous; `saved` is outputs[1:].
+
+        Each counted row adds 1 to `tally` [K + 1] at its plain label, and 1 at the end.
+        """
+
+    def best(
+        self, inputs: Inputs, spec: Spec, temperature: Tensor, k: int
+    ) -> tuple[Tensor, Tensor, Tensor] | None:
+        """What `logits.best` returns, or None if this k is not served. The target is [B, 0]."""

@@ -1,6 +1,5 @@
 """The C++/CUDA extension: allocate its buffers and call it. csrc/pipeline.h does the work."""
 
-import array
 import importlib
 import json
 from collections.abc import Callable
@@ -10,10 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from student_ext import precision
+from student_ext import torch_private
 from student_ext.backends import interface
 from student_ext.backends.interface import INTEGERS, Gradients, Inputs, Needs, Shard, Spec
-from student_ext.checks import checked_labels
+from student_ext.loss import precision
+from student_ext.loss.checks import checked_labels
 
 # setup.py leaves this beside the package: for each device, why it has no kernels, or "".
 _RECORD = Path(__file__).parents[1] / "build.json"
@@ -24,10 +24,23 @@ if _SKIPPED["cpu"]:
     raise ImportError(_SKIPPED["cpu"])
 
 _native = importlib.import_module("student_ext._native")
-_forward = torch.ops.student_ext_native.forward.default._op
-_backward = torch.ops.student_ext_native.backward.default._op
-_step = _native.step
+_NUMBERS = (
+    *Spec._fields[:INTEGERS],
+    "scratch",
+    "offset",
+    "total",
+    "stream",
+    *Spec._fields[INTEGERS:],
+)
+if (_native.TERMS.split(), _native.NUMBERS.split()) != ([*interface.TERMS], [*_NUMBERS]):
+    raise ImportError("the extension's base losses or options are not the package's: build it anew")
+_forward, _backward, _best, _step, finish_step = (
+    torch_private.bare_op(getattr(torch.ops.student_ext_native, name))
+    for name in ("forward", "backward", "best", "step", "finish_step")
+)
 
+_WEIGHING = interface.CONFIDENCE, interface.RANK
+_MOST_BEST = 256  # beyond this, keeping each row's best in order costs more than torch's topk
 _SWEEP, _WEIGH, _CLOSE = 1, 2, 4  # Stage in csrc/pipeline.h
 
 
@@ -91,84 +104,80 @@ def allocate(inputs: Inputs, spec: Spec) -> list[Tensor]:
 
 
 def forward(inputs: Inputs, outputs: list[Tensor], spec: Spec, shard: Shard | None) -> None:
-    arguments = (*inputs, *outputs, *_numbers(inputs, spec, shard))
-    try:
-        _forward(*arguments, _SWEEP if shard else _SWEEP | _WEIGH | _CLOSE, None)
-    except (ValueError, RuntimeError):
-        _explain_labels(inputs, spec, shard)
-        raise
+    stages = _SWEEP if shard else _SWEEP | _WEIGH | _CLOSE
+    _call(_forward, inputs, spec, shard, *outputs, stages, None)
     if shard:
         message = outputs[1][: _message_bytes(inputs, spec)]
-        if _weighs(inputs, spec):
-            _forward(*arguments, _WEIGH, shard.gather(message))
-        _forward(*arguments, _CLOSE, shard.gather(message))
+        for stage in (_WEIGH, _CLOSE) if _weighs(inputs, spec) else (_CLOSE,):
+            _call(_forward, inputs, spec, shard, *outputs, stage, shard.gather(message))
 
 
 def backward(
-    grad: Tensor, inputs: Inputs, saved: list[Tensor], spec: Spec, needs: Needs, shard: Shard | None
+    grad: Tensor,
+    inputs: Inputs,
+    saved: list[Tensor],
+    spec: Spec,
+    needs: Needs,
+    shard: Shard | None,
+    tally: Tensor | None,
 ) -> Gradients:
-    if inputs.features.shape[0] == 0:
-        return _gradients(inputs, needs, torch.zeros_like)
-    gradients = _gradients(inputs, needs, torch.empty_like)
-    _backward(*inputs, grad, *saved, *_numbers(inputs, spec, shard), *gradients)
-    return gradients
+    empty = inputs.features.shape[0] == 0
+    like = torch.zeros_like if empty else torch.empty_like
+    features, means, dof = (
+        like(t) if need else None for t, need in zip(inputs[:3], needs, strict=True)
+    )
+    if not empty:
+        _call(_backward, inputs, spec, shard, grad, *saved, features, means, dof, tally)
+    return features, means, dof
 
 
-def stepper(
-    inputs: Inputs, spec: Spec, needs: Needs
-) -> Callable[[Any], tuple[Tensor, Gradients]] | None:
-    """For a head so small that a second call would be felt: a function from inputs like these to
-    the loss and its gradients under an upstream gradient of 1. It trusts their shapes."""
-    features, means, _, labels, weights = inputs[:5]
-    batch, (classes, dim) = features.shape[0], means.shape
-    if not (
-        features.is_cpu
-        and spec.reduction
-        and all(t is None or type(t) in (Tensor, torch.nn.Parameter) for t in inputs)
-        and all(t is None or t is labels or t.dtype == torch.float32 for t in inputs)
-        and not (spec.half and precision.cpu_has_bf16())
-        and 0 < batch * classes * dim <= _native.SMALL_WORK
-        and batch * (classes + _native.PITCH) * 4 <= _scratch(features, spec)
-    ):
+def best(
+    inputs: Inputs, spec: Spec, temperature: Tensor, k: int
+) -> tuple[Tensor, Tensor, Tensor] | None:
+    if inputs.features.is_cuda or k > _MOST_BEST:
         return None
-    integers, reals = _numbers(inputs, spec, None)
-    given = 1 if labels is None or weights is None else labels.shape[1]
-    numbers = bytes(array.array("q", integers)), bytes(array.array("d", reals))
-    sizes = batch, classes, dim, given
-
-    def step(tensors: Any) -> tuple[Tensor, Gradients]:
-        loss, gradients = tensors[2].new_empty(()), _gradients(tensors, needs, torch.empty_like)
-        addresses = [0 if t is None else t.data_ptr() for t in (*tensors, loss, *gradients)]
-        try:
-            _step(*numbers, sizes, addresses)
-        except RuntimeError:
-            _explain_labels(Inputs._make(tensors), spec, None)
-            raise
-        return loss, gradients
-
-    return step
+    outputs, z = allocate(inputs, spec), inputs.dof.new_empty(inputs.features.shape[0], k)
+    classes = torch.empty_like(z, dtype=torch.int64)
+    _call(_best, inputs, spec, None, *outputs, temperature, z, classes)
+    return z, classes, outputs[0]
 
 
-def _gradients(inputs: Inputs, needs: Needs, like: Callable[[Tensor], Tensor]) -> Gradients:
+def is_small(inputs: Inputs, spec: Spec) -> bool:
+    """Whether `step` serves this call."""
+    features, means = inputs[:2]
+    batch, (classes, dim) = features.shape[0], means.shape
     return (
-        like(inputs[0]) if needs[0] else None,
-        like(inputs[1]) if needs[1] else None,
-        like(inputs[2]) if needs[2] else None,
+        0 < batch * classes * dim <= _native.SMALL_WORK
+        and features.is_cpu
+        and features.dtype == means.dtype == inputs.dof.dtype == torch.float32
+        and spec.reduction != 0
+        and not (spec.half and precision.cpu_has_bf16())
+        and batch * (classes + _native.PITCH) * 32 <= spec.workspace
     )
 
 
-def _explain_labels(inputs: Inputs, spec: Spec, shard: Shard | None) -> None:
-    """If the kernels refused a label, say so in the words of every other backend."""
-    if inputs.labels is not None and inputs.labels.is_cpu:
-        total = shard.total if shard else inputs.means.shape[0]
-        checked_labels(inputs.labels, total, spec.ignore_index)
+def step(inputs: Inputs, spec: Spec) -> tuple[Tensor, ...]:
+    """The loss and its three gradients, which `finish_step` scales by the upstream one."""
+    return _call(_step, inputs, spec, None)
 
 
-def _numbers(inputs: Inputs, spec: Spec, shard: Shard | None) -> tuple[tuple[float, ...], ...]:
+def _call(
+    op: Callable[..., Any], inputs: Inputs, spec: Spec, shard: Shard | None, *rest: Any
+) -> Any:
     features = inputs.features
-    stream = torch._C._cuda_getCurrentRawStream(features.get_device()) if features.is_cuda else 0
-    place = (shard.offset, shard.total) if shard else (0, inputs.means.shape[0])
-    return (*spec[:INTEGERS], _scratch(features, spec), *place, stream), spec[INTEGERS:]
+    stream = torch_private.raw_stream(features.get_device()) if features.is_cuda else 0
+    offset, total = shard[:2] if shard else (0, inputs.means.shape[0])
+    integers = (*spec[:INTEGERS], _scratch(features, spec), offset, total, stream)
+    try:
+        return op(*inputs, integers, spec[INTEGERS:], *rest)
+    except MemoryError as error:
+        raise torch.OutOfMemoryError(
+            f"{features.device} is out of memory for the head's tiles; a smaller workspace may fit"
+        ) from error
+    except (ValueError, RuntimeError):
+        if inputs.labels is not None and inputs.labels.is_cpu:
+            checked_labels(inputs.labels, total, spec.ignore_index)  # in every backend's words
+        raise
 
 
 def _scratch(features: Tensor, spec: Spec) -> int:
@@ -177,7 +186,7 @@ def _scratch(features: Tensor, spec: Spec) -> int:
 
 
 def _weighs(inputs: Inputs, spec: Spec) -> bool:
-    return inputs.labels is None or spec.smoothing > 0 or spec.term >= interface.CONFIDENCE
+    return inputs.labels is None or spec.smoothing > 0 or spec.term in _WEIGHING
 
 
 def _slots(inputs: Inputs, spec: Spec) -> int:

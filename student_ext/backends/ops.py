@@ -1,20 +1,18 @@
-"""The fused backends as custom ops, with their autograd."""
+"""The fused backends as custom ops, for torch.compile and torch.export."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from student_ext import backends
-from student_ext.backends import direct
+from student_ext.backends import autograd, choice
+from student_ext.backends.autograd import Call, plain
 from student_ext.backends.interface import INTEGERS, Inputs, Spec
 
 
 def run(backend: str, inputs: Inputs, spec: Spec) -> Tensor:
-    if direct.is_traced():
-        return forward(*op_arguments(backend, inputs, spec))[0]
-    return direct.runner(backend, inputs, spec)(*inputs)
+    arguments = op_arguments(backend, inputs, spec)
+    return (forward if arguments[8] is None else scheduled_forward)(*arguments)[0]
 
 
 def op_arguments(backend: str, inputs: Inputs, spec: Spec) -> tuple[Any, ...]:
@@ -30,13 +28,12 @@ def op_arguments(backend: str, inputs: Inputs, spec: Spec) -> tuple[Any, ...]:
     return (*inputs, margin, backend, numbers[:INTEGERS], numbers[INTEGERS:])
 
 
-def _spec(integers: Sequence[int], reals: Sequence[float], margin: Tensor | None = None) -> Spec:
+def _spec(margin: Tensor | None, integers: list[int], reals: list[float]) -> Spec:
     spec = Spec._make([*integers, *reals])
     return spec if margin is None else spec._replace(margin=margin.item())
 
 
-@torch.library.custom_op("student_ext::forward", mutates_args=())
-def forward(
+def _forward(
     features: Tensor,
     means: Tensor,
     dof: Tensor,
@@ -44,18 +41,19 @@ def forward(
     weights: Tensor | None,
     class_weight: Tensor | None,
     uniforms: Tensor | None,
+    prior: Tensor | None,
     margin: Tensor | None,
     backend: str,
     integers: list[int],
     reals: list[float],
 ) -> list[Tensor]:
     """The loss, followed by what the backward pass needs."""
-    inputs = _contiguous((features, means, dof, labels, weights, class_weight, uniforms))
-    return direct.outputs(backend, inputs, _spec(integers, reals, margin))
+    tensors = features, means, dof, labels, weights, class_weight, uniforms, prior
+    call = Call(backend, _spec(margin, integers, reals))
+    return autograd.outputs(call, Inputs(*map(plain, tensors)))
 
 
-@torch.library.custom_op("student_ext::backward", mutates_args=())
-def backward(
+def _backward(
     grad: Tensor,
     inputs: list[Tensor | None],
     saved: list[Tensor],
@@ -66,48 +64,49 @@ def backward(
     reals: list[float],
 ) -> list[Tensor]:
     """The gradients that `needs` asks for, among those of the features, means and dof."""
-    gradients = backends.kernels(backend).backward(
-        grad.contiguous(),
-        _contiguous(inputs),
-        [tensor.contiguous() for tensor in saved],
-        _spec(integers, reals, margin),
-        (needs[0], needs[1], needs[2]),
-        None,
-    )
+    given = plain(grad), Inputs(*map(plain, inputs)), [*map(plain, saved)]
+    spec, wanted = _spec(margin, integers, reals), (needs[0], needs[1], needs[2])
+    gradients = choice.kernels(backend).backward(*given, spec, wanted, None, None)
     return [gradient for gradient in gradients if gradient is not None]
 
 
-def _contiguous(tensors: Sequence[Tensor | None]) -> Inputs:
-    return Inputs._make(None if tensor is None else tensor.contiguous() for tensor in tensors)
-
-
-@forward.register_fake
 def _fake_forward(*arguments: Any) -> list[Tensor]:
     *inputs, _, backend, integers, reals = arguments
-    return backends.kernels(backend).allocate(Inputs(*inputs), _spec(integers, reals))
+    return choice.kernels(backend).allocate(Inputs(*inputs), _spec(None, integers, reals))
 
 
-@backward.register_fake
-def _fake_backward(
-    grad: Tensor, inputs: list[Tensor], saved: list[Tensor], needs: list[bool], *_: Any
-) -> list[Tensor]:
+def _fake_backward(_: Tensor, inputs: Any, __: Any, needs: list[bool], *___: Any) -> list[Tensor]:
     return [inputs[i].new_empty(inputs[i].shape) for i in range(3) if needs[i]]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:8], *output[1:])
+    ctx.save_for_backward(*inputs[:7], inputs[8], *output[1:])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    ctx.call = inputs[8:]
+    ctx.call = inputs[9:]
 
 
-def _differentiate(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
-    direct.refuse_second_derivative(ctx.call[0])
-    if grads[0] is None:
-        return (None,) * 11
-    tensors, needs = list(ctx.saved_tensors), list(ctx.needs_input_grad[:3])
-    gradients = iter(backward(grads[0], tensors[:7], tensors[8:], needs, tensors[7], *ctx.call))
-    return *(next(gradients) if need else None for need in needs), *(None,) * 8
+def _define(prefix: str, *tags: torch.Tag) -> tuple[Any, Any]:
+    forward, backward = (
+        torch.library.custom_op(f"student_ext::{prefix}{name}", op, mutates_args=(), tags=tags)
+        for name, op in (("forward", _forward), ("backward", _backward))
+    )
+
+    def differentiate(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise autograd.refusal(ctx.call[0])
+        if grads[0] is None:
+            return (None,) * 12
+        tensors, needs = list(ctx.saved_tensors), list(ctx.needs_input_grad[:3])
+        found = iter(backward(grads[0], tensors[:7], tensors[8:], needs, tensors[7], *ctx.call))
+        return *(next(found) if need else None for need in needs), *(None,) * 9
+
+    forward.register_fake(_fake_forward)
+    backward.register_fake(_fake_backward)
+    forward.register_autograd(differentiate, setup_context=_save)
+    return forward, backward
 
 
-forward.register_autograd(_differentiate, setup_context=_save)
+forward, backward = _define("")
+# These read the margin on the host, which the replay of a CUDA graph would skip.
+scheduled_forward, scheduled_backward = _define("scheduled_", torch.Tag.cudagraph_unsafe)

@@ -13,9 +13,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from student_ext import precision
 from student_ext.distributed.ranks import Ranks
-from student_ext.targets import Target
+from student_ext.loss import precision
+from student_ext.loss.targets import Target
 
 
 class _Header(NamedTuple):

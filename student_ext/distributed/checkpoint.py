@@ -38,7 +38,12 @@ def save(
         "model": states.get_model_state_dict(model),
     }
     if optimizer is not None:
+        # Torch would lay out an optimiser that has no state yet, by taking a step.
+        fresh, first = not optimizer.state, optimizer.param_groups[0]["params"][0]
+        optimizer.state.setdefault(first, {})
         state["optimizer"] = _optimizer_state(model, optimizer)
+        if fresh:
+            optimizer.state.clear()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
         dcp.save(state, storage_writer=dcp.FileSystemWriter(path))
@@ -54,9 +59,15 @@ def load(path: PathLike, model: nn.Module, optimizer: Optimizer | None = None) -
             f"{FORMAT_VERSION}. Upgrade student-ext"
         )
     extra = torch.load(io.BytesIO(header["extra"]), map_location="cpu", weights_only=True)
+    lenient = states.StateDictOptions(strict=False)
+    # A head's form comes first, since it decides which tensors the head has.
+    forms = {
+        k: v for k, v in states.get_model_state_dict(model).items() if k.endswith("_extra_state")
+    }
+    states.set_model_state_dict(model, _read(reader, {"model": forms})["model"], options=lenient)
     state: dict[str, Any] = {"model": states.get_model_state_dict(model)}
     if optimizer is not None:
-        optimizer.zero_grad()  # or torch lays out no state to load into
+        _lay_out(optimizer)
         state["optimizer"] = wanted = _optimizer_state(model, optimizer)
         # A parameter that never had a gradient has no state.
         saved = {place[2] for place in reader.places if place[:2] == ("optimizer", "state")}
@@ -65,9 +76,18 @@ def load(path: PathLike, model: nn.Module, optimizer: Optimizer | None = None) -
     states.set_model_state_dict(model, state["model"])
     if optimizer is not None:
         loaded = _convert_shards(model, optimizer, state["optimizer"], _own_rows)
-        lenient = states.StateDictOptions(strict=False)
         states.set_optimizer_state_dict(model, optimizer, loaded, options=lenient)
     return extra
+
+
+def _lay_out(optimizer: Optimizer) -> None:
+    """Get the optimiser ready to have state to load into."""
+    optimizer.zero_grad()  # torch does the rest, but with dense gradients
+    if isinstance(optimizer, torch.optim.SparseAdam) and not optimizer.state:
+        for parameter in (p for group in optimizer.param_groups for p in group["params"]):
+            parameter.grad = torch.zeros_like(parameter, layout=torch.sparse_coo)
+        optimizer.step()
+        optimizer.zero_grad()
 
 
 def _read(reader: Reader, state: dict[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from student_ext import torch_private
 from student_ext.distributed.head import ShardedStudentLoss
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -17,11 +18,11 @@ def sharded_heads(model: nn.Module) -> dict[str, ShardedStudentLoss]:
 
 def exclude_from_ddp(model: Model) -> Model:
     """Tell DistributedDataParallel neither to broadcast nor to average the sharded heads."""
-    names = set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+    names: set[str] = set()
     for prefix, head in sharded_heads(model).items():
         names.update(name for name, _ in head.named_parameters(prefix))
         names.update(name for name, _ in head.named_buffers(prefix))
-    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, names)
+    torch_private.ignore_in_ddp(model, names)
     return model
 
 

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
-from student_ext import backends, bases, checks, precision, predict
-from student_ext.common import Head
+from student_ext import backends, torch_private
+from student_ext.backends.counting import Counting
+from student_ext.backends.interface import Shard
+from student_ext.backends.passes import Passes
 from student_ext.distributed.batch import Batch
-from student_ext.distributed.passes import Passes
 from student_ext.distributed.ranks import Ranks
 from student_ext.head import StudentLoss
-from student_ext.options import Options
-from student_ext.targets import MixedTarget, Target
+from student_ext.head.base import Head, Own
+from student_ext.loss import bases, checks, precision
+from student_ext.loss.classes import Classes
+from student_ext.loss.options import Options
+from student_ext.loss.targets import MixedTarget, Target
 
 _SHARDED = ("means", "raw_dof")
 
@@ -48,17 +53,38 @@ class ShardedStudentLoss(Head):
     @torch.compiler.disable
     def forward(self, features: Tensor, target: Tensor | MixedTarget) -> Tensor:
         """The loss of the joined batch, the same on every rank; unreduced, this rank's rows."""
-        self._refuse_ddp()
-        backend = self.backend_for(self.means)
-        batch = self._batch(features, target)
-        passes = self._passes(batch, precision.wants_half(features))
-        loss = passes.loss(backend, self._target(batch))
+        if torch_private.running_ddp(self.means):
+            raise RuntimeError(
+                "DistributedDataParallel has overwritten the head's shards with rank 0's. Wrap "
+                "student_ext.distributed.exclude_from_ddp(model), or the backbone alone"
+            )
+        self.backend_for(self.means)
+        batch, options = self._batch(features, target), self.options
+        joined = among = batch.target(self.ignore_index, precision.accumulator(self.means))
+        classes, index, starts = self._classes(True), None, self.ranks.starts
+        if self.training and self.negatives:
+            dist.broadcast(self.seed, group=self.ranks.group, group_src=0)
+        if sample := self._sample(classes, joined):  # the same on every rank
+            chosen, classes, among = sample
+            starts = torch.searchsorted(chosen, chosen.new_tensor(starts)).tolist()
+            index = (
+                chosen[starts[self.ranks.rank] : starts[self.ranks.rank + 1]] - self.classes.start
+            )
+            options = dataclasses.replace(options, ignore_index=-1)
+        half = precision.wants_half(features)
+        passes = self._passes(
+            batch.features(), self._rows_of(classes, index), options, half, starts
+        )
+        loss = passes.loss(among)
+        if self.training and self.form == "tempered":
+            labels = joined.strongest(self.ignore_index)
+            loss = Counting(self.tally).after(loss, labels, self.ignore_index)
         loss = batch.result(loss)
         return loss.view(features.shape[:-1]) if self.reduction == "none" else loss
 
     def backend_for(self, features: Tensor) -> str:
         """The backend that `forward` would run on these features."""
-        backend = backends.choose(self.options, self._rows(features))
+        backend = backends.choose(self.options, checks.checked_rows(features, self.means))
         if backend == "eager":
             raise RuntimeError(
                 "ShardedStudentLoss needs the native or the triton backend, and one of the "
@@ -68,37 +94,13 @@ class ShardedStudentLoss(Head):
             )
         return backend
 
-    @torch.compiler.disable
-    @torch.no_grad()
-    def topk(self, features: Tensor, k: int = 1) -> tuple[Tensor, Tensor]:
-        """The k largest probabilities among all classes, and these classes, both [..., k]."""
-        self._check_k(k)
-        batch = self._batch(features, None)
-        p, classes = self._passes(batch).topk(k, self.temperature)
-        shape = *features.shape[:-1], k
-        return batch.own(p).view(shape), batch.own(classes).view(shape)
+    topk = torch.compiler.disable(Head.topk)
+    center_distance = torch.compiler.disable(torch.no_grad()(Head.center_distance))
 
     @torch.compiler.disable
-    @torch.no_grad()
     def label_rank(self, features: Tensor, labels: Tensor) -> Tensor:
-        """How many classes beat the label, int64 [...]: 0 is top-1, and ignored rows give 0."""
-        backend, batch = self.backend_for(self.means), self._batch(features, labels)
-        labels = self._target(batch).strongest(self.ignore_index)
-        rank = self._passes(batch, precision.wants_half(features)).label_rank(backend, labels)
-        return batch.own(rank).view(features.shape[:-1])
-
-    @torch.compiler.disable
-    @torch.no_grad()
-    def center_distance(self, features: Tensor, target: Tensor | MixedTarget) -> Tensor:
-        """d_y [...], without a gradient; 0 in ignored rows."""
-        batch = self._batch(features, target)
-        rows = batch.features()
-        labels, ignored = self._known(self._target(batch).strongest(self.ignore_index))
-        held = ~ignored & (labels >= self.classes.start) & (labels < self.classes.stop)
-        own_means = self.means[labels[held] - self.classes.start]
-        d = predict.center_distance(rows[held], own_means, self.options.scale)
-        d = batch.own_sum(d.new_zeros(len(rows)).masked_scatter(held, d))
-        return d.view(features.shape[:-1])
+        self.backend_for(self.means)
+        return super().label_rank(features, labels)
 
     @torch.no_grad()
     def gather(self, device: torch.device | str = "cpu") -> StudentLoss:
@@ -145,19 +147,21 @@ class ShardedStudentLoss(Head):
         return torch.Generator(self.means.device).manual_seed(seed)
 
     def _gather(self, value: Tensor) -> Tensor:
-        return self.ranks.gather(value)
+        return self.ranks.stack(value, self.ranks.holders)
 
-    def _all_rows(self, features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        batch = self._batch(features, labels)
-        return batch.features(), self._target(batch).strongest(self.ignore_index)
+    def _join(
+        self, features: Tensor, target: Tensor | MixedTarget | None, plain: bool = False
+    ) -> tuple[Tensor, Target, Own]:
+        batch = self._batch(features, target, plain)
+        rows = batch.features()
+        if target is None:
+            return rows, Target(None, None), batch.own
+        return rows, batch.target(self.ignore_index, rows.dtype), batch.own
 
-    def _batch(self, features: Tensor, target: Tensor | MixedTarget | None) -> Batch:
+    def _batch(self, features: Tensor, target: Any, plain: bool = False) -> Batch:
         def parse() -> tuple[Tensor, Target]:
-            rows = self._rows(features)
-            if target is None:
-                return rows, Target(None, None)
-            parsed = Target.parse(target, features, self.num_classes)
-            if parsed.labels is None:
+            rows, parsed, _ = Head._join(self, features, target, plain)
+            if target is not None and parsed.labels is None:
                 raise ValueError(
                     "target must be labels or a MixedTarget: dense weights [B, K] would have to "
                     "travel to every rank"
@@ -166,21 +170,30 @@ class ShardedStudentLoss(Head):
 
         return Batch(self.ranks, self.means.device, parse)
 
-    def _target(self, batch: Batch) -> Target:
-        return batch.target(self.ignore_index, precision.accumulator(self.means))
+    def _predictor(self, rows: Tensor, half: bool = False) -> Passes:
+        classes = self._classes(self.use_prior)
+        return self._passes(rows, classes, self.options, half, self.ranks.starts)
 
-    def _passes(self, batch: Batch, half: bool = False) -> Passes:
-        features, classes = batch.features(), self._classes()
-        if self.weight is not None:
-            classes = classes._replace(
-                weight=self.weight.to(precision.accumulator(features, self.means))
+    def _passes(
+        self, rows: Tensor, classes: Classes, options: Options, half: bool, starts: list[int]
+    ) -> Passes:
+        """Rank r holds the scored classes from starts[r] to starts[r + 1]."""
+        first, stop = starts[self.ranks.rank : self.ranks.rank + 2]
+        if first == stop:
+            # The kernels need a class. Its sums are not gathered, and its gradients are dropped.
+            first, stop, rows = (
+                0,
+                1,
+                torch.where(rows.new_ones((), dtype=torch.bool), rows.detach(), rows),
             )
-        return Passes(self.ranks, features, classes, self.options, half)
-
-    def _refuse_ddp(self) -> None:
-        ddp = DistributedDataParallel._get_active_ddp_module()
-        if ddp is not None and any(p is self.means for p in ddp._module_parameters):
-            raise RuntimeError(
-                "DistributedDataParallel has overwritten the head's shards with rank 0's. Wrap "
-                "student_ext.distributed.exclude_from_ddp(model), or the backbone alone"
+            means, dof = (
+                F.pad(classes.means, (0, 0, 0, 1), value=1),
+                F.pad(classes.dof, (0, 1), value=1),
             )
+            classes = classes._replace(means=means, dof=dof)
+        if classes.prior is not None:
+            wide = precision.accumulator(rows, classes.means)
+            classes = classes._replace(prior=classes.shares(wide, slice(first, stop)))
+        holders = [rank for rank in range(self.ranks.size) if starts[rank] < starts[rank + 1]]
+        shard = Shard(first, starts[-1], lambda message: self.ranks.stack(message, holders))
+        return Passes(rows, classes, options, half, shard)

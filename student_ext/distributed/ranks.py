@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -12,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class Ranks:
-    """A process group that shares `total` classes. It is the kernels' `interface.Shard`."""
+    """A process group that shares `total` classes."""
 
     def __init__(self, total: int, group: dist.ProcessGroup | None) -> None:
         if not (dist.is_available() and dist.is_initialized()):
@@ -27,23 +29,20 @@ class Ranks:
         # DTensor's split, so that checkpoints need no copy. With few classes, the last ranks
         # hold none.
         self.share = -(-total // self.size)
-        self.holders = -(-total // self.share)
-        first = min(self.rank * self.share, total)
-        self.classes = range(first, min(first + self.share, total))
-        self.offset = min(first, total - 1)
+        self.holders = range(-(-total // self.share))
+        self.starts = [min(rank * self.share, total) for rank in range(self.size + 1)]
+        self.classes = range(*self.starts[self.rank : self.rank + 2])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Ranks:
         return self  # a process group cannot be copied
 
-    def stack(self, value: Tensor) -> Tensor:
-        """Every rank's `value`, in rank order."""
+    def stack(self, value: Tensor, of: Sequence[int] | None = None) -> Tensor:
+        """Every rank's `value`, or that of some, in rank order."""
         stacked = value.new_empty(self.size, *value.shape)
         dist.all_gather(list(stacked.unbind()), value.contiguous(), self.group)
-        return stacked
-
-    def gather(self, message: Tensor) -> Tensor:
-        """The same, of the ranks that hold classes."""
-        return self.stack(message)[: self.holders]
+        if of is None or len(of) == self.size:
+            return stacked
+        return torch.stack([stacked[rank] for rank in of])
 
     def as_dtensor(self, rows: Tensor) -> DTensor:
         """This rank's `rows`, marked as their part of a tensor with a row for every class."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from student_ext.data import Data, InputError
 from student_ext.encoders import IMAGE_ENCODER, TEXT_ENCODER
-from student_ext.options import Options
+from student_ext.loss.options import Options
 
 from .models import default_size
 from .preprocessing import SMALL, look_at

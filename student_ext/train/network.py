@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from student_ext import MixedTarget
 from student_ext.encoders import Encoder, TextEncoder
-from student_ext.precision import cpu_has_bf16
+from student_ext.loss.precision import cpu_has_bf16
 
 from .feed import Samples
 from .heads import Classifier, build_head

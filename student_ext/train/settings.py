@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from student_ext.data import COLUMN_OPTIONS, InputError
-from student_ext.options import BACKENDS, FORMS
+from student_ext.loss.options import BACKENDS, FORMS
 
 HEADS = ("student", "linear", "gaussian")
 AUGMENTS = ("none", "crop", "crop-flip", "paper-cifar10", "paper-cifar100")

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from student_ext.calibration import HIGHEST, LOWEST
+from student_ext.head.temperature import HIGHEST, LOWEST
 
 from .review import Verdicts
 

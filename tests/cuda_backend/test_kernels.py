@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from student_ext import StudentLoss, backends, bases, regularizers, student_loss
 from student_ext.backends import fused
 from student_ext.backends.interface import Inputs
-from student_ext.options import Options
-from student_ext.targets import Target
+from student_ext.loss.options import Options
+from student_ext.loss.targets import Target
 from tests import oracle
 from tests.cases import (
     FORMS,

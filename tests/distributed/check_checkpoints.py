@@ -23,8 +23,8 @@ def step(job, model, optimizer, seed, rows=slice(None), call=None):
 
 def resume(job):
     fewer = dist.new_group(list(range(max(1, job.size - 1))))
-    for classes in (4, 11):
-        whole, model = job.models(ShardedStudentLoss, classes=classes, form="paper")
+    for classes, form in ((4, "paper"), (11, "tempered")):
+        whole, model = job.models(ShardedStudentLoss, classes=classes, form=form)
         optimizers = adam(whole), adam(model)
         ddp = DDP(distributed.exclude_from_ddp(model))
         for seed in range(2):
@@ -53,6 +53,7 @@ def resume(job):
     with job.raises(FileExistsError, "already holds a checkpoint"):
         distributed.save(sharded, model)
     factored = torch.optim.Adafactor(model.parameters())
+    step(job, model, factored, 0)
     with job.raises(ValueError, "only elementwise state"):
         distributed.save(job.folder / "factored", model, factored)
 
@@ -61,8 +62,10 @@ def torchs_own_calls(job):
     head = job.model(ShardedStudentLoss, form="paper").head
     dcp.save(head.state_dict(), checkpoint_id=job.folder / "head")
     for kind in (StudentLoss, ShardedStudentLoss):
-        loaded = kind(11, DIM, device=job.device)
-        dcp.load(loaded.state_dict(), checkpoint_id=job.folder / "head")
+        loaded = kind(11, DIM, form="bounded", device=job.device)
+        state = loaded.state_dict()
+        dcp.load(state, checkpoint_id=job.folder / "head")
+        loaded.load_state_dict(state)
         job.holds("form", loaded.form == "paper")
         whole = loaded if kind is StudentLoss else loaded.gather()
         job.close("means", whole.means, head.gather().means)

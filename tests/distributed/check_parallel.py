@@ -25,15 +25,26 @@ def fsdp(job, model, head_alone):
     return fully_shard(model, mesh=mesh, reshard_after_forward=True)
 
 
+class Recomputed(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x, y):
+        return checkpoint(self.model.head, self.model.backbone(x), y, use_reentrant=True)
+
+
 def equal_denominators(job):
     case, rows = job.case(11), job.rows(12, "even")
     wrappers = {
         "DDP": DDP,
+        "compiled DDP": lambda model: torch.compile(DDP(model), backend="aot_eager"),
+        "DDP around a checkpoint": lambda model: DDP(Recomputed(model)),
         "FSDP2": lambda model: fsdp(job, model, False),
         "FSDP2 around the head": lambda model: fsdp(job, model, True),
     }
     for what, wrap in wrappers.items():
-        whole, model = job.models(StudentLoss, form="paper")
+        whole, model = job.models(StudentLoss)
         want = whole(case.features, case.target)
         wrapped = wrap(model)
         got = wrapped(case.features[rows], case.target[rows])
@@ -42,6 +53,7 @@ def equal_denominators(job):
         job.holds(f"{what} ran eagerly", model.head.backend_for(case.features) != "eager")
         job.close(f"{what}, loss", average(got), want)
         job.same_parameters(what, model, whole, gradient)
+        job.holds(f"{what}, counts", torch.equal(model.head.tally, whole.head.tally))
 
 
 def unequal_denominators(job):
@@ -92,7 +104,7 @@ def form_under_fsdp(job):
     job.close("dof", target.head.dof, source.head.dof)
 
     full = states.StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
-    state = job.model(StudentLoss, seed=2).state_dict() if job.rank == 0 else {}
+    state = job.model(StudentLoss, seed=2, form="bounded").state_dict() if job.rank == 0 else {}
     states.set_model_state_dict(target, state, options=full)
     job.holds("form from rank 0", target.head.form == "bounded")
 
@@ -141,6 +153,8 @@ def sharded_head_with_a_backbone(job):
 
     with job.raises(RuntimeError, "exclude_from_ddp"):
         DDP(job.model(ShardedStudentLoss, classes=12))(case.features, case.target)
+    with job.raises(RuntimeError, "sparse gradients"):
+        DDP(job.model(StudentLoss, sparse=True))(case.features, case.target.clamp(max=10))
     with job.raises(ValueError, "sharded already"):
         fsdp(job, job.model(ShardedStudentLoss), False)
 

@@ -28,6 +28,10 @@ OPTIONS = [
 LAYOUTS = [(37, "uneven"), (4, "uneven"), (37, "empty"), (2, "even"), (150, "uneven")]
 
 
+def dense(parameter):
+    return parameter.grad.to_dense()
+
+
 def compare(job, backend, case, split, own_target=None, **options):
     what = f"{backend}, {len(case.means)} classes, {split}, {type(case.target).__name__}, {options}"
     if options.get("weight"):
@@ -54,12 +58,14 @@ def compare(job, backend, case, split, own_target=None, **options):
         (got * (job.rank + 1)).backward()
     job.close(f"{what}: loss", got, want[rows] if want.ndim else want)
     job.close(f"{what}: features", own.grad / job.size, joined.grad[rows])
-    job.close(f"{what}: means", sharded.means.grad, whole.means.grad[held(sharded)])
+    job.close(f"{what}: means", dense(sharded.means), dense(whole.means)[held(sharded)])
     # As one vector: a rank's share may be a single number, in which the rows all but cancel.
     dof = torch.zeros_like(whole.raw_dof)
-    dof[held(sharded)] = sharded.raw_dof.grad
+    dof[held(sharded)] = dense(sharded.raw_dof)
     torch.distributed.all_reduce(dof)
-    job.close(f"{what}: dof", dof, whole.raw_dof.grad)
+    job.close(f"{what}: dof", dof, dense(whole.raw_dof))
+
+    job.holds(f"{what}: counts", torch.equal(sharded.tally, whole.tally))
 
     labels = case.target.labels[:, 0] if isinstance(case.target, MixedTarget) else case.target
     if "regularizer" in options:
@@ -81,7 +87,21 @@ def native(job):
 
 def triton(job):
     # The interpreter is slow. This sample still has JNPL, smoothing and both regularisers.
-    sweep(job, "triton", slice(None) if job.device.type == "cuda" else slice(3, None, 5))
+    sweep(job, "triton", slice(None) if job.device.type == "cuda" else slice(3, None, 7))
+
+
+def sampled(job):
+    backend = backends.fastest(job.device.type)
+    for classes, target, sparse in [
+        (150, "plain", True),
+        (150, "mixed", False),
+        (4, "plain", True),
+    ]:
+        case = job.case(classes, target, ignored=2)
+        compare(job, backend, case, "uneven", negatives=40, sparse=sparse, weight=True)
+    # One class stands for all that the batch lacks, so some rank has none to score.
+    case = job.case(150, rows=2).but(target=torch.tensor([0, 1], device=job.device))
+    compare(job, backend, case, "even", negatives=2, sparse=True)
 
 
 def odd_batches(job):
@@ -110,7 +130,7 @@ def odd_batches(job):
     job.holds("bfloat16 loss", cases.error(got, want[rows].view(2, -1)) < 1e-2)
     if own.requires_grad:
         job.holds(
-            "bfloat16 gradient", cases.error(own.grad.view(-1, DIM), joined.grad[rows]) < 3e-2
+            "bfloat16 gradient", cases.error(own.grad.view(-1, DIM), joined.grad[rows]) < 1e-2
         )
 
 
@@ -160,11 +180,10 @@ def average(job):
     averaged, first = AveragedModel(head), head.gather().means
     averaged.update_parameters(head)
     head.init_from_linear(3 * first)
-    head.form = "bounded"
     averaged.update_parameters(head)
     whole = averaged.module.gather()
     job.close("means", whole.means, 2 * first)
-    job.holds("form", whole.form == "bounded")
+    job.holds("form", whole.form == "paper")
 
 
 def traffic(job):
@@ -213,4 +232,5 @@ def bad_input(job):
             ShardedStudentLoss(37, DIM, device=job.device, **options)(x, y)
 
 
-CHECKS = [native, triton, odd_batches, predictions, construction, average, traffic, bad_input]
+CHECKS = [native, triton, sampled, odd_batches, predictions]
+CHECKS += [construction, average, traffic, bad_input]

@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.profiler import ProfilerActivity, profile
 
-from student_ext import StudentLoss, calibration, predict
+from student_ext import StudentLoss, calibration
+from student_ext.loss import logits
 from tests import cases, oracle
 from tests.loops.heads import head_of
 
@@ -63,9 +64,25 @@ def test_topk_is_the_top_of_the_probabilities(rows, classes, k, workspace, form)
     assert torch.equal(got[1], want.topk(k).indices)
 
 
+@pytest.mark.parametrize(("k", "workspace"), [(1, 1 << 28), (5, 1 << 28), (5, 70_000)])
+def test_topk_runs_the_kernels_and_may_use_the_counts(fused, monkeypatch, k, workspace):
+    case, counts = cases.make_case(12, 300).to(fused.device), torch.arange(300) ** 2
+    head = head_of(case, fused, workspace=workspace)
+    head.counts = counts
+    head.temperature.fill_(0.7)
+    monkeypatch.delattr(logits, "best")  # the way without kernels
+    for head.use_prior in (False, True):
+        z = exact_logits(head, case.features) + head.use_prior * oracle.prior(counts).log()
+        got, want = head.topk(case.features, k), (z / 0.7).softmax(1).topk(k)
+        assert cases.error(got[0], want.values) < 1e-4 and torch.equal(got[1].cpu(), want.indices)
+        assert cases.error(head.probabilities(case.features), (z / 0.7).softmax(1)) < 1e-5
+        rank = (z > z.gather(1, case.target.cpu()[:, None])).sum(1)
+        assert torch.equal(head.label_rank(case.features, case.target).cpu(), rank)
+
+
 def test_topk_of_more_rows_than_a_block():
-    case = cases.make_case(predict._ROWS + 3, 5, 4)
-    head = head_of(case)
+    case = cases.make_case(logits._ROWS + 3, 5, 4)
+    head = head_of(case, backend="eager")
     want = exact_logits(head, case.features).softmax(1).topk(2).values
     assert cases.error(head.topk(case.features, 2)[0], want) < 1e-5
 
@@ -89,7 +106,7 @@ def test_topk_stays_within_the_workspace(rows, classes, dim):
     head = StudentLoss(classes, dim, workspace=16 << 20)
     x = torch.randn(rows, dim)
     (p, top), peak = peak_bytes(lambda: head.topk(x, 5))
-    assert 1 << 20 < peak <= head.workspace + 4 * classes  # the vector is n
+    assert 1 << 20 < peak <= head.workspace
     want = exact_logits(head, x[:1]).softmax(1)
     assert cases.error(p[:1], want.topk(5).values) < 1e-4
     assert cases.error(p[:1], want.gather(1, top[:1])) < 1e-4
@@ -138,7 +155,7 @@ def test_calibrate_finds_the_temperature_that_made_the_labels(form, truth):
 def test_calibrate_without_a_mistake_in_the_data_stays_finite():
     case = cases.make_case(50, spread=0.1, wrong=0)
     head = head_of(case)
-    assert calibration.LOWEST <= head.calibrate(case.features, case.target) < 0.3
+    assert 0.01 <= head.calibrate(case.features, case.target) < 0.3
     assert 0.999 < head.topk(case.features)[0].min() <= 1
 
 

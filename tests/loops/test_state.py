@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import tempfile
 
 import pytest
 import torch
@@ -16,8 +17,10 @@ CASE = cases.make_case()
 WEIGHT = torch.linspace(0.5, 2, 21)
 
 
-def trained():
-    head = head_of(CASE, form="paper", weight=WEIGHT)
+def trained(form="paper"):
+    head = head_of(CASE, form=form, weight=WEIGHT)
+    if form == "tempered":
+        head.counts = torch.arange(21) ** 3
     head.temperature.fill_(0.25)
     return head
 
@@ -51,11 +54,13 @@ def assigned_on_meta(head):
     return loaded.to("cpu")
 
 
-def written_in_place(head):
-    loaded = blank()
-    for name, value in loaded.state_dict().items():
-        value.copy_(head.state_dict()[name])
-    return loaded
+def through_accelerate(head):
+    accelerate = pytest.importorskip("accelerate")
+    with tempfile.TemporaryDirectory() as folder:
+        accelerate.Accelerator(cpu=True).save_model(Model(head), folder)
+        with accelerate.init_empty_weights():
+            empty = Model(blank())
+        return accelerate.load_checkpoint_and_dispatch(empty, folder, {"": "cpu"}).head
 
 
 def cast_to_half(head):
@@ -74,20 +79,21 @@ def pickled(head):
         through_torch_save,
         through_safetensors,
         assigned_on_meta,
-        written_in_place,
+        through_accelerate,
         cast_to_half,
         pickled,
         copy.deepcopy,
         torch.inference_mode()(copy.deepcopy),
     ],
 )
-def test_a_copy_is_the_same_and_independent(route):
-    head = trained()
+@pytest.mark.parametrize("form", ["paper", "tempered"])
+def test_a_copy_is_the_same_and_independent(route, form):
+    head = trained(form)
     other = route(head)
     with torch.no_grad():
         assert_same(other, head)
     other.form = "bounded"
-    assert (head.form, other.form) == ("paper", "bounded")
+    assert (head.form, other.form) == (form, "bounded")
 
 
 def test_format_version_1_loads():
@@ -98,14 +104,14 @@ def test_format_version_1_loads():
     }
     x = torch.tensor([[1.0, 2.0]])
     for index, form, n in [(0, "bounded", [0.35, 4.1, 9.1]), (1, "paper", [0.6, 2.1, 3.1])]:
-        head = StudentLoss(3, 2, form=cases.FORMS[1 - index])
+        head = StudentLoss(3, 2, form=cases.FORMS[2 - 2 * index])
         head.load_state_dict({**state, "_extra_state": torch.tensor([1, index])})
         want = (oracle.logits(x, state["means"], torch.tensor(n), form) / 0.5).softmax(1)
         assert head.form == form and cases.error(head.probabilities(x), want) < 1e-5
-        assert head.state_dict()["_extra_state"].tolist() == [1, index]
+        assert head.state_dict()["_extra_state"].tolist() == [2, index]
 
 
-@pytest.mark.parametrize("record", [[2, 0], [1, 2], [1, -1]])
+@pytest.mark.parametrize("record", [[3, 0], [2, 3], [1, -1]])
 def test_an_unknown_record_is_refused(record):
     with pytest.raises(ValueError, match="format version"):
         blank().load_state_dict({**trained().state_dict(), "_extra_state": torch.tensor(record)})
@@ -140,33 +146,19 @@ def torch_ema(model, **options):
         (torch_ema, {"use_buffers": True, "device": "cpu"}),
     ],
 )
-def test_an_average_follows_the_parameters_and_the_form(make, options):
-    model = Model(trained())
+@pytest.mark.parametrize("form", ["paper", "tempered"])
+def test_an_average_follows_the_parameters(make, options, form):
+    model = Model(trained(form))
     average, update = make(model, **options)
-    for form in ("bounded", "paper"):
-        model.head.form = form
-        with torch.no_grad():
-            model.head.means += 1
-            want = model.head.means + (average.head.means - model.head.means) / 4
-        update(model)
-        update(model)
-        torch.testing.assert_close(average.head.means, want)
-        z = oracle.logits(CASE.features, want, model.head.dof, form)
-        assert cases.error(average.head.logits(CASE.features), z) < 1e-5
-        assert through_torch_save(average.head).form == form
-
-
-@pytest.mark.parametrize("make", [timm_ema, torch_ema])
-def test_a_compiled_average_takes_the_form_at_eval(make):
-    model = Model(trained())
-    average, update = make(model)
-    logits = torch.compile(average.head.logits, fullgraph=True, backend="eager")
-    logits(CASE.features)
-    model.head.form = "bounded"
+    with torch.no_grad():
+        model.head.means += 1
+        want = model.head.means - 1 / 4
     update(model)
     update(model)
-    average.eval()
-    torch.testing.assert_close(logits(CASE.features), model.head.logits(CASE.features))
+    torch.testing.assert_close(average.head.means, want)
+    z = oracle.logits(CASE.features, want, model.head.dof, form)
+    assert cases.error(average.head.logits(CASE.features), z) < 1e-5
+    assert through_torch_save(average.head).form == form
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16])
@@ -192,8 +184,9 @@ def test_meta_construction_equals_ordinary_construction(by_context):
     assert_same(head, StudentLoss(21, 24, **options))
 
 
-def test_the_start_is_xavier_uniform():
-    head = StudentLoss(2000, 50)
+def test_a_tempered_head_starts_short_and_the_others_xavier_uniform():
+    assert StudentLoss(2000, 50).means.norm(dim=1).mean().item() == pytest.approx(0.1, rel=0.01)
+    head = StudentLoss(2000, 50, form="bounded")
     for parameter, width in ((head.means, 50), (head.raw_dof, 1)):
         want = torch.nn.init.xavier_uniform_(torch.empty(2000, width))
         assert parameter.abs().max().item() == pytest.approx(want.abs().max().item(), rel=0.01)

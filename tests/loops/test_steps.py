@@ -14,7 +14,8 @@ from tests.loops.heads import Model, head_of, take_gradients
 
 def setting(engine, rows=12, **options):
     case = cases.make_case(rows).to(engine.device)
-    return Model(head_of(case, engine, **options)), case.features, case.target
+    # In eval() the counts stand still, so that two steps can be compared.
+    return Model(head_of(case, engine, **options)).eval(), case.features, case.target
 
 
 def worst(got, want):
@@ -42,7 +43,7 @@ def test_autocast_with_a_scaler(engine, dtype):
     before = model.head.means.clone()
     step(x * torch.inf)
     assert torch.equal(model.head.means, before) and scaler.get_scale() == 32768
-    assert worst(step(x), want) < 3e-2
+    assert worst(step(x), want) < 1e-2
     assert not torch.equal(model.head.means, before) and len(engine.calls) == 3
 
 
@@ -59,14 +60,16 @@ def test_accumulated_gradients_are_those_of_the_whole_batch(engine):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing(engine, reentrant, base):
     model, x, y = setting(engine, base=base)
+    other = copy.deepcopy(model.train())
     torch.manual_seed(1)
-    model(x, y).backward()
-    want = take_gradients(model)
+    other(x, y).backward()
+    want = take_gradients(other)
     torch.manual_seed(1)
     loss = checkpoint(model, x.requires_grad_(), y, use_reentrant=reentrant)
     torch.manual_seed(2)  # the second pass must draw JNPL's classes as the first did
     loss.backward()
     assert worst(take_gradients(model), want) < 1e-6 and len(engine.calls) == 3
+    assert torch.equal(model.head.counts, y.bincount(minlength=21))
 
 
 def test_a_compiled_model_follows_batch_sizes_and_options(fused):
@@ -113,6 +116,7 @@ def test_a_whole_step_in_a_cuda_graph(backend):
     for batch in batches:
         step(plain, batch.features, batch.target)
     assert worst(graphed.parameters(), plain.parameters()) < 1e-5
+    assert torch.equal(graphed.head.counts, plain.head.counts) and plain.head.counts.sum() == 60
 
 
 def test_padded_sequences_are_their_labelled_rows(engine):

@@ -6,25 +6,28 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from student_ext import MixedTarget, bases, precision, regularizers, student_loss
+from student_ext import MixedTarget, bases, regularizers, student_loss
+from student_ext.loss import precision
 from tests.cases import FORMS, TARGETS, Case, check, error, make_case, run
 
+TAIL = torch.arange(21).flip(0) ** 4  # counts from 160,000 down to 0
+
 every_base = pytest.mark.parametrize("base", bases.NAMES)
-both_forms = pytest.mark.parametrize("form", FORMS)
+every_form = pytest.mark.parametrize("form", FORMS)
 every_target = pytest.mark.parametrize("target", TARGETS)
 
 
 @every_base
-@both_forms
+@every_form
 def test_every_base_form_and_target(engine, base, form):
-    weight = torch.rand(21) + 0.5
-    check(engine, make_case(), base=base, form=form)
-    check(engine, make_case(target="dense"), base=base, form=form, weight=weight, margin=0.5)
-    mixed = make_case(target="mixed", ignored=1)
-    check(engine, mixed, base=base, form=form, weight=weight, label_smoothing=0.1)
+    options = {"base": base, "form": form} | ({"counts": TAIL} if form == "tempered" else {})
+    check(engine, make_case(), **options)
+    options["weight"] = torch.rand(21) + 0.5
+    check(engine, make_case(target="dense"), margin=0.5, **options)
+    check(engine, make_case(target="mixed", ignored=1), label_smoothing=0.1, **options)
 
 
-@both_forms
+@every_form
 @every_target
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16], ids=str)
 def test_dtypes(engine, form, target, dtype):
@@ -39,7 +42,7 @@ def test_a_head_in_half_precision(engine, dtype):
     assert (got.loss.dtype, got.means.dtype, got.dof.dtype) == (torch.float32, dtype, dtype)
 
 
-@both_forms
+@every_form
 @pytest.mark.parametrize("wrong", [0.0, 1.0], ids=["own mean", "another mean"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_features_next_to_a_mean(engine, form, wrong, dtype):
@@ -50,15 +53,16 @@ def test_features_next_to_a_mean(engine, form, wrong, dtype):
 
 
 @every_base
-def test_as_the_labelled_probability_approaches_one(engine, base):
+@pytest.mark.parametrize("form", ["paper", "tempered"])
+def test_as_the_labelled_probability_approaches_one(engine, base, form):
     case = make_case(rows=4, classes=2, dim=512, spread=0.01, wrong=0)
-    options = {"base": base, "form": "paper", "center_weight": 0.0}
+    options = {"base": base, "form": form, "center_weight": 0.0}
     check(engine, case.but(dof=torch.full((2,), 0.1)), **options)
     exactly = case.but(features=case.means[case.target], dof=torch.full((2,), 1e-6))
     assert all(value.isfinite().all() for value in run(engine, exactly, **options))
 
 
-@both_forms
+@every_form
 @pytest.mark.parametrize("n", [0.01, 64.0, 1000.0, 10000.0])
 def test_small_and_large_dof(engine, form, n):
     case = make_case(dim=128)
@@ -80,24 +84,26 @@ def test_reductions_with_weights_and_ignored_rows(engine, target, reduction):
     check(engine, case, reduction=reduction, weight=torch.rand(21), label_smoothing=0.2)
 
 
-@both_forms
+@every_form
 def test_jnpl_with_its_positive_term(engine, form):
     case = make_case(rows=40, classes=3, spread=0.5)
     with_it = check(engine, case, base=bases.JNPL(1.0), form=form)
-    assert with_it.loss > 1.05 * run(engine, case, base=bases.JNPL(0.0), form=form).loss
+    assert (
+        error(with_it.features, run(engine, case, base=bases.JNPL(0.0), form=form).features) > 0.05
+    )
     # A flat density: the top class passes 1 / K without holding most of the mass.
     flat = make_case(rows=40, classes=3, spread=0.5, target="mixed").but(dof=torch.full((3,), 50.0))
     check(engine, flat, base=bases.JNPL(1.0), form=form)
 
 
-@both_forms
+@every_form
 @every_target
 @pytest.mark.parametrize("kind", [regularizers.Confidence, regularizers.WarmupConfidence])
 def test_regularizers(engine, form, target, kind):
     case = make_case(target=target, ignored=1, spread=0.4)
     options = {"form": form, "weight": torch.rand(21) + 0.5, "label_smoothing": 0.1}
     got = check(engine, case, regularizer=kind(0.3, 5.0), **options)
-    assert got.loss > 1.05 * run(engine, case, **options).loss
+    assert error(got.features, run(engine, case, **options).features) > 0.05
 
 
 @pytest.mark.parametrize("workspace", [1, 30_000, 1 << 28])
@@ -107,14 +113,14 @@ def test_any_workspace(fused, workspace, target, base):
     check(fused, case, base=base, workspace=workspace)
 
 
-@both_forms
+@every_form
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_many_classes(engine, form, dtype):
     case = make_case(rows=8, classes=1500 if engine.interpreted else 50_000, dim=32)
     check(engine, case.cast(dtype), form=form)
 
 
-@both_forms
+@every_form
 @pytest.mark.parametrize("base", ["ce", "apl"])
 @pytest.mark.parametrize(("n", "spread"), [(0.01, 0.8), (0.1, 0.01), (7.9, 0.8)])
 @pytest.mark.parametrize("engine", ["native-cpu"], indirect=True)
@@ -123,17 +129,18 @@ def test_the_cpus_plain_strips(engine, form, base, n, spread):
     case = make_case(rows=20, classes=330, dim=512, target="mixed", spread=spread, ignored=1)
     case = case.but(dof=torch.full((330,), n))
     case.means[7] = case.means[8] = case.features[5]  # a tie at the top
-    check(engine, case, base=base, form=form)
+    counts = {"counts": torch.arange(330) ** 2} if form == "tempered" else {}
+    check(engine, case, base=base, form=form, **counts)
     case.means[300, 0] = torch.nan
     assert run(engine, case, base=base, form=form).loss.isnan()
 
 
-@both_forms
+@every_form
 @pytest.mark.parametrize(("spread", "wrong"), [(0.8, 0.3), (0.05, 0.0), (0.05, 1.0)])
 @pytest.mark.parametrize("engine", ["native-cpu"], indirect=True)
 def test_bf16_products_on_the_cpu(engine, monkeypatch, form, spread, wrong):
     case = make_case(rows=16, classes=300, dim=128, spread=spread, wrong=wrong)
-    monkeypatch.setattr(precision, "_CPU_HAS_BF16", True)
+    monkeypatch.setattr(precision, "cpu_has_bf16", lambda: True)
     with torch.autocast("cpu", torch.bfloat16), torch.profiler.profile(record_shapes=True) as trace:
         check(engine, case, 3e-2, form=form, workspace=200_000)
     events = trace.profiler.kineto_results.events()
@@ -172,7 +179,12 @@ def test_the_authors_vectors(engine, shared_data, base):
         leaves = case.leaves()
         options = {key: stored[f"{name}/{key}"].item() for key in ("margin", "center_weight")}
         loss = student_loss(
-            *leaves, case.target, base=AUTHORS[base], backend=engine.backend, **options
+            *leaves,
+            case.target,
+            base=AUTHORS[base],
+            form="bounded",
+            backend=engine.backend,
+            **options,
         )
         got = (loss, *torch.autograd.grad(loss, leaves))
         keys = ("loss", "grad_features", "grad_means", "grad_dof")

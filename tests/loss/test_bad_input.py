@@ -1,9 +1,12 @@
 """Every error names the argument and its value."""
 
+import functools
+
 import pytest
 import torch
 
-from student_ext import MixedTarget, StudentLoss, backends, bases, student_loss
+from student_ext import MixedTarget, StudentLoss, bases, student_loss
+from student_ext.backends import choice
 from tests.cases import make_case
 
 LABELS = torch.zeros(9, 2, dtype=torch.int64)
@@ -27,6 +30,9 @@ LABELS = torch.zeros(9, 2, dtype=torch.int64)
         ({"target": MixedTarget(LABELS, torch.ones(9, 3))}, r"target.labels.* \(9, 3\)"),
         ({"target": MixedTarget(LABELS, LABELS)}, "target.weights .*int64"),
         ({"weight": torch.ones(20)}, r"weight .* \(20,\)"),
+        ({"counts": torch.ones(20)}, r"counts .* \(20,\)"),
+        ({"counts": -torch.ones(21)}, "counts .*at least 0"),
+        ({"counts": torch.ones(21), "form": "paper"}, "counts .*'paper'"),
         ({"margin": -0.1}, "margin .*-0.1"),
         ({"margin": torch.nan}, "margin .*nan"),
         ({"margin": "0.1"}, "margin .*'0.1'"),
@@ -80,12 +86,16 @@ def test_a_label_out_of_range(engine, target, label):
 
 def test_only_auto_falls_back(monkeypatch):
     case = make_case()
-    monkeypatch.setattr(backends, "_why_missing", lambda backend, device: "it was left out")
+    monkeypatch.setattr(choice, "_why_missing", lambda backend, device: "it was left out")
+    monkeypatch.setattr(choice, "_fastest", functools.cache(choice._fastest.__wrapped__))
     assert StudentLoss(21, 24).backend_for(case.features) == "eager"
     assert student_loss(**vars(case)).isfinite()
     for backend in ("native", "triton"):
         with pytest.raises(RuntimeError, match=f"'{backend}' cannot run on cpu: it was left out"):
             student_loss(**vars(case), backend=backend)
+    with pytest.warns(UserWarning, match="eager backend on the GPU.*triton: it was") as said:
+        assert [choice.fastest("cuda") for _ in range(2)] == ["eager"] * 2
+    assert len(said) == 1
 
 
 @pytest.mark.parametrize("engine", ["native-cpu"], indirect=True)

@@ -15,12 +15,17 @@ def fresh_compiler():
 
 def agree(compiled, head, case):
     results = []
+    counts, counting, after = head.counts, head.form == "tempered", []
     for function in (compiled, head):
+        if counting:
+            head.counts = counts
         features = case.features.detach().requires_grad_()
         torch.manual_seed(1)
         loss = function(features, case.target)
         results.append((loss, *torch.autograd.grad(loss, [features, *head.parameters()])))
+        after.append(head.tally.clone())
     assert max(map(error, *results)) < 1e-4
+    assert torch.equal(*after) and (after[0][-1] > counts.sum()) == counting
 
 
 def test_a_changing_batch_size(engine):

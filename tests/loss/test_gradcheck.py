@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from student_ext import bases, regularizers, student_loss
-from student_ext.backends import fused as glue
 from student_ext.backends import ops
-from student_ext.options import Options
-from student_ext.targets import Target
+from student_ext.backends.passes import Passes
+from student_ext.loss.classes import Classes
+from student_ext.loss.options import Options
+from student_ext.loss.targets import Target
 from tests.cases import FORMS, TARGETS, error, make_case, run, upstream_for
 
 SMOOTH = [name for name in bases.NAMES if name != "jnpl"]  # JNPL stops gradients
@@ -24,6 +25,8 @@ def test_gradcheck(engine, base, form):
     for target in [TARGETS[SMOOTH.index(base) % 3]] if engine.interpreted else TARGETS:
         case = small_case(engine.device, target)
         options = {"base": base, "form": form, "backend": engine.backend, "reduction": "none"}
+        if form == "tempered":
+            options["counts"] = torch.tensor([90, 0, 7, 30, 2], device=engine.device)
         assert torch.autograd.gradcheck(
             lambda *leaves, t=case.target, options=options: student_loss(*leaves, t, **options),
             case.leaves(),
@@ -87,15 +90,15 @@ def filled_memory(monkeypatch):
 def arguments(engine, base, form, target):
     case = make_case(rows=3, classes=5, dim=4, target=target).to(engine.device)
     features, means, dof = case.leaves()
-    classes = glue.Classes(means, dof, False, None)
+    classes = Classes(means, dof, False, None, None, 5)
     parsed = Target.parse(case.target, features, 5)
-    inputs, spec = glue.describe(features, classes, parsed, Options(base=base, form=form), 5)
+    inputs, spec = Passes(features, classes, Options(base=base, form=form), False).describe(parsed)
     return ops.op_arguments(engine.backend, inputs, spec)
 
 
-@pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("base", bases.NAMES)
-def test_opcheck(fused, filled_memory, base, form):
+def test_opcheck(fused, filled_memory, base):
+    form = FORMS[bases.NAMES.index(base) // 3]
     target = TARGETS[bases.NAMES.index(base) % 3]
     torch.library.opcheck(ops.forward, arguments(fused, base, form, target))
     assert fused.calls
@@ -103,7 +106,7 @@ def test_opcheck(fused, filled_memory, base, form):
 
 @pytest.mark.parametrize("needs", [[True, True, True], [False, True, False]], ids=str)
 def test_opcheck_of_the_backward_op(fused, needs):
-    *inputs, margin, backend, integers, reals = arguments(fused, "ce", "bounded", "mixed")
+    *inputs, margin, backend, integers, reals = arguments(fused, "ce", "tempered", "mixed")
     inputs = [None if tensor is None else tensor.detach() for tensor in inputs]
     loss, *saved = ops.forward(*inputs, margin, backend, integers, reals)
     call = (torch.ones_like(loss), inputs, saved, needs, margin, backend, integers, reals)

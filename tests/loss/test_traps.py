@@ -61,7 +61,12 @@ def test_ignore_index_may_be_a_class(engine):
 @pytest.mark.parametrize("size", [16, 32, 64, 128, 256])
 def test_sizes_around_a_tile(engine, size, off):
     n = size + off
-    check(engine, make_case(rows=n, classes=n, dim=n), base="apl", form=FORMS[size == 64])
+    check(
+        engine,
+        make_case(rows=n, classes=n, dim=n),
+        base="apl",
+        form=FORMS[size % 3 if size < 128 else 2 * (off > 0)],
+    )
 
 
 @pytest.mark.parametrize("dim", [1, 2])
@@ -95,8 +100,8 @@ def test_a_scaled_loss_in_half_precision(engine, scale, reduction):
     factor = 64 * upstream_for(want.loss)
     unlabelled = torch.bincount(case.target, minlength=300) == 0
     got = [value.cpu().double() * factor / scale for value in got]
-    assert max(map(error, got, want[1:])) < 3e-2
-    assert error(got[1][unlabelled], want.means[unlabelled]) < 3e-2
+    assert max(map(error, got, want[1:])) < 1e-2
+    assert error(got[1][unlabelled], want.means[unlabelled]) < 1e-2
 
 
 def test_trains_under_a_grad_scaler(engine):
@@ -129,12 +134,15 @@ def test_trains_under_a_grad_scaler(engine):
 def test_any_mix_of_dtypes_under_autocast(engine, features, means):
     case = make_case(dim=64, target="dense").cast(features, means)
     with torch.autocast(engine.device, torch.bfloat16):
-        check(engine, case.but(target=case.target.bfloat16()), 3e-2)
+        check(engine, case.but(target=case.target.bfloat16()), 1e-2)
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 @pytest.mark.parametrize("where", ["features", "means", "dof"])
-@pytest.mark.parametrize(("form", "dtype"), [("bounded", torch.float16), ("paper", torch.float32)])
+@pytest.mark.parametrize(
+    ("form", "dtype"),
+    [("bounded", torch.float16), ("paper", torch.float32), ("tempered", torch.float32)],
+)
 def test_nan_and_inf_reach_the_loss(engine, where, value, form, dtype):
     case = make_case(rows=3).cast(dtype)
     index = 1 if where == "features" else next(k for k in range(21) if k not in case.target)
@@ -215,7 +223,7 @@ def test_the_head_differentiates_its_raw_dof(engine, form):
     head.raw_dof.data[0] = 0
     got = head(case.features, case.target)
     r = head.raw_dof
-    n = r**2 + 0.1 if form == "bounded" else r.abs() + 0.1
+    n = r.abs() + 0.1 if form == "paper" else r**2 + 0.1
     want = student_loss(case.features, head.means, n, case.target, form=form, backend="eager")
     assert torch.equal(head.dof, n)
     assert error(got, want) < 1e-5

@@ -26,8 +26,8 @@ from triton.runtime.driver import driver
 
 from student_ext import bases
 from student_ext.backends import fused, interface
-from student_ext.options import Options
-from student_ext.targets import Target
+from student_ext.loss.options import Options
+from student_ext.loss.targets import Target
 from student_ext.triton_kernels import backend, launch
 from student_ext.triton_kernels.plan import Chip
 

@@ -11,8 +11,8 @@ pytest.importorskip("triton")
 
 from student_ext import triton_kernels
 from student_ext.backends import fused
-from student_ext.options import Options
-from student_ext.targets import Target
+from student_ext.loss.options import Options
+from student_ext.loss.targets import Target
 from student_ext.triton_kernels import backend, plan, tiles
 from tests.cases import check, error, make_case
 

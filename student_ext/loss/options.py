@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from student_ext import bases
-from student_ext.checks import check_choice, check_integer, check_number
-from student_ext.regularizers import Confidence, Regularizer, WarmupConfidence
+from student_ext.loss import bases, tempered
+from student_ext.loss.checks import check_choice, check_integer, check_number
+from student_ext.loss.regularizers import Confidence, Regularizer, WarmupConfidence
 
-FORMS = ("bounded", "paper")  # state dicts store the position in this tuple
+FORMS = ("bounded", "paper", "tempered")  # state dicts store the position in this tuple
 REDUCTIONS = ("none", "sum", "mean")
 BACKENDS = ("auto", "eager", "triton", "native")
 WORKSPACE = 256 << 20
@@ -19,13 +19,16 @@ class Options:
     base: bases.BaseLike = "ce"
     margin: float = 0.1
     center_weight: float = 0.05
-    form: str = "bounded"
+    form: str = "tempered"
     label_smoothing: float = 0.0
     ignore_index: int = -100
     reduction: str = "mean"
     backend: str = "auto"
     workspace: int = WORKSPACE
     regularizer: Regularizer | None = None
+    negatives: int | None = None
+    sparse: bool = False
+    use_prior: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.base, type):
@@ -40,6 +43,8 @@ class Options:
         check_choice("reduction", self.reduction, REDUCTIONS)
         check_choice("backend", self.backend, BACKENDS)
         check_integer("workspace", self.workspace, 1)
+        if self.negatives is not None:
+            check_integer("negatives", self.negatives, 2)
         if self.regularizer is not None and not isinstance(
             self.regularizer, (Confidence, WarmupConfidence)
         ):
@@ -48,14 +53,37 @@ class Options:
                 f"but is {self.regularizer!r}"
             )
 
+    def check_sampled(self, dense: bool) -> None:
+        """A sample estimates the tempered form's two sums, and no other sum over the classes."""
+        others = {
+            f"form={self.form!r}": self.form != "tempered",
+            "label_smoothing": self.label_smoothing > 0,
+            "a regularizer": self.regularizer is not None,
+            "a dense target; pass labels or a MixedTarget": dense,
+        }
+        for name, present in others.items():
+            if present:
+                raise ValueError(f"negatives does not work with {name}")
+
     @property
     def scale(self) -> float:
         """s in d = s (1 - cos)."""
-        return 1.0 if self.form == "bounded" else 2.0
+        return 2.0 if self.form == "paper" else 1.0
+
+    def order(self, num_classes: int) -> float:
+        return tempered.order(num_classes) if self.form == "tempered" else 1.0
+
+    def sharpness(self, num_classes: int) -> float:
+        return tempered.sharpness(num_classes) if self.form == "tempered" else 1.0
+
+    def center(self, num_classes: int) -> float:
+        """The weight of d. The tempered form scales it as the base loss of an average class."""
+        order = self.order(num_classes)
+        return self.center_weight * (order * num_classes ** (1 / order) if order > 1 else 1)
 
     def base_for(self, num_classes: int) -> bases.Base:
         return bases.resolve(self.base, num_classes, self.form)
 
     def dof_from(self, raw_dof: Tensor) -> Tensor:
         """n from the head's raw parameter r."""
-        return (raw_dof.square() if self.form == "bounded" else raw_dof.abs()) + 0.1
+        return (raw_dof.abs() if self.form == "paper" else raw_dof.square()) + 0.1

@@ -1,5 +1,6 @@
 """Which number formats the sums and the matrix products use."""
 
+import functools
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -7,12 +8,11 @@ from torch import Tensor
 
 FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
-_CPU_HAS_BF16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
-
+@functools.cache
 def cpu_has_bf16() -> bool:
     """Without bf16 instructions, a bf16 product is many times slower than a float32 one."""
-    return _CPU_HAS_BF16
+    return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
 
 
 def accumulator(*tensors: Tensor) -> torch.dtype:

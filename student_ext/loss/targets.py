@@ -1,16 +1,12 @@
 """Plain, mixed and dense targets: their checks, their dense meaning, and the reduction."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from student_ext.checks import check_floats, check_tensor, checked_labels
-
-if TYPE_CHECKING:
-    from student_ext.options import Options
-
-_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+from student_ext.loss import checks
+from student_ext.loss.options import Options
 
 
 class MixedTarget(NamedTuple):
@@ -27,46 +23,37 @@ class Target(NamedTuple):
     weights: Tensor | None
 
     @staticmethod
-    def parse(target: Tensor | MixedTarget, rows: Tensor, classes: int) -> "Target":
+    def parse(target: Any, rows: Tensor, classes: int, plain: bool = False) -> "Target":
         """Check `target` against `rows` [..., D], and flatten the leading dimensions to B."""
-        if isinstance(target, MixedTarget):
-            labels, weights = _as_int64("target.labels", target.labels, rows), target.weights
-            check_floats("target.weights", weights, rows.device)
+        if isinstance(target, MixedTarget) and not plain:
+            labels, weights = checks.as_int64("target.labels", target.labels, rows), target.weights
+            checks.check_floats("target.weights", weights, rows.device)
             shape = labels.shape
             if shape[:-1] != rows.shape[:-1] or shape[-1] == 0 or weights.shape != shape:
                 raise ValueError(
                     "target.labels and target.weights must both have shape "
-                    f"[{_dims(rows)}, T] with T >= 1, but have {tuple(shape)} "
+                    f"[{checks.leading(rows)}, T] with T >= 1, but have {tuple(shape)} "
                     f"and {tuple(weights.shape)}"
                 )
             return Target(labels.flatten(0, -2), weights.detach().flatten(0, -2))
-        if isinstance(target, Tensor) and target.is_floating_point():
-            check_floats("target", target, rows.device)
+        if isinstance(target, Tensor) and target.is_floating_point() and not plain:
+            checks.check_floats("target", target, rows.device)
             if target.shape != (*rows.shape[:-1], classes):
                 raise ValueError(
                     f"a {target.dtype} target holds a weight for each class and must have shape "
-                    f"[{_dims(rows)}, {classes}], but has {tuple(target.shape)}; "
+                    f"[{checks.leading(rows)}, {classes}], but has {tuple(target.shape)}; "
                     "labels must be integers"
                 )
             return Target(None, target.detach().flatten(0, -2))
-        return Target(Target.parse_labels(target, rows), None)
+        return Target(checks.checked_plain(target, rows), None)
 
-    @staticmethod
-    def parse_labels(target: Tensor, rows: Tensor) -> Tensor:
-        labels = _as_int64("target", target, rows)
-        if labels.shape != rows.shape[:-1]:
-            raise ValueError(
-                f"an integer target must have shape [{_dims(rows)}], but has {tuple(labels.shape)}"
-            )
-        return labels if labels.ndim == 1 else labels.flatten()
-
-    def dense(self, classes: int, options: "Options", dtype: torch.dtype) -> Tensor:
+    def dense(self, classes: int, options: Options, dtype: torch.dtype) -> Tensor:
         """t [B, K], smoothed. An ignored slot adds nothing."""
         if self.labels is None:
             assert self.weights is not None
             t = self.weights.to(dtype)
         else:
-            labels = checked_labels(self.labels, classes, options.ignore_index)
+            labels = checks.checked_labels(self.labels, classes, options.ignore_index)
             labels = labels[:, None] if self.weights is None else labels
             weights = torch.ones_like(labels) if self.weights is None else self.weights
             ignored = labels == options.ignore_index
@@ -90,7 +77,14 @@ class Target(NamedTuple):
         labels = self.labels.masked_fill(merged != best, torch.iinfo(torch.int64).max).amin(1)
         return labels.masked_fill(~(best[:, 0] > 0), 0).masked_fill(ignored.all(1), ignore_index)
 
-    def reduce(self, losses: Tensor, weight: Tensor | None, options: "Options") -> Tensor:
+    def without_ignored(self, rows: Tensor, ignore_index: int) -> Tensor:
+        """`rows` [B, D] with zeros in the ignored ones, whatever those held."""
+        if self.labels is None:
+            return rows
+        ignored = self.labels == ignore_index
+        return rows.masked_fill((ignored if self.weights is None else ignored.all(1))[:, None], 0)
+
+    def reduce(self, losses: Tensor, weight: Tensor | None, options: Options) -> Tensor:
         """Drop the ignored rows of `losses` [B], and reduce as `F.cross_entropy` does."""
         shares = torch.ones_like(losses)
         if self.labels is not None:
@@ -106,16 +100,3 @@ class Target(NamedTuple):
             return losses.sum()
         count = shares.sum()
         return losses.sum() * count.reciprocal().masked_fill(count == 0, 0)
-
-
-def _as_int64(name: str, labels: Tensor, rows: Tensor) -> Tensor:
-    check_tensor(name, labels, rows.device)
-    if labels.dtype == torch.int64:
-        return labels
-    if labels.dtype not in _INTEGERS:
-        raise TypeError(f"{name} must hold integer labels, not {labels.dtype}")
-    return labels.long()
-
-
-def _dims(rows: Tensor) -> str:
-    return ", ".join(str(size) for size in rows.shape[:-1])

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from student_ext import precision
-from student_ext.checks import check_floats, check_number, checked_labels
-from student_ext.targets import Target
+from student_ext.loss import precision
+from student_ext.loss.checks import check_floats, check_number, checked_plain, known_labels
 
 
 def confidence(
@@ -15,9 +14,8 @@ def confidence(
 ) -> Tensor:
     """-(1 / K) sum_k sg(max(0, T - p_k / p_y)) ln p_k for each row, [B]. Ignored rows give 0."""
     log_p = _log_softmax(logits, threshold)
-    labels = checked_labels(Target.parse_labels(labels, logits), logits.shape[1], ignore_index)
-    ignored = labels == ignore_index
-    log_py = log_p.gather(1, labels.masked_fill(ignored, 0)[:, None])
+    labels, ignored = known_labels(checked_plain(labels, logits), logits.shape[1], ignore_index)
+    log_py = log_p.gather(1, labels[:, None])
     alpha = (threshold - (log_p - log_py).detach().exp()).clamp(min=0)
     return -(alpha * log_p).mean(1).masked_fill(ignored, 0)
 

@@ -6,7 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from student_ext.precision import FLOATS
+from student_ext import torch_private
+from student_ext.loss.precision import FLOATS
+
+_INTEGERS = (torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
@@ -67,18 +70,38 @@ def check_means(means: Tensor) -> None:
         )
 
 
-def check_features(features: Tensor, means: Tensor) -> None:
+def checked_rows(features: Tensor, means: Tensor) -> Tensor:
+    """`features` [..., D] as [B, D]."""
     check_floats("features", features, means.device)
-    if features.ndim < 2 or features.shape[-1] != means.shape[1]:
+    if features.ndim < 2 or features.shape[-1] != means.shape[-1]:
         raise ValueError(
-            f"features must have shape [B, ..., {means.shape[1]}] to match the means, "
+            f"features must have shape [B, ..., {means.shape[-1]}] to match the means, "
             f"but has {tuple(features.shape)}"
         )
+    return features if features.ndim == 2 else features.flatten(0, -2)
+
+
+def check_counts(
+    counts: Tensor, classes: int, form: str, device: torch.device | None = None
+) -> None:
+    check_tensor("counts", counts, device)
+    if form != "tempered":
+        raise ValueError(f"counts are for the tempered form, but form is {form!r}")
+    if counts.shape != (classes,):
+        raise ValueError(f"counts must have shape ({classes},), but has {tuple(counts.shape)}")
+    if can_read(counts) and not (counts.isfinite() & (counts >= 0)).all():
+        raise ValueError("counts must be finite and at least 0")
+
+
+def check_k(k: int, classes: int) -> None:
+    check_integer("k", k, 1)
+    if k > classes:
+        raise ValueError(f"k must be at most num_classes ({classes}), but is {k}")
 
 
 def can_read(tensor: Tensor) -> bool:
     """Whether the values can be looked at without waiting on a GPU or breaking a trace."""
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+    if torch.compiler.is_compiling() or torch_private.in_functorch():
         return False
     return type(tensor) in (Tensor, torch.nn.Parameter) and not (tensor.is_cuda or tensor.is_meta)
 
@@ -98,7 +121,36 @@ def checked_labels(labels: Tensor, classes: int, ignore_index: int) -> Tensor:
                 f"[0, {classes}) and is not ignore_index ({ignore_index})"
             )
         return labels
-    if torch._C._are_functorch_transforms_active():
+    if torch_private.in_functorch():
         return labels  # vmap has no assert; the indexing that follows has its own
-    torch._assert_async(~bad.any(), "target holds a label outside [0, num_classes)")
+    torch_private.assert_on_device(~bad.any(), "target holds a label outside [0, num_classes)")
     return labels.masked_fill(bad, 0)
+
+
+def known_labels(labels: Tensor, classes: int, ignore_index: int) -> tuple[Tensor, Tensor]:
+    """Labels that are safe to index with, and where they were ignored."""
+    ignored = labels == ignore_index
+    return checked_labels(labels, classes, ignore_index).masked_fill(ignored, 0), ignored
+
+
+def checked_plain(target: Tensor, rows: Tensor) -> Tensor:
+    """Integer labels for `rows` [..., D], as int64 [B]."""
+    labels = as_int64("target", target, rows)
+    if labels.shape != rows.shape[:-1]:
+        raise ValueError(
+            f"an integer target must have shape [{leading(rows)}], but has {tuple(labels.shape)}"
+        )
+    return labels if labels.ndim == 1 else labels.flatten()
+
+
+def as_int64(name: str, labels: Tensor, rows: Tensor) -> Tensor:
+    check_tensor(name, labels, rows.device)
+    if labels.dtype == torch.int64:
+        return labels
+    if labels.dtype not in _INTEGERS:
+        raise TypeError(f"{name} must hold integer labels, not {labels.dtype}")
+    return labels.long()
+
+
+def leading(rows: Tensor) -> str:
+    return ", ".join(str(size) for size in rows.shape[:-1])

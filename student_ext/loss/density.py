@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from student_ext.loss import precision
+
 # Stirling's series: lgamma(x) = (x - 1/2) ln x - x + ln(2 pi) / 2 + sum_j c_j / x^(2j + 1).
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360)
 _SHIFT = 8  # from here up, the series is good to 1e-14
@@ -12,26 +14,27 @@ _SHIFT = 8  # from here up, the series is good to 1e-14
 
 def unit(rows: Tensor) -> Tensor:
     """Rows scaled to length 1. A zero row stays zero and gets no gradient."""
-    square = rows.square().sum(-1, keepdim=True)
-    zero = square == 0
-    return rows * square.masked_fill(zero, 1).rsqrt().masked_fill(zero, 0)
+    largest = rows.detach().abs().amax(-1, keepdim=True)
+    zero = largest == 0
+    rows = rows / largest.masked_fill(zero, 1)  # so that no square overflows or vanishes
+    return rows * rows.square().sum(-1, keepdim=True).masked_fill(zero, 1).rsqrt() * ~zero
 
 
-def paired_distances(unit_features: Tensor, unit_means: Tensor, scale: float) -> Tensor:
-    """s (1 - cos) of each row with its own mean, from the difference: exact near cos = 1."""
-    either_zero = (unit_features == 0).all(-1) | (unit_means == 0).all(-1)
-    by_cosine = 1 - (unit_features * unit_means).sum(-1)
-    by_difference = (unit_features - unit_means).square().sum(-1) / 2
-    return scale * torch.where(either_zero, by_cosine, by_difference)
+def paired(features: Tensor, means: Tensor) -> Tensor:
+    """1 - cos of each row with its own mean, from the difference: exact near cos = 1."""
+    dtype = precision.accumulator(features, means)
+    features, means = unit(features.to(dtype)), unit(means.to(dtype))
+    either_zero = (features == 0).all(-1) | (means == 0).all(-1)
+    by_difference = (features - means).square().sum(-1) / 2
+    return torch.where(either_zero, 1 - (features * means).sum(-1), by_difference)
 
 
 def distances(features: Tensor, means: Tensor, scale: float) -> Tensor:
     """d = s (1 - cos) from every row to every mean, [B, K], exact for the nearest mean."""
-    features, means = unit(features), unit(means)
-    cos = features @ means.T
+    cos = unit(features) @ unit(means).T
     nearest = cos.argmax(1)
-    exact = paired_distances(features, means.index_select(0, nearest), scale)
-    return (scale * (1 - cos)).scatter(1, nearest[:, None], exact[:, None])
+    exact = paired(features, means.index_select(0, nearest))
+    return scale * (1 - cos).scatter(1, nearest[:, None], exact[:, None])
 
 
 def log_density(d: Tensor, dof: Tensor, dim: int) -> Tensor:

@@ -1,0 +1,78 @@
+"""Which backends exist here, and which one serves a call."""
+
+import functools
+import importlib
+import warnings
+from typing import cast
+
+from torch import Tensor
+
+from student_ext import torch_private
+from student_ext.backends.interface import Kernels
+from student_ext.loss import bases
+from student_ext.loss.options import Options
+
+_MODULES = {
+    "native": "student_ext.backends.native",
+    "triton": "student_ext.triton_kernels.backend",
+}
+
+
+@functools.cache
+def kernels(backend: str) -> Kernels:
+    return cast(Kernels, importlib.import_module(_MODULES[backend]))
+
+
+@functools.cache
+def _why_missing(backend: str, device_type: str) -> str:
+    try:
+        return "" if backend == "eager" else kernels(backend).why_missing(device_type)
+    except (ImportError, OSError) as error:
+        return str(error)
+
+
+@torch_private.constant
+def why_missing(backend: str, device_type: str) -> str:
+    """Why `backend` cannot run on this kind of device; empty if it can."""
+    return _why_missing(backend, device_type)
+
+
+@functools.cache
+def _fastest(device_type: str) -> str:
+    # On the CPU, Triton means its interpreter, which is for checking only.
+    candidates = ("triton", "native") if device_type == "cuda" else ("native",)
+    for backend in candidates:
+        if not why_missing(backend, device_type):
+            return backend
+    if device_type == "cuda":
+        reasons = "; ".join(f"{name}: {why_missing(name, device_type)}" for name in candidates)
+        warnings.warn(
+            f"student-ext runs its slow eager backend on the GPU. {reasons}", stacklevel=1
+        )
+    return "eager"
+
+
+@torch_private.constant
+def fastest(device_type: str) -> str:
+    return _fastest(device_type)
+
+
+def choose(options: Options, features: Tensor) -> str:
+    """The backend that runs. A named one runs or raises; only "auto" falls back."""
+    backend = options.backend
+    if backend == "eager":
+        return backend
+    device_type = "cpu" if features.is_cpu else features.device.type
+    if not (isinstance(options.base, str) or type(options.base) in bases.FUSED):
+        unsupported = "a custom base loss has no kernel"
+    elif torch_private.needs_plain_operations():
+        unsupported = "torch.func, forward-mode autograd and torch.jit.trace need the eager backend"
+    else:
+        unsupported = ""
+
+    if backend == "auto":
+        # An exported program should run without this package, at any batch size.
+        return "eager" if unsupported or torch_private.is_exporting() else fastest(device_type)
+    if reason := unsupported or why_missing(backend, device_type):
+        raise RuntimeError(f"backend {backend!r} cannot run on {device_type}: {reason}")
+    return backend

@@ -1,0 +1,212 @@
+"""The loss and the predictions of checked input, as passes of one backend over the classes."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from student_ext import torch_private
+from student_ext.backends import autograd, choice, interface, ops
+from student_ext.backends.autograd import Call, plain
+from student_ext.backends.counting import Counting
+from student_ext.backends.interface import Inputs, Shard, Spec
+from student_ext.loss import bases, checks, eager, logits, precision, regularizers
+from student_ext.loss.classes import Classes
+from student_ext.loss.options import REDUCTIONS, Options
+from student_ext.loss.targets import Target
+
+Best = tuple[Tensor, Tensor, Tensor]  # as logits.best returns it
+_LINKS = {"paper": interface.SOFTMAX, "bounded": interface.BOUNDED, "tempered": interface.TEMPERED}
+
+
+@dataclasses.dataclass(slots=True)
+class Passes:
+    """Under a shard, `features` are all ranks', and `classes` this rank's but for the weights."""
+
+    features: Tensor  # [B, D]
+    classes: Classes
+    options: Options
+    half: bool  # whether the products may take half-precision operands
+    shard: Shard | None = None
+
+    def loss(self, target: Target, counting: Counting | None = None) -> Tensor:
+        """With `counting`, its backward pass counts the target's strongest labels."""
+        options, backend = self.options, choice.choose(self.options, self.features)
+        if options.regularizer is not None:
+            rows = dataclasses.replace(  # two passes keep cosines
+                options, reduction="none", regularizer=None, workspace=-(-options.workspace // 2)
+            )
+            part = dataclasses.replace(self, options=rows)
+            losses = part.loss(target) + part._regularize(backend, options.regularizer, target)
+            loss = target.reduce(losses, self.classes.weight, options)
+        elif backend == "eager":
+            loss = eager.student_loss(self.features, self.classes, target, options)
+        else:
+            # The kernels count plain labels in passing, which saves a small step's launches.
+            direct = counting and not (counting.groups or self.shard or torch_private.is_traced())
+            inside = counting if direct and target.weights is None else None
+            again = functools.partial(_eager_loss, options, self.classes.raw, self.classes.total)
+            loss = self._run(backend, *self.describe(target), again, inside)
+            if inside:
+                return loss
+        if counting is None:
+            return loss
+        return counting.after(loss, target.strongest(options.ignore_index), options.ignore_index)
+
+    def label_rank(self, labels: Tensor) -> Tensor:
+        backend, ignore_index = self._predicting_backend(), self.options.ignore_index
+        if backend != "eager":
+            return self._run(backend, *self._on_logits(Target(labels, None), interface.RANK)).long()
+        labels, ignored = checks.known_labels(labels, self.classes.total, ignore_index)
+        rank = logits.label_rank(self.features, self.classes, self.options, labels)
+        return rank.masked_fill(ignored, 0)
+
+    def topk(self, k: int, temperature: Tensor) -> tuple[Tensor, Tensor]:
+        """Call it under no_grad. It takes the classes in runs that fit the workspace."""
+        backend, (held, dim) = self._predicting_backend(), self.classes.means.shape
+        # Kernels hold a few numbers for each class, and may copy its mean.
+        step = max(k, self.options.workspace // (16 * (dim + 8)))
+        runs = (self._best(backend, at, at + step, k, temperature) for at in range(0, held, step))
+        z, top, log_sum = functools.reduce(_better, runs)
+        if self.shard:
+            ranks = map(self.shard.gather, (z, top + self.shard.offset, log_sum))
+            z, top, log_sum = functools.reduce(_better, zip(*ranks, strict=True))
+        return (z - log_sum[:, None]).exp(), top
+
+    def _best(self, backend: str, first: int, stop: int, k: int, temperature: Tensor) -> Best:
+        features, whole, run = self.features, self.classes, slice(first, stop)
+        wide = precision.accumulator(features, whole.means, whole.dof)
+        prior = None if whole.prior is None else whole.shares(wide, run)
+        classes = whole._replace(means=whole.means[run], dof=whole.dof[run], prior=prior)
+        found, own = None, min(k, classes.dof.shape[0])
+        if backend != "eager" and not torch_private.is_traced():
+            none = features.new_empty(features.shape[0], 0)
+            passes = Passes(features, classes, self.options, half=False)
+            given = passes._on_logits(Target(none.long(), none), interface.BEST)
+            found = choice.kernels(backend).best(*given, temperature.to(features.device, wide), own)
+        z, top, log_sum = found or logits.best(features, classes, self.options, temperature, own)
+        return F.pad(z, (0, k - own), value=-math.inf), F.pad(top + first, (0, k - own)), log_sum
+
+    def describe(self, target: Target) -> tuple[Inputs, Spec]:
+        """The loss without its regulariser, as the kernels take it."""
+        features, (means, dof, raw, weight, prior, total) = self.features, self.classes
+        labels, weights = target
+        wide = precision.accumulator(features, means, dof)
+        keep = torch.is_grad_enabled() and (
+            features.requires_grad or means.requires_grad or dof.requires_grad
+        )
+        make = _spec if torch.compiler.is_compiling() else _cached_spec
+        spec = make(self.options, total, raw, self.half and wide == torch.float32, keep)
+        uniforms = bases.JNPL.uniforms(features) if spec.term == interface.JNPL else None
+        if self.shard:
+            uniforms = None if uniforms is None else self.shard.gather(uniforms)[0]
+            weight = None if weight is None else weight[self.shard.offset :][: dof.shape[0]]
+        return Inputs(
+            plain(features),
+            plain(means),
+            plain(dof if dof.dtype == wide else dof.to(wide)),
+            plain(labels),
+            plain(weights if labels is None or weights is None else weights.to(wide)),
+            None if weight is None else plain(weight.to(wide)),
+            uniforms,
+            plain(prior if prior is None or prior.dtype == torch.int64 else prior.to(wide)),
+        ), spec
+
+    def _regularize(self, backend: str, term: regularizers.Regularizer, target: Target) -> Tensor:
+        """Each row's regulariser, on the logits without margin or prior."""
+        options, classes = self.options, self.classes._replace(prior=None)
+        features = target.without_ignored(self.features, options.ignore_index)
+        labels = target.strongest(options.ignore_index)
+        if backend == "eager":
+            labels = labels.masked_fill(labels == options.ignore_index, 0)
+            return term(logits.logits(features, classes, options), labels)
+        passes = dataclasses.replace(self, features=features, classes=classes)
+        if isinstance(term, regularizers.Confidence):
+            inputs, spec = passes._on_logits(Target(labels, None), interface.CONFIDENCE)
+            spec, factor = spec._replace(a=float(term.threshold)), features.new_ones(())
+        else:  # cross-entropy towards the runner-up, times a constant
+            with torch.no_grad():
+                p, top = passes.topk(2, features.new_ones(()))
+            inputs, spec = passes._on_logits(Target(top[:, 1], None), interface.CE)
+            spec = spec._replace(ignore_index=-1)
+            factor = (term.threshold - p[:, 1] / p[:, 0]).clamp(min=0)
+        again = functools.partial(_eager_regularizer, options, classes.raw, classes.total, spec)
+        return term.weight * (factor * self._run(backend, inputs, spec, again))
+
+    def _predicting_backend(self) -> str:
+        return choice.choose(dataclasses.replace(self.options, base="ce"), self.features)
+
+    def _on_logits(self, target: Target, term: int) -> tuple[Inputs, Spec]:
+        """A pass over the softmax of the predictions' logits, which gives a value for each row."""
+        options = dataclasses.replace(
+            self.options, base="ce", margin=0, center_weight=0, label_smoothing=0, reduction="none"
+        )
+        passes = dataclasses.replace(self, classes=self.classes._replace(weight=None))
+        inputs, spec = dataclasses.replace(passes, options=options).describe(target)
+        order = options.sharpness(self.classes.total)
+        return inputs, spec._replace(term=term, link=interface.SOFTMAX, order=order)
+
+    def _run(
+        self,
+        backend: str,
+        inputs: Inputs,
+        spec: Spec,
+        again: Callable[[Inputs], Tensor] | None = None,
+        counting: Counting | None = None,
+    ) -> Tensor:
+        if not self.shard and torch_private.is_traced():
+            return ops.run(backend, inputs, spec)
+        falls_back = self.options.backend == "auto" and not self.shard
+        call = Call(backend, spec, self.shard, counting, again if falls_back else None)
+        return autograd.run(call, inputs)
+
+
+def _better(a: Best, b: Best) -> Best:
+    z, order = torch.cat([a[0], b[0]], 1).topk(a[0].shape[1], dim=1)
+    return z, torch.cat([a[1], b[1]], 1).gather(1, order), torch.logaddexp(a[2], b[2])
+
+
+def _spec(options: Options, total: int, raw: bool, half: bool, keep: bool) -> Spec:
+    base = options.base_for(total)
+    a, b = base.weights()
+    raw_rule = interface.DOF_ABS if options.form == "paper" else interface.DOF_SQUARE
+    return Spec(
+        term=bases.FUSED.index(type(base)),
+        link=_LINKS[options.form],
+        dof_rule=raw_rule if raw else interface.DOF_ITSELF,
+        reduction=REDUCTIONS.index(options.reduction),
+        ignore_index=int(options.ignore_index),
+        half=int(half),
+        keep=int(keep),
+        workspace=int(options.workspace),
+        a=float(a),
+        b=float(b),
+        scale=options.scale,
+        margin=float(options.margin),
+        center_weight=float(options.center(total)),
+        smoothing=float(options.label_smoothing),
+        order=options.order(total),
+    )
+
+
+_cached_spec = functools.lru_cache(maxsize=256)(_spec)
+
+
+def _eager_loss(options: Options, raw: bool, total: int, inputs: Inputs) -> Tensor:
+    features, means, dof, labels, weights, weight, uniforms, prior = inputs
+    classes = Classes(means, dof, raw, weight, prior, total)
+    return eager.student_loss(features, classes, Target(labels, weights), options, uniforms)
+
+
+def _eager_regularizer(
+    options: Options, raw: bool, total: int, spec: Spec, inputs: Inputs
+) -> Tensor:
+    assert inputs.labels is not None
+    z = logits.logits(inputs.features, Classes(*inputs[1:3], raw, None, None, total), options)
+    if spec.term == interface.CE:
+        return F.cross_entropy(z, inputs.labels, reduction="none")
+    return regularizers.confidence(z, inputs.labels, spec.a, spec.ignore_index)

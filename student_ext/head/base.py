@@ -1,0 +1,315 @@
+"""What the plain and the sharded head share: their state, and all that they do but the loss."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from student_ext import torch_private
+from student_ext.backends.passes import Passes
+from student_ext.head.temperature import fit_temperature
+from student_ext.loss import checks, density, logits, precision, sampling
+from student_ext.loss.classes import Classes
+from student_ext.loss.options import FORMS, Options
+from student_ext.loss.targets import MixedTarget, Target
+
+FORMAT_VERSION = 2  # version 1 lacks only the tempered form
+START_LENGTH = 0.1  # of a tempered head's means: short, so that their first steps turn them
+
+_OPTIONS = frozenset(field.name for field in dataclasses.fields(Options))
+Own = Callable[[Tensor], Tensor]  # from a result for all ranks' rows to that for this rank's
+
+
+class Head(nn.Module):
+    """The means and degrees of freedom of `classes`, out of `num_classes`."""
+
+    weight: Tensor | None
+    temperature: Tensor
+    tally: Tensor  # [K + 1]: each label's count, and their sum
+    seed: Tensor  # of the sampled classes
+
+    def __init__(
+        self,
+        num_classes: int,
+        classes: range,
+        dim: int,
+        options: Options,
+        weight: Tensor | None,
+        device: torch.device | str | None,
+        dtype: torch.dtype | None,
+    ) -> None:
+        super().__init__()
+        checks.check_integer("dim", dim, 1)
+        self.num_classes, self.classes, self.dim = int(num_classes), classes, int(dim)
+        blank = torch.empty((), device=device, dtype=dtype)
+        self.means = nn.Parameter(blank.new_empty(len(classes), dim))
+        self.raw_dof = nn.Parameter(blank.new_empty(len(classes)))
+        if weight is not None:
+            checks.check_floats("weight", weight)
+            checks.check_per_class("weight", weight, num_classes, weight.device)
+        # `to_empty` wipes buffers, and `reset_parameters` must bring the class weights back.
+        self._given_weight = None if weight is None else weight.detach().clone()
+        self.register_buffer("temperature", blank)
+        self.register_buffer("weight", None if weight is None else blank.new_empty(num_classes))
+        self.register_buffer("_extra_state", None)
+        self._options = options
+        self._begin_form()
+        self._set_form(options.form)
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Uniform means, Xavier-uniform r as a [K, 1] matrix would be, no counts, temperature 1."""
+        generator, bound = self._generator(), math.sqrt(6 / (self.num_classes + self.dim))
+        if self.form == "tempered":
+            bound = START_LENGTH * math.sqrt(3 / self.dim)
+        nn.init.zeros_(self.tally)
+        nn.init.constant_(self.seed, torch.initial_seed() % 2**24)
+        nn.init.uniform_(self.means, -bound, bound, generator)
+        bound = math.sqrt(6 / (self.num_classes + 1))
+        nn.init.uniform_(self.raw_dof, -bound, bound, generator)
+        nn.init.ones_(self.temperature)
+        if self.weight is None or self._given_weight is None or self.weight.is_meta:
+            return
+        if self._given_weight.is_meta:
+            raise ValueError("weight was made on the meta device; make it with device='cpu'")
+        self.weight.copy_(self._given_weight)
+
+    # Options are attributes. Of them the form alone is stored, as it says what the tensors mean.
+
+    @property
+    def options(self) -> Options:
+        # accelerate loads by replacing buffers, which is why the extra state is also one.
+        if not torch.compiler.is_compiling() and self._buffers["_extra_state"] is not self._record:
+            self._read_replaced_record()
+        return self._options
+
+    def _read_replaced_record(self) -> None:
+        record = self._buffers["_extra_state"]
+        if record is not None and not (record.is_meta or torch_private.in_functorch()):
+            self.set_extra_state(record)
+
+    def _set_form(self, form: str) -> None:
+        if form != self._options.form or self.tally.is_meta:
+            self._options = dataclasses.replace(self._options, form=form)
+            self._begin_form()
+        self._buffers["_extra_state"] = self._record = self._record_of(
+            form, self.temperature.device
+        )
+
+    def _begin_form(self) -> None:
+        stored = self._options.form == "tempered"
+        for name, shape in (("tally", (self.num_classes + 1,)), ("seed", ())):
+            self.register_buffer(name, self.temperature.new_zeros(shape, dtype=torch.int64), stored)
+
+    @staticmethod
+    def _record_of(form: str, device: torch.device | str) -> Tensor:
+        return torch.tensor([FORMAT_VERSION, FORMS.index(form)], dtype=torch.float32, device=device)
+
+    def get_extra_state(self) -> Tensor:
+        return self._record_of(self.form, "cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        version, form = (round(number) for number in state.tolist()[:2])
+        if version not in range(1, FORMAT_VERSION + 1) or form not in range(len(FORMS)):
+            raise ValueError(
+                f"the state dict has format version {version} and form {form}; this release "
+                f"reads up to version {FORMAT_VERSION}. Upgrade student-ext"
+            )
+        self._set_form(FORMS[form])
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        if prefix + "_extra_state" in state_dict:  # first, since the form decides the other keys
+            self.set_extra_state(state_dict[prefix + "_extra_state"])
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        form = self.form
+        super()._apply(fn, recurse)._set_form(form)  # `to_empty` wipes the record
+        return self
+
+    if TYPE_CHECKING:  # for the properties at the end of this file
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "form":
+            self._set_form(value)
+        elif name in _OPTIONS:
+            self._options = dataclasses.replace(self.options, **{name: value})
+        elif name == "_extra_state":  # transformers hands over an uninitialised tensor
+            self._set_form(self._options.form)
+        else:
+            super().__setattr__(name, value)
+            if name == "temperature":  # a loader is taking the head off the meta device
+                self._set_form(self.form)
+
+    def extra_repr(self) -> str:
+        usual = vars(Options())
+        changed = (f"{k}={v!r}" for k, v in vars(self.options).items() if v != usual[k])
+        return ", ".join([str(self.num_classes), str(self.dim), *changed])
+
+    @property
+    def dof(self) -> Tensor:
+        """The degrees of freedom n, derived from `raw_dof` as the form says."""
+        return self.options.dof_from(_whole(self.raw_dof).to(precision.accumulator(self.raw_dof)))
+
+    @property
+    def counts(self) -> Tensor:
+        """A copy of how often each label was trained on, [K]. Assign to it to change them."""
+        return self.tally[:-1].clone()
+
+    @counts.setter
+    def counts(self, counts: Tensor) -> None:
+        checks.check_counts(counts, self.num_classes, self.form)
+        counts = counts.round().long() if counts.is_floating_point() else counts.long()
+        self.tally.copy_(torch.cat([counts, counts.sum()[None]]))
+
+    # Predictions, and starts. A sharded head overrides the last four methods.
+
+    @torch.no_grad()
+    def topk(self, features: Tensor, k: int = 1) -> tuple[Tensor, Tensor]:
+        """The k largest probabilities and their classes, both [..., k], with no [B, K] tensor."""
+        checks.check_k(k, self.num_classes)
+        rows, _, own = self._join(features, None)
+        p, top = self._predictor(rows, False).topk(k, self.temperature)
+        return own(p).view(*features.shape[:-1], k), own(top).view(*features.shape[:-1], k)
+
+    @torch.no_grad()
+    def label_rank(self, features: Tensor, labels: Tensor) -> Tensor:
+        """How many classes beat the label, int64 [...]: 0 is top-1, and ignored rows give 0."""
+        rows, target, own = self._join(features, labels, plain=True)
+        passes = self._predictor(rows, precision.wants_half(features))
+        return own(passes.label_rank(target.strongest(self.ignore_index))).view(labels.shape)
+
+    def center_distance(self, features: Tensor, target: Tensor | MixedTarget) -> Tensor:
+        """d_y [...], the distance to the mean of the strongest label; 0 in ignored rows."""
+        rows, parsed, own = self._join(features, target)
+        columns, held, _ = self._columns(parsed)
+        d = self.options.scale * density.paired(rows, self._predictor(rows).classes.means[columns])
+        return own(self._gather(d.masked_fill(~held, 0)).sum(0)).view(features.shape[:-1])
+
+    @torch.no_grad()
+    def calibrate(self, features: Tensor, labels: Tensor) -> float:
+        """Fit the temperature on held-out data, store it, and return it."""
+        rows, columns, held = self._labelled(features, labels)
+        given = rows, self._predictor(rows).classes, self.options
+        own = self._gather(logits.of_labels(*given, columns).masked_fill(~held, 0)).sum(0)
+        temperature = fit_temperature(lambda: logits.tiles(*given), own, self._gather)
+        self.temperature.fill_(temperature)
+        return temperature
+
+    @torch.no_grad()
+    def init_from_linear(self, weight: Tensor | nn.Linear) -> None:
+        """Point the means along the rows of a linear layer's weight [K, D]."""
+        weight = weight.weight if isinstance(weight, nn.Linear) else weight
+        checks.check_floats("weight", weight)
+        if weight.shape != (shape := (self.num_classes, self.dim)):
+            raise ValueError(f"weight must have shape {shape}, but has {tuple(weight.shape)}")
+        self.means.copy_(weight[self.classes.start : self.classes.stop])
+        self.raw_dof.fill_(self._typical_raw_dof())
+
+    @torch.no_grad()
+    def init_from_features(self, features: Tensor, labels: Tensor) -> None:
+        """Point each mean along its class's average unit feature. Absent classes keep theirs."""
+        rows, columns, held = self._labelled(features, labels)
+        if not rows.isfinite().all():
+            raise ValueError("features hold NaN or inf")
+        present, index = columns[held].unique(return_inverse=True)
+        rows = density.unit(rows[held].to(precision.accumulator(rows)))
+        sums = rows.new_zeros(len(present), self.dim).index_add_(0, index, rows)
+        self.means[present] = density.unit(sums).to(self.means.dtype)
+        self.raw_dof[present] = self._typical_raw_dof()
+
+    def _typical_raw_dof(self) -> Tensor:
+        """One value for the classes just set. With their random ones, the nearest mean can lose."""
+        own = self.raw_dof.abs().sum(dtype=precision.accumulator(self.raw_dof))
+        return (self._gather(own).sum() / self.num_classes).to(self.raw_dof.dtype)
+
+    def _columns(self, target: Target) -> tuple[Tensor, Tensor, Tensor]:
+        """Each row's label as a row of `means`, or else 0; where it is one; and where ignored."""
+        strongest = target.strongest(self.ignore_index)
+        labels, ignored = checks.known_labels(strongest, self.num_classes, self.ignore_index)
+        held = ~ignored & (labels >= self.classes.start) & (labels < self.classes.stop)
+        return (labels - self.classes.start) * held, held, ignored
+
+    def _labelled(self, features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        rows, target, _ = self._join(features, labels, plain=True)
+        columns, held, ignored = self._columns(target)
+        if ignored.all():
+            raise ValueError(f"none of the {len(rows)} rows has a label")
+        return rows[~ignored], columns[~ignored], held[~ignored]
+
+    def _classes(self, with_prior: bool) -> Classes:
+        buffers = self._buffers  # quicker than attributes
+        with_prior = with_prior and self._options.form == "tempered"
+        weight, tally = buffers["weight"], buffers["tally"] if with_prior else None
+        means, raw_dof = _whole(self.means), _whole(self.raw_dof)
+        classes = Classes(means, raw_dof, True, weight, tally, self.num_classes)
+        classes.check(len(self.classes))
+        return classes
+
+    def _sample(self, classes: Classes, target: Target) -> tuple[Tensor, Classes, Target] | None:
+        """The classes that a step scores, all but their means and dof, and the target among them.
+        None if that is all classes."""
+        options, total = self.options, self.num_classes
+        if options.negatives is None or not self.training:
+            return None
+        options.check_sampled(dense=target.labels is None)
+        assert target.labels is not None
+        if (count := max(options.negatives, target.labels.numel() + 1)) >= total:
+            return None
+        key = sampling.key(self.seed, self.tally[-1])
+        chosen, stands_for, target = sampling.draw(target, total, count, options.ignore_index, key)
+        prior = stands_for * classes.shares(precision.accumulator(classes.means), chosen)
+        weight = None if classes.weight is None else classes.weight[chosen]
+        return chosen, classes._replace(weight=weight, prior=prior), target
+
+    def _rows_of(self, classes: Classes, index: Tensor | None) -> Classes:
+        """`classes` with these rows of the means and dof, or all; their gradient may be sparse."""
+        means, dof, sparse = classes.means, classes.dof, self.options.sparse
+        if index is None and not sparse:
+            return classes
+        index = torch.arange(means.shape[0], device=means.device) if index is None else index
+        means, dof = (
+            F.embedding(index, means, sparse=sparse),
+            dof.gather(0, index, sparse_grad=sparse),
+        )
+        return classes._replace(means=means, dof=dof)
+
+    def _predictor(self, rows: Tensor, half: bool = False) -> Passes:
+        return Passes(rows, self._classes(self.use_prior), self.options, half)
+
+    def _join(
+        self, features: Tensor, target: Tensor | MixedTarget | None, plain: bool = False
+    ) -> tuple[Tensor, Target, Own]:
+        """The checked rows [B, D] and target of every rank."""
+        rows = checks.checked_rows(features, self.means)
+        if target is None:
+            return rows, Target(None, None), lambda result: result
+        return rows, Target.parse(target, features, self.num_classes, plain), lambda result: result
+
+    def _gather(self, value: Tensor) -> Tensor:
+        """`value` from every rank that holds classes, stacked."""
+        return value[None]
+
+    def _generator(self) -> torch.Generator | None:
+        return None
+
+
+for _name in _OPTIONS:
+    setattr(Head, _name, property(lambda head, name=_name: getattr(head.options, name)))
+
+
+def _whole(parameter: Tensor) -> Tensor:
+    """FSDP2 gathers parameters for `forward` alone. The other methods find them sharded."""
+    if type(parameter) is nn.Parameter or not hasattr(parameter, "full_tensor"):
+        return parameter
+    from torch.distributed.tensor import Partial  # slow to import
+
+    averaged = [Partial("avg")] * parameter.device_mesh.ndim  # type: ignore[attr-defined]
+    return parameter.full_tensor(grad_placements=averaged)

@@ -1,0 +1,1 @@
+"""The definition of the loss, in ordinary torch operations. Start at eager.py."""

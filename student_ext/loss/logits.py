@@ -1,0 +1,88 @@
+"""The logits behind predictions, without margin. All but `logits` stay within the workspace."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from student_ext.loss import density, precision
+from student_ext.loss.classes import Classes
+from student_ext.loss.options import Options
+
+_ROWS = 4096  # rows at a time, so that a tile stays wide however many rows there are
+_TEMPORARIES = 6  # what callers hold beside a tile, in tiles
+_PER_CLASS = 16  # what a class costs beside its column and its mean, in rows
+
+
+def terms(
+    classes: Classes, options: Options, dtype: torch.dtype, of: Tensor | slice = slice(None)
+) -> tuple[Tensor, Tensor, Tensor]:
+    """peak, power and rate of some classes, whose logit is peak - power log1p(rate (1 - cos))."""
+    n, dim = classes._replace(dof=classes.dof[of]).n(options).to(dtype), classes.means.shape[1]
+    sharpness = options.sharpness(classes.total)
+    peak = sharpness * density.log_peak(n, dim) + _shift(classes, dtype, of)
+    return peak, sharpness * (n + math.log(dim)) / 2, options.scale / n
+
+
+def _shift(classes: Classes, dtype: torch.dtype, of: Tensor | slice) -> Tensor | float:
+    return 0.0 if classes.prior is None else classes.shares(dtype, of).log()
+
+
+def logits(features: Tensor, classes: Classes, options: Options) -> Tensor:
+    """[..., K], in ordinary differentiable and exportable operations."""
+    dtype = precision.accumulator(features, classes.means, classes.dof)
+    with precision.no_autocast(features):
+        cos = density.unit(features.to(dtype)) @ density.unit(classes.means.to(dtype)).T
+        n, dim = classes.n(options).to(dtype), features.shape[-1]
+        z = density.log_density(options.scale * (1 - cos), n, dim)
+        return options.sharpness(classes.total) * z + _shift(classes, dtype, slice(None))
+
+
+def of_labels(features: Tensor, classes: Classes, options: Options, labels: Tensor) -> Tensor:
+    """Each row's logit for its label, [B]."""
+    dtype = precision.accumulator(features, classes.means, classes.dof)
+    peak, power, rate = terms(classes, options, dtype, labels)
+    return peak - power * (rate * density.paired(features, classes.means[labels])).log1p()
+
+
+def tiles(features: Tensor, classes: Classes, options: Options) -> Iterator[tuple[int, Tensor]]:
+    """(first class, logits [B, some classes]) in class order. Call it under no_grad."""
+    dtype = precision.accumulator(features, classes.means, classes.dof)
+    per_class = _TEMPORARIES * dtype.itemsize * (sum(features.shape) + _PER_CLASS)
+    width, unit_features = max(16, options.workspace // per_class), density.unit(features.to(dtype))
+    for first in range(0, classes.means.shape[0], width):
+        some = slice(first, first + width)
+        peak, power, rate = terms(classes, options, dtype, some)
+        with precision.no_autocast(features):
+            cos = unit_features @ density.unit(classes.means[some].to(dtype)).T
+        yield first, cos.sub_(1).mul_(-rate).clamp_(min=0).log1p_().mul_(-power).add_(peak)
+
+
+def best(
+    features: Tensor, classes: Classes, options: Options, temperature: Tensor, k: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The k largest logits / temperature [B, k], their classes [B, k], and the logsumexp [B]."""
+    if not torch.compiler.is_compiling() and features.shape[0] > _ROWS:
+        blocks = [best(x, classes, options, temperature, k) for x in features.split(_ROWS)]
+        z, top, log_sum = (torch.cat(parts) for parts in zip(*blocks, strict=True))
+        return z, top, log_sum
+    rows = features.shape[0]
+    z = features.new_empty(rows, 0, dtype=precision.accumulator(features, *classes[:2]))
+    top, log_sum = torch.empty_like(z, dtype=torch.int64), z.new_full((rows,), -math.inf)
+    for first, tile in tiles(features, classes, options):
+        log_sum = torch.logaddexp(log_sum, tile.div_(temperature).logsumexp(1))
+        values, columns = tile.topk(min(k, tile.shape[1]), dim=1)
+        z, top = torch.cat([z, values], 1), torch.cat([top, columns + first], 1)
+        z, order = z.topk(min(k, z.shape[1]), dim=1)
+        top = top.gather(1, order)
+    return z, top, log_sum
+
+
+def label_rank(features: Tensor, classes: Classes, options: Options, labels: Tensor) -> Tensor:
+    """How many classes have a larger logit than the label, [B]."""
+    own, rank = of_labels(features, classes, options, labels)[:, None], torch.zeros_like(labels)
+    for first, tile in tiles(features, classes, options):
+        columns = torch.arange(first, first + tile.shape[1], device=tile.device)
+        rank += (~(tile <= own) & (columns != labels[:, None])).sum(1)
+    return rank
