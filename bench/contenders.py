@@ -12,8 +12,7 @@ from torch import Tensor, nn
 
 from bench.problem import Problem, Setting, Shape
 from student_ext import MixedTarget, StudentLoss, bases
-from student_ext.loss import precision
-from student_ext.loss.options import Options
+from student_ext.loss import precision, tempered
 
 Target = Tensor | MixedTarget
 
@@ -26,7 +25,7 @@ class Unavailable(Exception):
 class Entry:
     run: Callable[[Target], object]  # one step
     target: Target
-    student: Options | None = None  # set if the result is a Student loss, and so can be checked
+    head: StudentLoss | None = None  # whose loss the result is, if that can be checked
     tolerance: float = 0.0
     note: str = ""  # its settings, for the table
     capturable: bool = True  # in a CUDA graph
@@ -58,7 +57,7 @@ def training_step(problem: Problem, loss_of: Callable[[Any], Tensor]) -> Callabl
 def student_head(problem: Problem, backend: str, **options: Any) -> StudentLoss:
     device = problem.setting.device
     head = StudentLoss(*problem.shape[1:], backend=backend, device=device, **options)
-    head.means, head.raw_dof = problem.means, problem.raw_dof
+    head.means, head.raw_dof, head.counts = problem.means, problem.raw_dof, problem.counts
     return head
 
 
@@ -67,7 +66,7 @@ def student(problem: Problem, backend: str, target: str = "plain", **options: An
     bf16 = device == "cpu" and precision.cpu_has_bf16()
     tolerance = 1e-4 if not problem.setting.autocast else 3e-2 if bf16 else 1e-2
     run = training_step(problem, functools.partial(head, problem.features))
-    return Entry(run, make_target(problem, target), head.options, tolerance)
+    return Entry(run, make_target(problem, target), head, tolerance)
 
 
 def make_target(problem: Problem, kind: str) -> Target:
@@ -81,15 +80,20 @@ def make_target(problem: Problem, kind: str) -> Target:
     return weights.new_zeros(problem.shape[:2]).scatter_add_(1, *mixed)
 
 
-def lean_student(features: Tensor, means: Tensor, raw_dof: Tensor, labels: Tensor) -> Tensor:
+def lean_student(
+    features: Tensor, means: Tensor, raw_dof: Tensor, prior: Tensor, labels: Tensor
+) -> Tensor:
     """The default loss on plain labels in the fewest operations, with none of `eager`'s care."""
-    n, big_l = raw_dof.square() + 0.1, math.log(features.shape[1])
+    (classes, dim), n = means.shape, raw_dof.square() + 0.1
+    order, big_l = tempered.order(classes), math.log(dim)
     peak = torch.lgamma((n + big_l) / 2) - torch.lgamma(n / 2) - big_l / 2 * n.log()
     d = 1 - F.linear(F.normalize(features.float(), dim=1), F.normalize(means, dim=1)).float()
-    labelled = labels[:, None] == torch.arange(len(n), device=n.device)
-    f = torch.exp(peak - (n + big_l) / 2 * torch.log1p(torch.where(labelled, 1.1 * d, d) / n))
-    v = f * f.square().sum(1, keepdim=True).rsqrt()
-    losses = v.exp().sum(1).log() + torch.where(labelled, 0.05 * d - v, 0).sum(1)
+    labelled = labels[:, None] == torch.arange(classes, device=n.device)
+    z = peak - (n + big_l) / 2 * torch.log1p(torch.where(labelled, 1.1 * d, d) / n)
+    v = ((order * z + prior.log()).log_softmax(1) / order).exp()
+    lift = prior ** (-1 / order)
+    own = lift * (1 - v) + 0.05 * classes ** (1 / order) * d
+    losses = order * (prior * lift * v + torch.where(labelled, own, 0)).sum(1)
     counted = labels >= 0
     return (losses * counted).sum() / counted.sum()
 
@@ -100,10 +104,12 @@ def _maybe_compiled(function: Callable[..., Tensor], compiled: bool) -> Callable
 
 def lean(problem: Problem, compiled: bool) -> Entry:
     function = _maybe_compiled(lean_student, compiled)
-    loss_of = functools.partial(function, problem.features, problem.means, problem.raw_dof)
+    prior = tempered.prior(problem.counts.float(), problem.counts.sum(), problem.shape.classes)
+    loss_of = functools.partial(function, problem.features, problem.means, problem.raw_dof, prior)
     # Under autocast its cosines are bf16, which ours never are on a GPU.
     tolerance = 5e-2 if problem.setting.autocast else 1e-4
-    return Entry(training_step(problem, loss_of), problem.labels, Options(), tolerance)
+    head = student_head(problem, "eager")
+    return Entry(training_step(problem, loss_of), problem.labels, head, tolerance)
 
 
 def linear(problem: Problem, compiled: bool) -> Entry:

@@ -145,7 +145,7 @@ def seconds_of(step: Step, repeats: int, device: str) -> float:
 
 def _prepared(problem: Problem, entry: Entry, result: Result) -> Entry:
     result.detail = entry.note
-    if entry.student is None:
+    if entry.head is None:
         entry.step()
     else:
         result.error = verify.error(problem, entry)

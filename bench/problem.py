@@ -49,6 +49,7 @@ class Problem:
     raw_dof: nn.Parameter
     bias: nn.Parameter
     labels: Tensor
+    counts: Tensor  # of each label, in the steps so far
 
     @staticmethod
     def make(shape: Shape, setting: Setting) -> "Problem":
@@ -62,9 +63,10 @@ class Problem:
             features = 4 * (F.normalize(means[truth], dim=1) + noise)
             labels = torch.where(torch.rand(batch) < 0.2, torch.randint(classes, (batch,)), truth)
             raw_dof, bias = torch.rand(classes) - 0.5, torch.zeros(classes)
+            counts = torch.randint(20, 200, (classes,))
         features = features.to(torch.bfloat16 if setting.autocast else torch.float32)
         parameters = nn.Parameter(means), nn.Parameter(raw_dof), nn.Parameter(bias)
-        return Problem(shape, setting, features.requires_grad_(), *parameters, labels)
+        return Problem(shape, setting, features.requires_grad_(), *parameters, labels, counts)
 
     def clear_gradients(self) -> None:
         self.features.grad = self.means.grad = self.raw_dof.grad = self.bias.grad = None

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import SGD, Adam, Optimizer, SparseAdam
 
 from bench import contenders
-from bench.contenders import Contender, Entry, Target, student_head
+from bench.contenders import Contender, Entry, Target, student_head, training_step
 from bench.problem import Problem, Setting, Shape
 
 RATE = 1e-6  # so small that the one batch is never learnt, and the shared means stay as they are
@@ -33,6 +33,12 @@ def linear(problem: Problem) -> Entry:
 def exact(problem: Problem, backend: str) -> Entry:
     optimizer = Adam([problem.means, problem.raw_dof], RATE, fused=True)
     return optimised(problem, contenders.student(problem, backend).run, optimizer)
+
+
+def sampled(problem: Problem, backend: str, optimizer: str) -> Entry:
+    head = student_head(problem, backend, negatives=problem.setting.negatives, sparse=True)
+    passes = training_step(problem, functools.partial(head, problem.features))
+    return optimised(problem, passes, SPARSE[optimizer](head.parameters(), RATE))
 
 
 def partial_fc(problem: Problem, optimizer: str, scale: float = 64, margin: float = 0.4) -> Entry:
@@ -61,10 +67,19 @@ def partial_fc(problem: Problem, optimizer: str, scale: float = 64, margin: floa
     return optimised(problem, passes, SPARSE[optimizer]([problem.means], RATE))
 
 
+def sampled_heads(shape: Shape, setting: Setting) -> dict[str, Contender]:
+    return {
+        f"{backend}-sampled-{name}": functools.partial(sampled, backend=backend, optimizer=name)
+        for backend in setting.backends
+        for name in SPARSE
+    }
+
+
 def steps(shape: Shape, setting: Setting) -> dict[str, Contender]:
     return {
         "linear-adam": linear,
         **{f"{b}-exact-adam": functools.partial(exact, backend=b) for b in setting.backends},
+        **sampled_heads(shape, setting),
         **{f"partial-fc-{name}": functools.partial(partial_fc, optimizer=name) for name in SPARSE},
     }
 

@@ -55,6 +55,7 @@ SUITES = {
         "1024x20000x512 1024x200000x512 1024x2000000x512",
     ),
     "steps": Suite(steps.steps, *["512x1000000x128"] * 2),
+    "sampled-scaling": Suite(steps.sampled_heads, *["512x1000000x64 512x10000000x64"] * 2),
     "topk": Suite(
         steps.predictions,
         "512x20000x128 512x100000x512 512x1000000x128",

@@ -1,14 +1,13 @@
 """Compares a Student contender with the eager reference, at its full size, before it is timed."""
 
-import dataclasses
-
 import torch
 from torch import Tensor
 
 from bench.contenders import Entry, Target
 from bench.problem import Problem
 from student_ext import MixedTarget, bases
-from student_ext.loss import eager, targets
+from student_ext.loss import eager, targets, tempered
+from student_ext.loss.classes import Classes
 
 _ELEMENTS = 1 << 21  # of the reference's [rows, K] tensors
 
@@ -35,6 +34,8 @@ def error(problem: Problem, entry: Entry) -> float:
 
 
 def _run(problem: Problem, entry: Entry, target: Target) -> list[Tensor]:
+    assert entry.head is not None
+    entry.head.counts = problem.counts  # each step adds to them
     torch.manual_seed(1)
     found = entry.run(target), problem.features.grad, problem.means.grad, problem.raw_dof.grad
     return [value for value in found if isinstance(value, Tensor)]
@@ -49,24 +50,17 @@ def _only(target: Target, rows: Tensor) -> Target | None:
 
 
 def _reference(problem: Problem, entry: Entry, rows: Tensor) -> list[Tensor]:
-    options, classes = entry.student, problem.shape.classes
-    assert options is not None
-    if isinstance(base := options.base_for(classes), bases.JNPL):
-        torch.manual_seed(1)
-        drawn = base.uniforms(problem.features)[rows]
-
-        class Replayed(bases.JNPL):
-            @staticmethod
-            def uniforms(like: Tensor) -> Tensor:
-                return drawn
-
-        options = dataclasses.replace(options, base=Replayed(base.weight))
-
+    assert entry.head is not None
+    total = problem.shape.classes
+    torch.manual_seed(1)
+    uniforms = bases.JNPL.uniforms(problem.features)[rows]
     # Several float64 copies of very many means would not fit.
     dtype = torch.float64 if problem.means.numel() <= 1 << 27 else torch.float32
     tensors = problem.features[rows], problem.means, problem.raw_dof
     features, means, raw_dof = leaves = [t.detach().to(dtype).requires_grad_() for t in tensors]
-    whole = targets.Target.parse(entry.target, problem.features, classes)
+    whole = targets.Target.parse(entry.target, problem.features, total)
     target = targets.Target._make(None if part is None else part[rows] for part in whole)
-    loss = eager.student_loss(features, means, options.dof_from(raw_dof), target, None, options)
+    prior = tempered.prior(problem.counts.to(dtype), problem.counts.sum(), total)
+    classes = Classes(means, raw_dof, raw=True, weight=None, prior=prior, total=total)
+    loss = eager.student_loss(features, classes, target, entry.head.options, uniforms)
     return [loss.detach(), *torch.autograd.grad(loss, leaves)]

@@ -37,7 +37,7 @@ class Calls:
     def first(self) -> list[Step]:
         """Whether both backends are right, and their times beside Linear + CE's."""
         paths = ("tests/gpu", "tests/loss/test_gpu.py")
-        others = "--suite steps --suite topk"
+        others = "--suite steps --suite sampled-scaling --suite topk"
         heads = "--only linear-compiled --only {} --only linear --only floor"
         # The profiler slows a process's launches for good, so it gets a process of its own.
         kernels = "--kernels --only floor --only {} --seconds 0"

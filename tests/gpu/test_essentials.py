@@ -41,11 +41,12 @@ def test_topk(fused, large):
     assert error(found, want.gather(1, classes)) < 1e-2
 
 
-def test_steps_replayed_from_a_graph(fused, large):
+@pytest.mark.parametrize("negatives", [None, 2000])
+def test_steps_replayed_from_a_graph(fused, large, negatives):
     if fused.device != "cuda":
         pytest.skip("needs a GPU")
     batches = [make_case(*large, seed=seed).cast(torch.bfloat16).to("cuda") for seed in range(3)]
-    graphed = StudentLoss(*large[1:], backend=fused.backend, device="cuda")
+    graphed = StudentLoss(*large[1:], backend=fused.backend, negatives=negatives, device="cuda")
     plain = copy.deepcopy(graphed)
 
     def step(head, features, labels):
@@ -64,11 +65,11 @@ def test_steps_replayed_from_a_graph(fused, large):
         static[1].copy_(batch.target)
         graph.replay()
         assert max(map(error, got, step(plain, batch.features, batch.target))) < 1e-6
-    assert fused.calls
+    assert fused.calls and torch.equal(graphed.counts, plain.counts)
 
 
 def accuracy_after_training(backend, device, **options):
-    """On clusters, with a fifth of the training labels wrong."""
+    """On 100 clusters among 1,000 classes, with a fifth of the training labels wrong."""
     torch.manual_seed(0)
     classes, width, batch = 100, 32, 256
     with torch.device(device):
@@ -76,7 +77,7 @@ def accuracy_after_training(backend, device, **options):
         inputs = F.embedding(truth, centres) + 0.5 * torch.randn(*truth.shape, width)
         labels = torch.where(torch.rand(truth.shape) < 0.2, truth.roll(1, 1), truth)
         body = torch.nn.Linear(width, 136)
-        head = StudentLoss(classes, 136, backend=backend, **options)
+        head = StudentLoss(10 * classes, 136, backend=backend, **options)
     optimizers = [torch.optim.Adam(body.parameters(), 0.01)]
     optimizers += [
         (torch.optim.SparseAdam if options else torch.optim.Adam)(head.parameters(), 0.01)
@@ -91,7 +92,9 @@ def accuracy_after_training(backend, device, **options):
     return (head.logits(body(inputs[0])).argmax(1) == truth[0]).float().mean().item()
 
 
-@pytest.mark.parametrize("options", [{}], ids=["exact"])
+@pytest.mark.parametrize(
+    "options", [{}, {"negatives": 500, "sparse": True}], ids=["exact", "sampled"]
+)
 def test_a_training_run(fused, options):
     if fused.interpreted:
         pytest.skip("too slow in the interpreter")

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from student_ext import bases
-from tests.cases import FORMS, check, make_case
+from tests.cases import check, make_case
 
 pytestmark = pytest.mark.long
 
-OPTIONS = [{"base": name} for name in bases.NAMES[1:]] + [{"form": form} for form in FORMS]
+OPTIONS = [{"base": name} for name in bases.NAMES[1:]] + [{"form": "bounded"}, {"form": "paper"}]
 
 
 @pytest.mark.parametrize("options", [*OPTIONS, {"label_smoothing": 0.1}], ids=str)
