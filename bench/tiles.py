@@ -7,7 +7,7 @@ import torch
 
 from bench.contenders import Contender, Entry, Target, student
 from bench.problem import Problem, Setting, Shape
-from student_ext.triton_kernels import plan, tiles
+from student_ext.triton_kernels import backend, plan, tiles
 
 
 def contenders(shape: Shape, setting: Setting) -> dict[str, Contender]:
@@ -27,13 +27,14 @@ def _is_used(key: tuple[str, str], shape: Shape, setting: Setting) -> bool:
 
 
 def _with(key: tuple[str, str], tile: tiles.Tile, problem: Problem) -> Entry:
-    entry = student(problem, "triton")
+    entry, own_plans = student(problem, "triton"), functools.cache(plan.Plan)
 
     def run(target: Target) -> object:
         shipped, tiles.TILES[key] = tiles.TILES[key], tile
+        plans, backend.planned = backend.planned, own_plans  # type: ignore[attr-defined,assignment]
         try:
             return entry.run(target)
         finally:
-            tiles.TILES[key] = shipped
+            tiles.TILES[key], backend.planned = shipped, plans  # type: ignore[attr-defined]
 
     return dataclasses.replace(entry, run=run)

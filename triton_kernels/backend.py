@@ -1,9 +1,10 @@
-"""The Triton backend: its buffers, and the order of its launches. docs/triton.md explains them.
+"""The Triton backend: the order of its launches. docs/triton.md explains them.
 
 forward   prepare;  sweep;  [settle;  weigh];  close
 backward  each chunk: tile, products;  finish
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -12,76 +13,30 @@ from torch import Tensor
 from student_ext.backends import interface
 from student_ext.backends.interface import Gradients, Inputs, Needs, Shard, Spec
 from student_ext.loss.checks import checked_labels
-from student_ext.triton_kernels import close, finish, problem, sums
-from student_ext.triton_kernels.language import INTERPRETED
+from student_ext.triton_kernels import close, problem, sums
+from student_ext.triton_kernels.best import best as sweep_for_best
+from student_ext.triton_kernels.finish import finish
 from student_ext.triton_kernels.launch import Launcher, on
-from student_ext.triton_kernels.plan import (
-    GRAIN,
-    Plan,
-    Sizes,
-    ceil_div,
-    chip_of,
-    configure,
-    numbers,
-    round_up,
-    weighs,
-)
+from student_ext.triton_kernels.plan import Plan, Sweep, chip_of, planned
 from student_ext.triton_kernels.prepare import prepare
 from student_ext.triton_kernels.problem import Problem
 from student_ext.triton_kernels.products import products
+from student_ext.triton_kernels.signature import HEAD, buffers, numbers, sign
+from student_ext.triton_kernels.slots import sum_runs
+from student_ext.triton_kernels.support import why_missing as why_missing
 from student_ext.triton_kernels.sweep import sweep, weigh
-from student_ext.triton_kernels.tile import find_peak, tile
+from student_ext.triton_kernels.tile import find_largest, tile
 
-# Up to this many slots, `close` sorts them by counting, which costs their square but no launch.
-COUNTING_SORT = 4096
-_MOST = 2**31 - 1024  # classes, slots and places inside one tile have 32 bits; offsets have 64
+MOST_BEST = 16
 # Without `debug` Triton drops the label's assert; with that alone, it adds asserts of its own.
 _WITH_ASSERTS = {"debug": True, "sanitize_overflow": False}
-# With a product fused into a sum across lanes, they would store different roundings in one place.
-_UNFUSED = {"enable_fp_fusion": False}
-_CLOSE_ROWS = int(close.ROWS)
-_HEAD, _CLASS_BLOCK = int(problem.HEAD), int(problem.CLASS_BLOCK)
-
-
-def why_missing(device_type: str) -> str:
-    if device_type == "cpu":
-        return "" if INTERPRETED else "Triton runs on the CPU only under TRITON_INTERPRET=1"
-    if device_type != "cuda":
-        return "the Triton kernels are for cuda only"
-    if torch.version.hip or not torch.cuda.is_available():
-        return "torch sees no NVIDIA GPU"
-    for device in range(torch.cuda.device_count()):
-        major, minor = torch.cuda.get_device_capability(device)
-        if major < 8:
-            return (
-                f"the Triton kernels need compute capability 8.0; GPU {device} has {major}.{minor}"
-            )
-    return ""
+_known_buffers = functools.lru_cache(256)(buffers)
 
 
 def allocate(inputs: Inputs, spec: Spec) -> list[Tensor]:
-    """The loss, then Problem's record, index, terms, unit features, unit means and kept gaps."""
-    features, wide = inputs.features, inputs.dof.dtype
-    batch, classes = features.shape[0], inputs.means.shape[0]
-    operand = torch.float16 if spec.half else wide
-    sizes = Sizes.of(inputs, spec)
-    blocks = ceil_div(classes, _CLASS_BLOCK)
-    kept: Any = 0
-    if spec.term != interface.RANK and (spec.keep or weighs(inputs, spec)):
-        kept = batch * round_up(classes, GRAIN)
-        room = spec.workspace // (4 * operand.itemsize)
-        kept *= torch.sym_min(room // torch.sym_max(kept, 1), 1)  # all of them, or none
-    return [
-        features.new_empty(() if spec.reduction else (batch,), dtype=wide),
-        features.new_empty((batch, sizes.record), dtype=wide),
-        features.new_empty(_HEAD + batch * (2 * sizes.slots + 1), dtype=torch.int32),
-        features.new_empty(
-            _HEAD + blocks * (int(problem.CLASS_FIELDS) * _CLASS_BLOCK + 1), dtype=wide
-        ),
-        features.new_empty((batch, sizes.pitch), dtype=operand),
-        features.new_empty((classes, sizes.pitch), dtype=operand),
-        features.new_empty(kept, dtype=operand),
-    ]
+    features = inputs.features
+    shapes = _known_buffers if type(features) is Tensor else buffers  # a fake's may be symbolic
+    return [features.new_empty(shape, dtype=dtype) for shape, dtype in shapes(sign(inputs, spec))]
 
 
 def forward(inputs: Inputs, outputs: list[Tensor], spec: Spec, shard: Shard | None) -> None:
@@ -90,62 +45,44 @@ def forward(inputs: Inputs, outputs: list[Tensor], spec: Spec, shard: Shard | No
             output.zero_()
         return
     p, plan = _describe(inputs, outputs[1:], spec, shard)
-    config, batch, classes = plan.config, plan.batch, plan.classes
-    offset, total = (shard.offset, shard.total) if shard else (0, classes)
-    if max(total, batch * config.slots, config.pitch * 256) > _MOST:
-        raise ValueError(
-            f"backend 'triton' takes up to {_MOST} classes and labels and {_MOST // 256} "
-            f"dimensions, but has {total}, {batch * config.slots} and {config.dim}"
-        )
+    s, config, rows = plan.signature, plan.config, plan.row_programs
     if inputs.labels is not None and inputs.labels.is_cpu:
-        checked_labels(inputs.labels, total, spec.ignore_index)
-    place = (batch, classes, offset)
-    row_programs = ceil_div(batch, _CLOSE_ROWS)
-    fields = int(sums.POWER) + config.powers
-    device = inputs.features.device
-    launch = Launcher((*p[:-1], outputs[0]), device, config, spec.ignore_index)
+        checked_labels(inputs.labels, plan.total, spec.ignore_index)
+    place = (s.batch, s.classes, shard.offset if shard else 0)
 
-    with on(device):
-        programs = ceil_div(batch, config.whole_rows) + ceil_div(classes, config.whole_rows)
-        programs += ceil_div(classes, _CLASS_BLOCK)
-        launch(prepare, programs, p, *place, total, spec.ignore_index, config, **_WITH_ASSERTS)
+    with on(s.device):
+        launch = _prepare(p, plan, inputs, spec, place, None, outputs[0])
         parts, count = p.terms, 0
         if spec.term != interface.RANK:
-            parts, count = _sweep(launch, sweep, fields, p, plan, offset)
+            parts, count = _sweep(launch, sweep, plan.first_sweep, p, place, config)
         if shard:
-            message = p.terms.new_zeros((fields + 3 * config.slots, batch))
-            launch(close.summarise, row_programs, p, message, parts, count, *place, config)
+            fields = plan.first_sweep.parts[1] + int(close.FOUND) * config.slots
+            message = p.terms.new_zeros((fields, s.batch))
+            launch(close.summarise, rows, p, message, parts, count, *place, config)
             parts = shard.gather(message)
             count = len(parts)
 
         dense, dense_count = None, 0
         if config.weighs:
-            launch(close.settle, row_programs, p, parts, count, *place, config, **_UNFUSED)
-            dense, dense_count = _sweep(launch, weigh, int(sums.DENSE_FIELDS), p, plan, offset)
+            launch(close.settle, rows, p, parts, count, *place, config)
+            dense, dense_count = _sweep(launch, weigh, plan.second_sweep, p, place, config)
             if shard:
-                message, peak = dense.sum(0), int(sums.DENSE_PEAK)
-                message[peak] = dense[:, peak].amax(0)
+                message, largest = dense.sum(0), int(sums.LARGEST)
+                message[largest] = dense[:, largest].amax(0)
                 dense, dense_count = shard.gather(message), count
 
-        slots = batch * config.slots
-        programs = row_programs + (ceil_div(slots, _CLOSE_ROWS) if slots <= COUNTING_SORT else 0)
-        found = (parts, count, dense, dense_count, p.terms.new_empty(3 * row_programs))
-        launch(close.close, programs, p, outputs[0], *found, *place, config, **_UNFUSED)
-
-
-def _sweep(
-    launch: Launcher, kernel: Any, fields: int, p: Problem, plan: Plan, offset: int
-) -> tuple[Tensor, int]:
-    shape = plan.tile(kernel.__name__)
-    count = plan.parts(shape, fields)
-    parts = p.terms.new_empty((count, fields, plan.batch))
-    programs = count * ceil_div(plan.batch, shape.rows)
-    launch(kernel, programs, p, parts, count, plan.batch, plan.classes, offset, plan.config, shape)
-    return parts, count
+        found = (parts, count, dense, dense_count, p.terms.new_empty(3 * rows))
+        launch(close.close, rows + plan.sort_programs, p, outputs[0], *found, *place, config)
 
 
 def backward(
-    grad: Tensor, inputs: Inputs, saved: list[Tensor], spec: Spec, needs: Needs, shard: Shard | None
+    grad: Tensor,
+    inputs: Inputs,
+    saved: list[Tensor],
+    spec: Spec,
+    needs: Needs,
+    shard: Shard | None,
+    tally: Tensor | None,
 ) -> Gradients:
     empty = inputs.features.shape[0] == 0
     make = torch.zeros_like if empty else torch.empty_like
@@ -154,59 +91,97 @@ def backward(
         make(inputs.means) if needs[1] else None,
         make(inputs.dof) if needs[2] else None,
     )
-    if not empty:
-        p, plan = _describe(inputs, saved, spec, shard)
-        with on(grad.device):
-            _differentiate(p, plan, grad, gradients, shard.offset if shard else 0)
+    if empty:
+        return gradients
+    p, plan = _describe(inputs, saved, spec, shard)
+    s, config, work = plan.signature, plan.config, plan.backward(tuple(needs), tally is not None)
+    place, new = (s.batch, s.classes, shard.offset if shard else 0), p.terms.new_empty
+
+    with on(s.device):
+        g = problem.Gradients(
+            grad,
+            new(1) if config.half and config.reduction == "none" else None,
+            *gradients,
+            p.unit_means.new_empty(s.batch * work.width),
+            new(work.row_blocks * 2 * work.width) if needs[1] or needs[2] else None,
+            new(work.splits * s.batch * config.pitch) if needs[0] else None,
+            p.index[HEAD : HEAD + plan.slots].argsort(stable=True) if work.runs else None,
+            new(work.runs * (s.dim + 1)) if work.runs else None,
+            tally,
+        )
+        launch = Launcher((*p[:-1], grad, *gradients, g.runs, tally), s.device, config)
+        if g.largest is not None:
+            launch(find_largest, 1, p, g, s.batch, config)
+        sizes = (work.splits, work.row_blocks, s.batch, s.classes)
+        for chunk in work.chunks:
+            launch(tile, chunk.tile_programs, p, g, *chunk.place, *place, config, work.tile)
+            launch(
+                products, chunk.product_programs, p, g, *chunk.place, *sizes, config, work.product
+            )
+        if work.runs:
+            launch(sum_runs, work.run_programs, p, g, *place, config, num_warps=8)
+        sizes = (work.splits, *place)
+        launch(finish, work.finish_programs, p, g, *sizes, config, num_warps=8, maxnreg=128)
     return gradients
 
 
-def _differentiate(p: Problem, plan: Plan, grad: Tensor, gradients: Gradients, offset: int) -> None:
-    config, batch, classes = plan.config, plan.batch, plan.classes
-    features, means, dof = (gradient is not None for gradient in gradients)
-    shape, product = plan.tile("weighted tile" if config.weighs else "tile"), plan.tile("products")
-    row_blocks = ceil_div(batch, shape.rows)
-    splits = plan.splits(product) if features else 0
-    taken = max(splits - 1, 0) * batch * config.pitch * plan.itemsize
-    chunk = plan.chunk(shape, taken + (0 if p.kept is None else p.kept.nbytes))
-    g = problem.Gradients(
-        grad,
-        p.terms.new_empty(1) if config.half and config.reduction == "none" else None,
-        *gradients,
-        p.unit_means.new_empty(batch * chunk),
-        p.terms.new_empty(row_blocks * 2 * chunk) if means or dof else None,
-        p.terms.new_empty(splits * batch * config.pitch) if features else None,
-    )
-    slots, order = batch * config.slots, None
-    if (means or dof) and slots > COUNTING_SORT:
-        order = p.index[_HEAD : _HEAD + slots].argsort(stable=True)
-    launch = Launcher((*p[:-1], grad, *gradients, order), grad.device, config)
-    if g.peak is not None:
-        launch(find_peak, 1, p, g, batch, config)
-
-    across = ceil_div(config.pitch, product.columns)
-    feature_programs = splits * ceil_div(batch, product.rows) * across
-    for first in range(0, classes, chunk):
-        width = round_up(min(chunk, classes - first), GRAIN)
-        where = (p, g, first // GRAIN, width // GRAIN)
-        programs = row_blocks * ceil_div(width, shape.columns)
-        launch(tile, programs, *where, batch, classes, offset, config, shape)
-        programs = feature_programs + ceil_div(width, product.rows) * (across if means else dof)
-        launch(products, programs, *where, splits, row_blocks, batch, classes, config, product)
-
-    across = ceil_div(config.dim, int(finish.COLUMNS)) if means else dof
-    programs = ceil_div(batch, config.whole_rows) * features
-    programs += ceil_div(slots, int(finish.SLOTS)) * across
-    sizes = (splits, batch, classes, offset)
-    launch(finish.finish, programs, p, g, order, *sizes, config, num_warps=8, maxnreg=128)
+def best(
+    inputs: Inputs, spec: Spec, temperature: Tensor, k: int
+) -> tuple[Tensor, Tensor, Tensor] | None:
+    if k > MOST_BEST or inputs.features.shape[0] == 0:
+        return None
+    p, plan = _describe(inputs, allocate(inputs, spec)[1:], spec, None)
+    s, places = plan.signature, max(1 << (k - 1).bit_length(), 2)
+    shape, (count, _, _), programs = plan.sweep("best", 3 * places + 1)
+    z, logs = p.terms.new_empty(s.batch, count * places), p.terms.new_empty(s.batch, count)
+    classes = torch.empty_like(z, dtype=torch.int64)
+    with on(s.device):
+        launch = _prepare(p, plan, inputs, spec, (s.batch, s.classes, 0), temperature, None, places)
+        sizes = (count, s.batch, s.classes, places)
+        launch(sweep_for_best, programs, p, (z, classes, logs), *sizes, plan.config, shape)
+    z, chosen = z.topk(k)
+    return z, classes.gather(1, chosen), logs.logsumexp(1)
 
 
 def _describe(
     inputs: Inputs, saved: list[Tensor], spec: Spec, shard: Shard | None
 ) -> tuple[Problem, Plan]:
-    features, classes = inputs.features, inputs.means.shape[0]
-    config = configure(inputs, spec, shard is not None)
-    reals = numbers(spec, shard.total if shard else classes, inputs.dof.dtype == torch.float64)
-    *state, kept = saved
-    p = Problem._make((*inputs, *state, kept if kept.numel() else None, reals))
-    return p, Plan(config, features.shape[0], classes, spec.workspace, chip_of(features.device))
+    signature = sign(inputs, spec)
+    plan = planned(signature, chip_of(signature.device), shard.total if shard else None)
+    p = (
+        *inputs[:3],
+        inputs.weights if inputs.labels is None else None,
+        inputs.uniforms,
+        *saved[:-1],
+        saved[-1] if plan.keeps else None,
+        numbers(spec, plan.total, signature.wide == torch.float64),
+    )
+    return Problem._make(p), plan
+
+
+def _prepare(
+    p: Problem,
+    plan: Plan,
+    inputs: Inputs,
+    spec: Spec,
+    place: tuple[int, int, int],
+    temperature: Tensor | None,
+    loss: Tensor | None,
+    *choices: int,
+) -> Launcher:
+    """Starts a forward pass."""
+    weights = None if inputs.labels is None else inputs.weights
+    vectors = (inputs.labels, weights, inputs.class_weight, inputs.prior, temperature)
+    dtypes = [None if vector is None else vector.dtype for vector in vectors]
+    launch = Launcher((*p[:-1], loss), plan.signature.device, plan.config, *dtypes, *choices)
+    sizes = (*place, plan.total, spec.ignore_index)
+    launch(prepare, plan.prepare_programs, p, *vectors, *sizes, plan.config, **_WITH_ASSERTS)
+    return launch
+
+
+def _sweep(
+    launch: Launcher, kernel: Any, work: Sweep, p: Problem, place: tuple[int, ...], config: Any
+) -> tuple[Tensor, int]:
+    parts, count = p.terms.new_empty(work.parts), work.parts[0]
+    launch(kernel, work.programs, p, parts, count, *place, config, work.tile)
+    return parts, count

@@ -1,4 +1,4 @@
-"""The base losses as functions of ln p_k. student_ext/bases.py defines them.
+"""The base losses as functions of ln p_k. loss/bases.py defines them.
 
 Each returns its value and its slope in ln p_k. `a` and `b` are Base.weights().
 """
@@ -10,7 +10,7 @@ from student_ext.triton_kernels.language import device
 
 
 @device
-def complement(log_p, ROUGH: tl.constexpr):
+def miss_of(log_p, ROUGH: tl.constexpr):
     return at_least(-expm1(log_p, ROUGH), 0.0)  # 1 - p
 
 
@@ -26,59 +26,58 @@ def gce(log_p, a, ROUGH: tl.constexpr):
 
 @device
 def sce(log_p, a, b, ROUGH: tl.constexpr):
-    return b * complement(log_p, ROUGH) - a * log_p, -a - b * exp(log_p, ROUGH)
+    return b * miss_of(log_p, ROUGH) - a * log_p, -a - b * exp(log_p, ROUGH)
 
 
 @device
 def mae(log_p, a, ROUGH: tl.constexpr):
-    return a * complement(log_p, ROUGH), -a * exp(log_p, ROUGH)
+    return a * miss_of(log_p, ROUGH), -a * exp(log_p, ROUGH)
 
 
 @device
 def focal(log_p, a, ROUGH: tl.constexpr):
-    rest = at_least(complement(log_p, ROUGH), 1e-30)
+    miss = at_least(miss_of(log_p, ROUGH), 1e-30)
     surprise = at_least(-log_p, 0.0)
-    focus = exp(a * log(rest, ROUGH), ROUGH)
-    lean = a * exp(log_p, ROUGH) * surprise * inverse_of(rest, ROUGH)
+    focus = exp(a * log(miss, ROUGH), ROUGH)
+    lean = a * exp(log_p, ROUGH) * surprise * inverse_of(miss, ROUGH)
     return focus * surprise, -focus * (1 + lean)
 
 
 @device
 def apl(log_p, sum_log_p, a, b, ROUGH: tl.constexpr):
     active = a / sum_log_p
-    return active * log_p + b * complement(log_p, ROUGH), active - b * exp(log_p, ROUGH)
+    return active * log_p + b * miss_of(log_p, ROUGH), active - b * exp(log_p, ROUGH)
 
 
 @device
 def js(log_p, a, b, ROUGH: tl.constexpr):
     log_p = at_least(log_p, -40.0)
     p = exp(log_p, ROUGH)
-    rest = complement(log_p, ROUGH)
-    gap = log1p(a * rest * inverse_of(p, ROUGH), ROUGH)  # ln m_y - ln p_y
-    value = rest - (a * log_p + (p + a * rest) * gap) * (1 / ((1 - a) * b))
+    miss = miss_of(log_p, ROUGH)
+    gap = log1p(a * miss * inverse_of(p, ROUGH), ROUGH)  # ln m_y - ln p_y
+    value = miss - (a * log_p + (p + a * miss) * gap) * (1 / ((1 - a) * b))
     return value, -p * (1 + gap * (1 / b))
 
 
 @device
 def base_loss(log_p, sum_log_p, spec, C: tl.constexpr, ROUGH: tl.constexpr):
-    if C.term == "CE" or C.term == "confidence":
+    if C.term == "ce" or C.term == "confidence":
         return ce(log_p)
-    elif C.term == "GCE":
+    elif C.term == "gce":
         return gce(log_p, spec.a, ROUGH)
-    elif C.term == "SCE":
+    elif C.term == "sce":
         return sce(log_p, spec.a, spec.b, ROUGH)
-    elif C.term == "MAE":
+    elif C.term == "mae":
         return mae(log_p, spec.a, ROUGH)
-    elif C.term == "Focal":
+    elif C.term == "focal":
         return focal(log_p, spec.a, ROUGH)
-    elif C.term == "APL":
+    elif C.term == "apl":
         return apl(log_p, sum_log_p, spec.a, spec.b, ROUGH)
-    elif C.term == "JS":
+    elif C.term == "js":
         return js(log_p, spec.a, spec.b, ROUGH)
     else:
-        tl.static_assert(C.term == "JNPL")  # it belongs to the row: see jnpl in rows.py
-        zero = tl.full(log_p.shape, 0, log_p.dtype)
-        return zero, zero
+        tl.static_assert(C.term == "jnpl")
+        return mae(log_p, spec.b, ROUGH)  # its other terms belong to the row: see rows.py
 
 
 @device

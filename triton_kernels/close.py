@@ -1,7 +1,7 @@
 """The O(B) launches of the forward pass: a rank's message, the posterior, and the loss.
 
 `parts` holds `count` parts of the first sweep: a rank's own, or the messages of all ranks. A
-message is one part, followed by the distance, z and class weight of each slot.
+message is one part, followed by each slot's distance, z, class weight and mass.
 """
 
 import triton
@@ -11,26 +11,31 @@ from student_ext.triton_kernels import problem as at
 from student_ext.triton_kernels.density import dof_slope
 from student_ext.triton_kernels.elementary import LOWEST, at_least, log1p
 from student_ext.triton_kernels.language import add_up, constant, device, greatest, span
-from student_ext.triton_kernels.rows import Slots, close_rows, settle_rows
-from student_ext.triton_kernels.sums import POWER, merged_dense_sums, merged_sums, store_sums
+from student_ext.triton_kernels.posterior import Slots, settle_rows, slot_weights
+from student_ext.triton_kernels.rows import close_rows
+from student_ext.triton_kernels.sums import MOMENT, merged_dense_sums, merged_sums, store_sums
 
 ROWS = constant(32)  # or slots, for a program that sorts
 AT_ONCE = constant(256)
+FOUND = constant(4)  # numbers for each slot in a message
 SIZES = ["count", "dense_count", "batch", "classes", "offset"]
 
 
 @triton.jit(do_not_specialize=SIZES)
 def summarise(p, message, parts, count, batch, classes, offset, C: tl.constexpr):
+    spec = at.read_numbers(p, C)
     batch = batch.to(tl.int64)
     rows, valid, slot = own_rows(batch, C)
-    rest = merged_sums(parts, count, POWER + C.powers, at.block(tl.program_id(0), ROWS), batch, C)
+    block = at.block(tl.program_id(0), ROWS)
+    rest = merged_sums(parts, count, MOMENT + C.moments, block, batch, spec, C)
     store_sums(message + rows, rest, valid, batch, C)
-    slots, _, _ = own_slots(p, rows, slot, classes, offset, at.read_numbers(p, C), C)
-    found = message + (POWER + C.powers + 3 * slot) * batch + rows[:, None]
+    slots, _, _ = own_slots(p, rows, slot, classes, offset, spec, C)
+    found = message + (MOMENT + C.moments + FOUND * slot) * batch + rows[:, None]
     exists = valid[:, None] & (slot < C.slots)
     tl.store(found, slots.distance, exists)
     tl.store(found + batch, slots.z, exists)
     tl.store(found + 2 * batch, slots.class_weight, exists)
+    tl.store(found + 3 * batch, slots.mass, exists)
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -40,7 +45,7 @@ def settle(p, parts, count, batch, classes, offset, C: tl.constexpr):
     batch = batch.to(tl.int64)
     rows, valid, slot = own_rows(batch, C)
     slots, _, _ = own_slots(p, rows, slot, classes, offset, spec, C)
-    rest, slots = whole_rows(parts, count, slots, rows, slot, batch, C)
+    rest, slots = whole_rows(parts, count, slots, rows, slot, batch, spec, C)
     store_posterior(p, rows, valid, settle_rows(rest, slots, spec, C), rest, slots, C)
 
 
@@ -58,11 +63,11 @@ def close(
         spec = at.read_numbers(p, C)
         rows, valid, slot = own_rows(batch, C)
         slots, dz_dd, dz_dn = own_slots(p, rows, slot, classes, offset, spec, C)
-        rest, slots = whole_rows(parts, count, slots, rows, slot, batch, C)
+        rest, slots = whole_rows(parts, count, slots, rows, slot, batch, spec, C)
         sums = merged_dense_sums(dense, dense_count, at.block(program, ROWS), batch, C)
         counted = valid & (tl.load(p.record + rows * C.record + at.COUNTED) != 0)
         if C.term == "rank":
-            losses, bound = sums.loss, sums.peak
+            losses, bound = sums.loss, sums.largest
         else:
             post = settle_rows(rest, slots, spec, C)
             draw = read_draw(p, rows, C)
@@ -71,8 +76,10 @@ def close(
             if not C.weighs:
                 store_posterior(p, rows, valid, post, rest, slots, C)
             store_gradient(p, rows, valid, counted, dz, C)
-            tl.store(at.boost_classes(p, batch, C) + rows, rest.top_class, valid)
-            pull = dz.slots * dz_dd + spec.center_weight * slots.class_weight * slots.target
+            if C.term == "jnpl":
+                boosted = at.integers(p.record + rows * C.record + at.BOOST_CLASS)
+                tl.store(boosted, rest.top_class, valid)
+            pull = dz.slots * dz_dd + spec.center_weight * slot_weights(slots)
             exists = valid[:, None] & (slot < C.slots)
             tl.store(at.slot_field(p, rows[:, None], slot, at.PULL, C), pull * spec.scale, exists)
             tl.store(
@@ -118,38 +125,42 @@ def own_slots(p, rows, slot, classes, offset, spec, C: tl.constexpr):
     inv_dof = tl.load(terms + at.INV_DOF * padded, held, 0.0)
     peak_slope = tl.load(terms + at.PEAK_SLOPE * padded, held, 0.0)
     class_weight = tl.load(terms + at.WEIGHT * padded, held, 0.0)
+    mass = tl.load(terms + at.MASS * padded, held, 0.0)
 
     rate = (1 + spec.margin * target) * inv_dof
     u = distance * rate
     log1p_u, inverse = log1p(u, False), 1 / (1 + u)
     z = tl.load(terms + at.PEAK * padded, held, 0.0) - power * log1p_u
     dz_dn = dof_slope(peak_slope, C.delta * inv_dof, log1p_u, u * inverse, False)
-    return Slots(label >= 0, target, distance, z, class_weight), -power * rate * inverse, dz_dn
+    slots = Slots(label >= 0, target, distance, z, class_weight, mass)
+    return slots, -power * rate * inverse, dz_dn
 
 
 @device
-def whole_rows(parts, count, slots, rows, slot, batch, C: tl.constexpr):
+def whole_rows(parts, count, slots, rows, slot, batch, spec, C: tl.constexpr):
     """The rest's sums and the slots, over all classes of all ranks."""
-    FIELDS: tl.constexpr = POWER + C.powers + (3 * C.slots if C.sharded else 0)
+    FIELDS: tl.constexpr = MOMENT + C.moments + (FOUND * C.slots if C.sharded else 0)
     if C.sharded:
         distance = tl.full(slots.z.shape, 0, C.wide)
-        z, class_weight = distance, distance
+        z, class_weight, mass = distance, distance, distance
         for rank in span(0, count):
             found = (
                 parts
-                + (3 * slot + (POWER + C.powers) + tl.cast(rank, tl.int64) * FIELDS) * batch
+                + (FOUND * slot + (MOMENT + C.moments) + tl.cast(rank, tl.int64) * FIELDS) * batch
                 + rows[:, None]
             )
             distance += tl.load(found, slots.present, 0.0)
             z += tl.load(found + batch, slots.present, 0.0)
             class_weight += tl.load(found + 2 * batch, slots.present, 0.0)
-        slots = Slots(slots.present, slots.target, distance, z, class_weight)
-    return merged_sums(parts, count, FIELDS, at.block(tl.program_id(0), ROWS), batch, C), slots
+            mass += tl.load(found + 3 * batch, slots.present, 0.0)
+        slots = Slots(slots.present, slots.target, distance, z, class_weight, mass)
+    block = at.block(tl.program_id(0), ROWS)
+    return merged_sums(parts, count, FIELDS, block, batch, spec, C), slots
 
 
 @device
 def read_draw(p, rows, C: tl.constexpr):
-    if C.term == "JNPL":
+    if C.term == "jnpl":
         drawn = tl.load(p.record + rows * C.record + at.DRAWN).to(tl.int32)
         return drawn, tl.load(p.uniforms + 2 * rows + 1).to(C.wide)
     else:
@@ -160,7 +171,8 @@ def read_draw(p, rows, C: tl.constexpr):
 def store_posterior(p, rows, valid, post, rest, slots, C: tl.constexpr):
     record = p.record + rows * C.record
     tl.store(record + at.TOP, at_least(rest.top, LOWEST / 2), valid)  # so that padding has f = 0
-    tl.store(record + at.GAIN, post.gain, valid)
+    tl.store(record + at.GAIN, post.root_gain if C.tempered else post.gain, valid)
+    tl.store(record + at.BULK, post.bulk, valid)
     tl.store(record + at.LOG_NORM, post.log_norm, valid)
     tl.store(record + at.SUM_LOG_P, post.sum_log_p, valid)
     tl.store(record + at.LABEL_Z, first_slot(slots.z, C), valid)
@@ -173,8 +185,8 @@ def store_gradient(p, rows, valid, counted, dz, C: tl.constexpr):
     tl.store(record + at.LEAD_GRAD, tl.where(counted, dz.lead_grad, 0.0), valid)
     tl.store(record + at.BOOST, tl.where(counted, dz.boost, 0.0), valid)
     tl.store(record + at.BOUND, tl.where(counted, dz.bound, 0.0), valid)
-    coefficients = at.coefficients(p, rows, C)
-    for j in tl.static_range(constant(C.powers + 1)):
+    coefficients = record + (at.ROW_FIELDS + at.SLOT_FIELDS * C.slots)
+    for j in tl.static_range(constant(C.moments + 1)):
         tl.store(coefficients + j, tl.where(counted, dz.coefficient[j], 0.0), valid)
 
 
@@ -197,11 +209,10 @@ def reduce_rows(p, loss, totals, programs, classes, spec, C: tl.constexpr):
     tl.store(p.terms + at.FACTOR, factor)
 
     if C.half:
-        padded = at.round_up(classes, at.CLASS_BLOCK)
-        blocks = padded // at.CLASS_BLOCK
+        blocks = at.round_up(classes, at.CLASS_BLOCK) // at.CLASS_BLOCK
         for first in span(0, blocks, AT_ONCE):
             i = at.columns_from(first, AT_ONCE)
-            more = tl.load(p.terms + at.HEAD + at.CLASS_FIELDS * padded + i, i < blocks, 0.0)
+            more = tl.load(at.block_field(p, i, at.SLOPE, classes), i < blocks, 0.0)
             steepest = tl.maximum(steepest, more)
         # The center term's slope in d is 1.
         tl.store(p.terms + at.STEEPEST, (greatest(steepest, None) + 1) * spec.scale)

@@ -70,13 +70,11 @@ def log_peak(n, C: tl.constexpr):
 
 @device
 def dof_slope(peak_slope, delta_per_dof, log1p_u, w, ROUGH: tl.constexpr):
-    """dz/dn."""
+    """dz/dn over the order."""
     return peak_slope - 0.5 * log1p_excess(log1p_u, w, ROUGH) + delta_per_dof * w
 
 
 @device
-def inverse_norm(square):
-    """1 / |row|, and 0 for a zero row, which then has cos = 0 and no gradient."""
-    # In fp32, a GPU's tl.sqrt takes a subnormal for 0, and the row would become inf.
-    root = tl.sqrt(square) if square.dtype == tl.float64 else tl.sqrt_rn(square)
-    return tl.where(square == 0, 0.0, 1 / root)
+def lift_from_mass(mass, spec):
+    """prior^-q from prior^(1 - q); 1 where there is no class."""
+    return tl.exp(tl.log(tl.where(mass == 0, 1.0, mass)) * (spec.root / (spec.root - 1)))

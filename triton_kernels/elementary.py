@@ -66,9 +66,9 @@ def expm1(x, ROUGH: tl.constexpr):
 
 
 @device
-def exp_below(z, top, ROUGH: tl.constexpr):
-    """f = exp(z - top), with one `top` for each row."""
+def exp_below(z, top, exponent, ROUGH: tl.constexpr):
+    """f^exponent for f = exp(z - top), with one `top` for each row."""
     if ROUGH:
-        return tl.exp2(z * (1 / LN2) - (top * (1 / LN2))[:, None])
+        return tl.exp2(z * (exponent * (1 / LN2)) - top * (exponent * (1 / LN2)))
     else:
-        return tl.exp(z - top[:, None])
+        return tl.exp((z - top) * exponent)

@@ -1,53 +1,42 @@
 """The last launch: the slots' share of all three gradients, and the features' normalisation.
 
-With c = upstream * PULL, a slot gives its unit feature c (x - mu), and its mean
-c ((mu - x) - (1 - cos) mu) / |mu|. The differences are taken in full precision.
+With c = upstream * PULL, a slot gives its unit feature c (x - mu), taken in full precision.
 """
 
 import triton
 import triton.language as tl
 
 from student_ext.triton_kernels import problem as at
-from student_ext.triton_kernels.density import dof_from_raw
-from student_ext.triton_kernels.language import (
-    add_up,
-    constant,
-    device,
-    greatest,
-    span,
-    store_rounded,
-)
+from student_ext.triton_kernels.language import add_up, constant, device, span, store_rounded
+from student_ext.triton_kernels.slots import add_slots, upstream_of
 from student_ext.triton_kernels.tile import shared_upstream, tile_unit
 
-SLOTS, COLUMNS = constant(16), constant(128)  # the block of a program that adds slots
+TALLIED = constant(256)  # rows in a program that counts labels
 
 
 @triton.jit(do_not_specialize=["splits", "batch", "classes", "offset"])
-def finish(p, g, order, splits, batch, classes, offset, C: tl.constexpr):
-    """`order` lists the slots by class; if it is None, `close` has listed them."""
+def finish(p, g, splits, batch, classes, offset, C: tl.constexpr):
+    """Programs take, in this order, a block of features, of labels to count, or of slots."""
     batch = batch.to(tl.int64)
     program = tl.program_id(0).to(tl.int64)
     row_programs = at.round_up(batch, C.whole_rows) // C.whole_rows * (g.features is not None)
+    before_slots = row_programs + at.round_up(batch, TALLIED) // TALLIED * (g.tally is not None)
     if program < row_programs:
         if g.features is not None:
             write_features(p, g, at.block(program, C.whole_rows), splits, batch, classes, offset, C)
+    elif program < before_slots:
+        if g.tally is not None:
+            count_labels(p, g, at.block(program - row_programs, TALLIED), batch, classes, C)
     elif g.column_sums is not None:
-        by_class = at.slot_order(p, batch, C) if order is None else order
-        add_slots(p, g, program - row_programs, by_class, batch * C.slots, classes, offset, C)
+        add_slots(p, g, program - before_slots, batch, classes, offset, C)
 
 
 @device
-def upstream_of(p, g, rows, wanted, C: tl.constexpr):
-    if C.reduction == "none":
-        return tl.load(g.upstream + rows, wanted, 0.0)
-    else:
-        return tl.where(wanted, shared_upstream(p, g, C), 0.0)
-
-
-@device
-def mean_inv_norms(p, k, held, classes):
-    padded = at.round_up(classes, at.CLASS_BLOCK)
-    return tl.load(p.terms + at.HEAD + at.MEAN_INV_NORM * padded + k, held, 0.0)
+def count_labels(p, g, rows, batch, classes, C: tl.constexpr):
+    label = tl.load(at.slot_labels(p) + rows * C.slots, rows < batch, -1)
+    counted = (label >= 0).to(tl.int64)
+    tl.atomic_add(g.tally + label, counted, label >= 0, sem="relaxed")
+    tl.atomic_add(g.tally + classes, add_up(counted, 0), sem="relaxed")
 
 
 @device
@@ -73,7 +62,8 @@ def write_features(p, g, rows, splits, batch, classes, offset, C: tl.constexpr):
             held = (k >= 0) & (k < classes)
             pull = tl.load(at.slot_field(p, rows, j, at.PULL, C), held, 0.0) * upstream
             mu = at.load_rows(p.means, k, held, columns, C)
-            total += pull[:, None] * (x - mu * mean_inv_norms(p, k, held, classes)[:, None])
+            mu *= tl.load(at.class_field(p, k, at.MEAN_INV_NORM, classes), held, 0.0)[:, None]
+            total += pull[:, None] * (x - mu)
         along += add_up(total * x, 1)
         tl.debug_barrier()  # another thread may be the one that reads an entry
         tl.store(sums + columns, total, exists)
@@ -86,68 +76,3 @@ def write_features(p, g, rows, splits, batch, classes, offset, C: tl.constexpr):
         grad = tl.where(counted[:, None], (total - along[:, None] * x) * inv_norm[:, None], 0.0)
         exists = valid[:, None] & (columns < C.dim)
         store_rounded(g.features + rows[:, None] * C.dim + columns, grad, exists)
-
-
-@device
-def sorted_slots(p, by_class, places, slots, offset):
-    """The slots at `places` of the list, and their classes as counted on this rank."""
-    exists = (places >= 0) & (places < slots)
-    slot = tl.load(by_class + places, exists, 0).to(tl.int64)
-    return slot, tl.load(at.slot_labels(p) + slot, exists, -1).to(tl.int64) - offset
-
-
-@device
-def add_slots(p, g, program, by_class, slots, classes, offset, C: tl.constexpr):
-    """A class belongs to the program that has its first slot, and is written once, by that one."""
-    ACROSS: tl.constexpr = (C.dim + COLUMNS - 1) // COLUMNS if g.means is not None else 1
-    places = at.block(program // ACROSS, SLOTS)
-    columns = at.block(program % ACROSS, COLUMNS)[None, :]
-    slot, k = sorted_slots(p, by_class, places, slots, offset)
-    _, before = sorted_slots(p, by_class, places - 1, slots, offset)
-    owned = (k >= 0) & (k < classes) & (k != before)
-    last = greatest(tl.where(owned, k, -1), 0)
-
-    mean_total = tl.full((SLOTS, COLUMNS), 0, C.wide)
-    dof_total = tl.full((SLOTS,), 0, C.wide)
-    theirs = k
-    going = last >= 0
-    while going:
-        held = (theirs >= 0) & (theirs <= last)
-        member = owned[:, None] & (k[:, None] == theirs[None, :])
-        rows, j = slot // C.slots, slot % C.slots
-        upstream = upstream_of(p, g, rows, held, C)
-        if g.dof is not None:
-            dof_grad = tl.load(at.slot_field(p, rows, j, at.DOF_GRAD, C), held, 0.0) * upstream
-            dof_total += add_up(tl.where(member, dof_grad[None, :], 0.0), 1)
-        if g.means is not None:
-            shares = mean_shares(p, rows, j, theirs, held, columns, classes, C) * upstream[:, None]
-            mean_total = tl.dot(
-                member.to(C.wide), shares, mean_total, input_precision=C.precision, out_dtype=C.wide
-            )
-        places += SLOTS
-        slot, theirs = sorted_slots(p, by_class, places, slots, offset)
-        going = greatest((theirs == last).to(tl.int32), 0) > 0
-
-    if g.means is not None:
-        mean_total += at.load_rows(g.means, k, owned, columns, C)
-        tl.debug_barrier()
-        exists = owned[:, None] & (columns < C.dim)
-        store_rounded(g.means + k[:, None] * C.dim + columns, mean_total, exists)
-    if g.dof is not None:
-        owned &= program % ACROSS == 0
-        _, slope = dof_from_raw(tl.load(p.dof + k, owned, 1.0), C)
-        dof_total = tl.load(g.dof + k, owned, 0.0) + dof_total * slope
-        tl.debug_barrier()
-        tl.store(g.dof + k, dof_total, owned)
-
-
-@device
-def mean_shares(p, rows, j, k, held, columns, classes, C: tl.constexpr):
-    scale = at.read_numbers(p, C).scale
-    inv_norm = mean_inv_norms(p, k, held, classes)
-    feature_inv_norm = tl.load(p.record + rows * C.record + at.INV_NORM, held, 0.0)
-    gap = tl.load(at.slot_field(p, rows, j, at.DISTANCE, C), held, 0.0) / scale
-    pull = tl.load(at.slot_field(p, rows, j, at.PULL, C), held, 0.0) * inv_norm
-    mu = at.load_rows(p.means, k, held, columns, C) * inv_norm[:, None]
-    x = at.load_rows(p.features, rows, held, columns, C) * feature_inv_norm[:, None]
-    return pull[:, None] * ((mu - x) - gap[:, None] * mu)

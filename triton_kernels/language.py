@@ -54,6 +54,17 @@ def rough_inverse(x):
 
 
 @device
+def saturated(x):
+    """To fp16, in half an instruction. What is too large becomes 65504, and NaN stays."""
+    if INTERPRETED:
+        return tl.where(tl.abs(x) > 65504, tl.where(x > 0, 65504.0, -65504.0), x).to(tl.float16)
+    else:
+        return tl.inline_asm_elementwise(
+            "cvt.rn.satfinite.f16x2.f32 $0, $2, $1;", "=r,f,f", [x], tl.float16, True, 2
+        )
+
+
+@device
 def store_rounded(pointer, x, mask):
     """Store in the pointer's dtype, to nearest. The interpreter's cast to bf16 would truncate."""
     if INTERPRETED and pointer.dtype.element_ty == tl.bfloat16:

@@ -37,6 +37,8 @@ class Launcher:
             return
         if tile:
             options.update(num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers)
+        else:  # with a product fused into a sum across lanes, each lane would round it its own way
+            options.update(enable_fp_fusion=False)
         compiled = kernel[(programs,)](*arguments, **options)  # None if interpreted
         if REMEMBERS:
             self._compiled[key] = compiled

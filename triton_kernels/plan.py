@@ -1,121 +1,31 @@
-"""From a call's shapes and options to what the kernels are compiled for, and to their grids."""
+"""How a call divides its work and its workspace. Each signature is planned once.
 
+The kept gaps take at most a quarter of the workspace, partial sums an eighth, and a chunk the rest.
+"""
+
+import dataclasses
 import functools
-import math
 from typing import NamedTuple
 
-import numpy as np
 import torch
-import triton.language as tl
 
-from student_ext.backends import interface
-from student_ext.backends.interface import Inputs, Spec
-from student_ext.loss import bases
-from student_ext.loss.options import REDUCTIONS
-from student_ext.triton_kernels import problem
-from student_ext.triton_kernels.elementary import Q16, Q32, Q64
-from student_ext.triton_kernels.problem import Config, Numbers
+from student_ext.backends.interface import Needs
+from student_ext.triton_kernels import close, finish, prepare, slots, sums
+from student_ext.triton_kernels.signature import (
+    CLASS_BLOCK,
+    GRAIN,
+    SPARE,
+    Signature,
+    ceil_div,
+    configure,
+    round_up,
+)
 from student_ext.triton_kernels.tiles import TILES, Tile
 
-GRAIN = int(problem.GRAIN)
-_TERMS = (*(base.__name__ for base in bases.FUSED), "confidence", "rank")
-_DOF_RULES = {
-    interface.DOF_ITSELF: "itself",
-    interface.DOF_SQUARE: "square",
-    interface.DOF_ABS: "abs",
-}
-_RESIDENT = 2  # programs on a processor at a time, which the tiles are sized for
+# Up to this many slots, `close` sorts them by counting, which costs their square but no launch.
+COUNTING_SORT = 4096
+_MOST = 2**31 - 1024  # classes, slots and places inside one tile have 32 bits; offsets have 64
 _MOST_SPLITS = 64  # the last launch adds them up one after another
-_WHOLE_BLOCK = 2048  # entries in a block of whole rows
-
-
-def ceil_div(size: int, step: int) -> int:
-    return (size + step - 1) // step
-
-
-def round_up(size: int, step: int) -> int:
-    return ceil_div(size, step) * step
-
-
-def weighs(inputs: Inputs, spec: Spec) -> bool:
-    return inputs.labels is None or spec.smoothing > 0 or spec.term >= interface.CONFIDENCE
-
-
-def _fit(double: bool, half: int, weighs: bool) -> tuple[float, ...]:
-    # Weight in the rest can cancel most of p, and would leave the cubic's error behind.
-    return Q64 if double else Q16 if half and not weighs else Q32
-
-
-class Sizes(NamedTuple):
-    """What `allocate` needs as well as the kernels. It takes symbolic shapes."""
-
-    given: int
-    slots: int
-    powers: int
-    record: int
-    pitch: int
-
-    @staticmethod
-    def of(inputs: Inputs, spec: Spec) -> "Sizes":
-        labels = inputs.labels
-        given = labels.shape[1] if labels is not None and labels.ndim == 2 else 1
-        slots = given + int(spec.term == interface.JNPL)
-        powers = (
-            len(_fit(inputs.dof.dtype == torch.float64, spec.half, weighs(inputs, spec)))
-            if spec.bounded
-            else 2
-        )
-        record = int(problem.ROW_FIELDS) + int(problem.SLOT_FIELDS) * slots + powers + 1
-        return Sizes(given, slots, powers, record, round_up(inputs.means.shape[1], 8))
-
-
-def configure(inputs: Inputs, spec: Spec, sharded: bool) -> Config:
-    target = "dense" if inputs.labels is None else "plain" if inputs.weights is None else "mixed"
-    choices = (spec.term, spec.bounded, spec.dof_rule, spec.reduction, spec.half)
-    shape = (inputs.means.shape[1], inputs.dof.dtype == torch.float64, sharded)
-    return _config(choices, shape, target, weighs(inputs, spec), Sizes.of(inputs, spec))
-
-
-@functools.cache
-def _config(
-    choices: tuple[int, ...], shape: tuple[int, bool, bool], target: str, weighs: bool, sizes: Sizes
-) -> Config:
-    term, bounded, dof_rule, reduction, half = choices
-    dim, double, sharded = shape
-    # A dense target's rows are read in the same blocks, so those must not be narrow.
-    columns = min(max(1 << (dim - 1).bit_length(), 64), _WHOLE_BLOCK)
-    return Config(
-        term=_TERMS[term],
-        bounded=bool(bounded),
-        dof_rule=_DOF_RULES[dof_rule],
-        reduction=REDUCTIONS[reduction],
-        target=target,
-        weighs=weighs,
-        sharded=sharded,
-        half=bool(half),
-        wide=tl.float64 if double else tl.float32,
-        precision="ieee" if double else "tf32x3",
-        dim=dim,
-        delta=math.log(dim) / 2,
-        q=_fit(double, half, weighs),
-        slot_block=1 << (sizes.slots - 1).bit_length(),
-        whole_rows=_WHOLE_BLOCK // columns,
-        whole_columns=columns,
-        **sizes._asdict(),
-    )
-
-
-def numbers(spec: Spec, total: int, double: bool) -> tuple[Numbers, ...]:
-    """Triton passes a float as fp32, and three of those hold the 53 bits of an fp64."""
-    values = Numbers._make((*spec[interface.INTEGERS :], float(total)))
-    if not double:
-        return (values,)
-    pieces, rest = [], np.array(values)
-    for _ in range(3):
-        piece = rest.astype(np.float32)
-        pieces.append(Numbers(*piece.tolist()))
-        rest = rest - piece
-    return tuple(pieces)
 
 
 class Chip(NamedTuple):
@@ -137,54 +47,119 @@ def chip_of(device: torch.device) -> Chip:
     return Chip(properties.multi_processor_count, properties.major == 9)
 
 
-class Plan(NamedTuple):
-    """How one call divides its work, and its workspace.
+class Sweep(NamedTuple):
+    tile: Tile
+    parts: tuple[int, int, int]  # the shape of what it leaves: [count, fields, B]
+    programs: int
 
-    The kept gaps take at most a quarter of that, partial sums an eighth, and a chunk the rest.
-    """
 
-    config: Config
-    batch: int
-    classes: int
-    workspace: int
-    chip: Chip
+class Chunk(NamedTuple):
+    place: tuple[int, int]  # its first class and its width, in units of GRAIN
+    tile_programs: int
+    product_programs: int
+
+
+class Backward(NamedTuple):
+    tile: Tile
+    product: Tile
+    row_blocks: int
+    splits: int
+    width: int  # of the widest chunk
+    chunks: list[Chunk]
+    runs: int  # of slots.RUN slots; 0 if `close` has sorted them
+    run_programs: int
+    finish_programs: int
+
+
+class Plan:
+    def __init__(self, signature: Signature, chip: Chip, total: int | None) -> None:
+        """`total` is the number of classes on all ranks, if they are sharded."""
+        s = self.signature = signature
+        self.config = config = configure(s, total is not None)
+        self.chip, self.total, self.keeps = chip, total or s.classes, s.kept > 0
+        self.slots = s.batch * s.slots
+        if max(self.total, self.slots, s.pitch * 256) > _MOST:
+            raise ValueError(
+                f"backend 'triton' takes up to {_MOST} classes and labels and {_MOST // 256} "
+                f"dimensions, but has {self.total}, {self.slots} and {s.dim}"
+            )
+        self.prepare_programs = (
+            ceil_div(s.batch, config.whole_rows)
+            + ceil_div(s.classes, CLASS_BLOCK)
+            + ceil_div(s.classes, config.whole_rows)
+            + ceil_div(SPARE * max(s.pitch, s.record), int(prepare.BLANKS))
+        )
+        self.row_programs = ceil_div(s.batch, int(close.ROWS))
+        self.sort_programs = ceil_div(self.slots, int(close.ROWS)) * (self.slots <= COUNTING_SORT)
+        self.first_sweep = self.sweep("sweep", int(sums.MOMENT) + s.moments)
+        self.second_sweep = self.sweep("weigh", int(sums.DENSE_FIELDS))
+        self.backward = functools.cache(self._backward)
 
     def tile(self, kernel: str) -> Tile:
         """The setting of the narrowest bucket that the table has for this call."""
-        dense = self.config.target == "dense"
-        if not self.config.half:
-            bucket = "fp64" if self.config.wide == tl.float64 else "fp32"
+        s = self.signature
+        dense = s.target == "dense"
+        if not s.half:
+            bucket = "fp64" if s.wide == torch.float64 else "fp32"
             special = f"{bucket}, dense" if dense else bucket
         else:
-            bucket = self.chip.bucket(self.batch, self.classes)
+            bucket = self.chip.bucket(s.batch, s.classes)
             special = "dense" if dense and bucket != "small" else bucket
-        return TILES.get((kernel, special)) or TILES[kernel, bucket]
+        tile = TILES.get((kernel, special)) or TILES[kernel, bucket]
+        if kernel != "products" and max(tile.rows, tile.columns) > SPARE:
+            raise ValueError(f"a tile of {kernel} has at most {SPARE} rows and columns: {tile}")
+        return tile
 
-    @property
-    def itemsize(self) -> int:
-        return self.config.wide.primitive_bitwidth // 8
-
-    def parts(self, tile: Tile, fields: int) -> int:
-        """Into how many parts a sweep cuts the classes: up to four waves of programs."""
-        wave = _RESIDENT * self.chip.processors
-        wanted = min(4 * wave // ceil_div(self.batch, tile.rows), wave)
-        room = self.workspace // 8 // (self.batch * fields * self.itemsize)
-        return max(min(wanted, room, ceil_div(self.classes, tile.columns)), 1)
+    def sweep(self, kernel: str, fields: int) -> Sweep:
+        """It cuts the classes into parts, for up to four waves of programs."""
+        s, tile = self.signature, self.tile(kernel)
+        wave, row_blocks = tile.resident * self.chip.processors, ceil_div(s.batch, tile.rows)
+        room = s.workspace // 8 // (s.batch * fields * s.wide.itemsize)
+        count = max(min(4 * wave // row_blocks, wave, room, ceil_div(s.classes, tile.columns)), 1)
+        return Sweep(tile, (count, fields, s.batch), count * row_blocks)
 
     def splits(self, tile: Tile) -> int:
         """Into how many the features' product cuts a chunk: one wave, of at least 4 steps each."""
-        pitch = self.config.pitch
-        programs = ceil_div(self.batch, tile.rows) * ceil_div(pitch, tile.columns)
-        wanted = min(_RESIDENT * self.chip.processors // programs, _MOST_SPLITS)
-        room = self.workspace // 8 // (self.batch * pitch * self.itemsize)
-        return max(min(wanted, room, self.classes // (4 * tile.depth)), 1)
+        s = self.signature
+        programs = ceil_div(s.batch, tile.rows) * ceil_div(s.pitch, tile.columns)
+        wanted = min(tile.resident * self.chip.processors // programs, _MOST_SPLITS)
+        room = s.workspace // 8 // (s.batch * s.pitch * s.wide.itemsize)
+        return max(min(wanted, room, s.classes // (4 * tile.depth)), 1)
 
-    def chunk(self, tile: Tile, taken: int) -> int:
-        """The classes in a chunk, once `taken` bytes are gone. Chunks are even, with no sliver."""
-        entry = 2 if self.config.half else self.itemsize
-        per_class = self.batch * entry + 2 * ceil_div(self.batch, tile.rows) * self.itemsize
-        fits = (self.workspace - taken) // per_class
+    def width(self, tile: Tile, splits: int) -> int:
+        """The classes in a chunk. Chunks are even, with no sliver."""
+        s = self.signature
+        entry, wide = s.operand.itemsize, s.wide.itemsize
+        taken = max(splits - 1, 0) * s.batch * s.pitch * wide + s.kept * entry
+        fits = (s.workspace - taken) // (s.batch * entry + 2 * ceil_div(s.batch, tile.rows) * wide)
         step = tile.columns if fits >= tile.columns else GRAIN
-        steps = ceil_div(self.classes, step)
+        steps = ceil_div(s.classes, step)
         width = ceil_div(steps, ceil_div(steps, max(fits // step, 1))) * step
-        return min(width, round_up(self.classes, GRAIN))
+        return min(width, round_up(s.classes, GRAIN))
+
+    def _backward(self, needs: Needs, tallies: bool) -> Backward:
+        s, (features, means, dof) = self.signature, needs
+        tile, product = self.tile("weighted tile" if s.weighs else "tile"), self.tile("products")
+        while product.columns >= 2 * max(s.pitch, 64):
+            product = dataclasses.replace(product, columns=product.columns // 2)
+        row_blocks, across = ceil_div(s.batch, tile.rows), ceil_div(s.pitch, product.columns)
+        splits = self.splits(product) if features else 0
+        width, chunks = self.width(tile, splits), []
+        for first in range(0, s.classes, width):
+            own = round_up(min(width, s.classes - first), GRAIN)
+            programs = splits * ceil_div(s.batch, product.rows) * across
+            programs += ceil_div(own, product.rows) * (across if means else dof)
+            place = (first // GRAIN, own // GRAIN)
+            chunks.append(Chunk(place, row_blocks * ceil_div(own, tile.columns), programs))
+
+        across = ceil_div(s.dim, int(slots.COLUMNS)) if means else dof
+        runs = ceil_div(self.slots, int(slots.RUN)) if across and not self.sort_programs else 0
+        programs = ceil_div(s.batch, self.config.whole_rows) * features
+        programs += ceil_div(s.batch, int(finish.TALLIED)) * tallies
+        programs += ceil_div(self.slots, int(slots.SLOTS)) * across
+        return Backward(
+            tile, product, row_blocks, splits, width, chunks, runs, runs * across, programs
+        )
+
+
+planned = functools.lru_cache(256)(Plan)

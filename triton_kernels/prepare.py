@@ -4,81 +4,139 @@ import triton
 import triton.language as tl
 
 from student_ext.triton_kernels import problem as at
-from student_ext.triton_kernels.density import dof_from_raw, inverse_norm, log_peak
+from student_ext.triton_kernels.density import dof_from_raw, log_peak
 from student_ext.triton_kernels.elementary import LOWEST
-from student_ext.triton_kernels.language import add_up, device, greatest, least, span
+from student_ext.triton_kernels.language import add_up, constant, device, greatest, least, span
+
+BLANKS = constant(4096)  # entries that a program of spares writes
+EVEN = constant(0.01)  # the share of a counted prior that is spread evenly
+# Where RATE, about 1 / n, needs neither a series nor a clamp. Above the first, an error of 2^-22 in
+# log(1 + u) costs dz/dn less than 1e-3. Below the second, a cos of 1 + 2^-10 leaves 1 + u >= 3/4.
+LEAST_RATE, MOST_RATE = constant(1 / 32), constant(256.0)
 
 
-@triton.jit(do_not_specialize=["batch", "classes", "offset", "total", "ignore_index"])
-def prepare(p, batch, classes, offset, total, ignore_index, C: tl.constexpr):
-    """Programs take, in this order, a block of rows, of class terms, or of means."""
+# Only this launch reads the vectors that follow `p`. They may be slices that start anywhere.
+@triton.jit(
+    do_not_specialize=["batch", "classes", "offset", "total", "ignore_index"],
+    do_not_specialize_on_alignment=["labels", "weights", "class_weight", "prior", "temperature"],
+)
+def prepare(
+    p,
+    labels,
+    weights,
+    class_weight,
+    prior,
+    temperature,
+    batch,
+    classes,
+    offset,
+    total,
+    ignore_index: tl.int64,
+    C: tl.constexpr,
+):
+    """Programs take, in this order, a block of rows, of class terms, of means, or of spares."""
     program = tl.program_id(0).to(tl.int64)
-    padded = at.round_up(classes, at.CLASS_BLOCK)
     row_programs = at.round_up(batch, C.whole_rows) // C.whole_rows
-    term_programs = padded // at.CLASS_BLOCK
+    term_programs = at.round_up(classes, at.CLASS_BLOCK) // at.CLASS_BLOCK
+    mean_programs = at.round_up(classes, C.whole_rows) // C.whole_rows
     if program < row_programs:
         rows = at.block(program, C.whole_rows)
-        label, counted = write_slots(p, rows, batch, total, ignore_index, C)
+        label, counted = write_slots(p, labels, weights, rows, batch, total, ignore_index, C)
         write_features(p, rows, rows < batch, counted, label - offset, classes, C)
     elif program < row_programs + term_programs:
-        write_terms(p, program - row_programs, classes, padded, C)
-    else:
+        write_terms(p, class_weight, prior, temperature, program - row_programs, classes, C)
+    elif program < row_programs + term_programs + mean_programs:
         k = at.block(program - row_programs - term_programs, C.whole_rows)
         inv_norm = inverse_norms(p.means, k, k < classes, C)
-        tl.store(p.terms + at.HEAD + at.MEAN_INV_NORM * padded + k, inv_norm, k < classes)
+        tl.store(at.class_field(p, k, at.MEAN_INV_NORM, classes), inv_norm, k < classes)
         write_units(p.unit_means, p.means, k, k < classes, k < classes, inv_norm, C)
+    else:
+        write_spares(p, program - row_programs - term_programs - mean_programs, batch, classes, C)
 
 
 @device
-def write_terms(p, number, classes, padded, C: tl.constexpr):
+def write_spares(p, number, batch, classes, C: tl.constexpr):
+    i = number.to(tl.int32) * BLANKS + tl.arange(0, BLANKS)
+    tl.store(p.unit_features + batch.to(tl.int64) * C.pitch + i, 0.0, i < at.SPARE * C.pitch)
+    tl.store(p.unit_means + classes.to(tl.int64) * C.pitch + i, 0.0, i < at.SPARE * C.pitch)
+    blank = tl.where(i % C.record == at.TOP, -LOWEST, 0.0)
+    tl.store(p.record + batch.to(tl.int64) * C.record + i, blank, i < at.SPARE * C.record)
+
+
+@device
+def write_terms(p, class_weight, prior, temperature, number, classes, C: tl.constexpr):
     spec = at.read_numbers(p, C)
     k = at.block(number, at.CLASS_BLOCK)
     real = k < classes
     n, _ = dof_from_raw(tl.load(p.dof + k, real, 1.0), C)
     peak, peak_slope = log_peak(n, C)
-    power = tl.where(real, n * 0.5 + C.delta, 0.0)
+    log_prior = tl.log(read_prior(prior, k, real, classes, spec, C))
+    peak = spec.order * peak + log_prior
+    power = tl.where(real, spec.order * (n * 0.5 + C.delta), 0.0)
+    if temperature is not None:
+        coolness = 1 / tl.load(temperature).to(C.wide)
+        peak, power = peak * coolness, power * coolness
     inv_dof = 1 / n
-    weight = real.to(C.wide) if p.class_weight is None else tl.load(p.class_weight + k, real, 0.0)
-    terms = p.terms + at.HEAD + k
+    rate = inv_dof * (spec.scale * at.rest_stretch(spec, C))
+    weight = real.to(C.wide) if class_weight is None else tl.load(class_weight + k, real, 0.0)
+    terms, padded = p.terms + at.HEAD + k, at.round_up(classes, at.CLASS_BLOCK)
     tl.store(terms + at.PEAK * padded, tl.where(real, peak, LOWEST))
     tl.store(terms + at.POWER * padded, power)
-    tl.store(terms + at.RATE * padded, inv_dof * (spec.scale * at.rest_stretch(spec, C)))
+    tl.store(terms + at.RATE * padded, rate)
     tl.store(terms + at.PEAK_SLOPE * padded, peak_slope)
     tl.store(terms + at.WEIGHT * padded, weight)
     tl.store(terms + at.INV_DOF * padded, inv_dof)
+    tl.store(terms + at.MASS * padded, tl.where(real, tl.exp((1 - spec.root) * log_prior), 0.0))
     tl.store(terms + at.MEAN_INV_NORM * padded, 0.0, k >= classes)
 
     # Half-precision products cannot resolve a d below 2^-12, so the slope there need not fit.
     steepest = greatest(power / (n / (1 + spec.margin) + 1 / 4096), 0)
-    tl.store(p.terms + at.HEAD + at.CLASS_FIELDS * padded + number, steepest)
+    tl.store(at.block_field(p, number, at.SLOPE, classes), steepest)
+    extreme = ((rate < LEAST_RATE) | (rate > MOST_RATE)).to(C.wide)
+    tl.store(at.block_field(p, number, at.EXTREME, classes), greatest(extreme, 0))
     if number == 0:
         tl.store(p.terms + tl.arange(0, at.HEAD), 0.0)
         tl.store(p.index + tl.arange(0, at.HEAD), 0)
 
 
 @device
-def write_slots(p, rows, batch, total, ignore_index, C: tl.constexpr):
+def read_prior(prior, k, real, classes, spec, C: tl.constexpr):
+    if prior is None:
+        return tl.full(k.shape, 1, C.wide) / (spec.total if C.tempered else 1)
+    elif prior.dtype.element_ty == tl.int64:  # counts, as in loss/prior.py
+        count, counted = tl.load(prior + k, real, 0) + 1, tl.load(prior + classes) + classes
+        even = tl.full((), EVEN, C.wide)
+        return (1 - even) * count.to(C.wide) / counted.to(C.wide) + even / classes.to(C.wide)
+    else:
+        return tl.load(prior + k, real, 1.0)
+
+
+@device
+def write_slots(p, labels, weights, rows, batch, total, ignore_index, C: tl.constexpr):
     """Stores each slot's label and smoothed t. Returns the labels and which rows count."""
     spec = at.read_numbers(p, C)
     valid = rows < batch
     slot = tl.arange(0, C.slot_block).to(tl.int64)[None, :]
-    if C.target == "dense":
-        y, t = strongest_columns(p.weights, rows, valid, total, C)
+    if C.term == "best":
+        label = tl.full((C.whole_rows, 1), -1, tl.int64)
+        target = tl.full(label.shape, 0, C.wide)
+    elif C.target == "dense":
+        y, t = strongest_columns(p.dense, rows, valid, total, C)
         label = tl.where((slot == 0) & valid[:, None], y[:, None], -1)
         target = tl.where(slot == 0, t[:, None], 0.0)
     else:
-        label, target = read_labels(p, rows, valid, slot, total, ignore_index, C)
-    counted = greatest(label, 1) >= 0
+        label, target = read_labels(labels, weights, rows, valid, slot, total, ignore_index, C)
+    counted = valid if C.term == "best" else greatest(label, 1) >= 0
 
     record = p.record + rows * C.record
     drawn = tl.full(rows.shape, 0, tl.int64)
-    if C.term == "JNPL":
+    if C.draws:
         c = draw_class(p, rows, valid, label, target, total, spec)
         drawn = least(tl.where(label == c[:, None], slot, C.given), 1)
         fresh = (slot == C.given) & (counted & (drawn == C.given))[:, None]
         label = tl.where(fresh, c[:, None], label)
         if C.target == "dense":
-            t_c = tl.load(p.weights + rows * total + c, valid, 0.0).to(C.wide)
+            t_c = tl.load(p.dense + rows * total + c, valid, 0.0).to(C.wide)
             target = tl.where(fresh, t_c[:, None], target)
     tl.store(record + at.DRAWN, drawn.to(C.wide), valid)
     tl.store(record + at.COUNTED, counted.to(C.wide), valid)
@@ -86,16 +144,18 @@ def write_slots(p, rows, batch, total, ignore_index, C: tl.constexpr):
     exists = valid[:, None] & (slot < C.slots)
     target = tl.where(label >= 0, at.smoothed(target, spec), 0.0)
     tl.store(at.slot_labels(p) + rows[:, None] * C.slots + slot, label.to(tl.int32), exists)
+    copy = at.integers(at.slot_field(p, rows[:, None], slot, at.LABEL, C))
+    tl.store(copy, tl.where(label >= 0, label, -(2**31)).to(tl.int32), exists)  # -1 would be a NaN
     tl.store(at.slot_field(p, rows[:, None], slot, at.TARGET, C), target, exists)
     return label, counted
 
 
 @device
-def read_labels(p, rows, valid, slot, total, ignore_index, C: tl.constexpr):
+def read_labels(labels, weights, rows, valid, slot, total, ignore_index, C: tl.constexpr):
     """Labels and t, with equal labels merged into the first. A bad label counts as ignored."""
     given = valid[:, None] & (slot < C.given)
     position = rows[:, None] * C.given + slot
-    label = tl.load(p.labels + position, given, 0)
+    label = tl.load(labels + position, given, 0)
     given &= label != ignore_index
     good = (label >= 0) & (label < total)
     tl.device_assert(good | ~given, "target holds a label outside [0, num_classes)")
@@ -103,7 +163,7 @@ def read_labels(p, rows, valid, slot, total, ignore_index, C: tl.constexpr):
     if C.target == "plain":
         return label, (label >= 0).to(C.wide)
     else:
-        weight = tl.load(p.weights + position, label >= 0, 0.0)
+        weight = tl.load(weights + position, label >= 0, 0.0)
         target = tl.full(weight.shape, 0, C.wide)
         merged = label
         for j in range(C.given):
@@ -167,11 +227,16 @@ def write_features(p, rows, valid, counted, local, classes, C: tl.constexpr):
 
 @device
 def inverse_norms(matrix, rows, wanted, C: tl.constexpr):
-    square = tl.full(rows.shape, 0, C.wide)
+    """1 / |row| at any scale, and 0 for a zero row, which then has cos = 0 and no gradient."""
+    square = tl.full(rows.shape, 0, C.wide)  # in units of the largest entry so far
+    largest = tl.full(rows.shape, 1e-300 if C.wide == tl.float64 else 1e-30, C.wide)
     for first in range(0, C.dim, C.whole_columns):
         x = at.load_rows(matrix, rows, wanted, at.columns_from(first, C.whole_columns), C)
-        square += add_up(x * x, 1)
-    return inverse_norm(square)
+        before, largest = largest, tl.maximum(largest, greatest(tl.abs(x), 1))
+        shrink = 1 / largest
+        x *= shrink[:, None]
+        square = square * (before * shrink) * (before * shrink) + add_up(x * x, 1)
+    return tl.where(square == 0, 0.0, 1 / tl.sqrt(square) / largest)
 
 
 @device

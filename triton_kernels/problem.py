@@ -3,6 +3,9 @@
 Each row has a few *slots*: its labels (for a dense target, the strongest one) and JNPL's drawn
 class. Slots are computed exactly, from the difference of two unit rows. All other columns, the
 *rest*, come from a matrix product, one tile at a time.
+
+SPARE rows follow the records and both matrices of unit rows, so that a tile reads them with no
+mask. They hold zeros, but for a TOP that makes f = 0.
 """
 
 from dataclasses import dataclass
@@ -17,21 +20,24 @@ from student_ext.triton_kernels.language import constant, device
 class Config:
     """What the kernels are compiled for. Each exists once, so a launch hashes it by identity."""
 
-    term: str  # a base loss's class name, "confidence" or "rank"
-    bounded: bool
+    term: str  # a name in interface.TERMS
+    bounded: bool  # the link; with neither, it is the softmax
+    tempered: bool
+    draws: bool  # the last slot is JNPL's drawn class
     dof_rule: str  # "itself", "square" or "abs"
     reduction: str
     target: str  # "plain", "mixed" or "dense"
     weighs: bool  # the rest carries weight, which takes the second sweep
     sharded: bool
     half: bool  # the operands are fp16
+    lean: bool  # tiles with no extreme n take a shorter epilogue
     wide: tl.dtype  # of every sum
     precision: str  # tl.dot's, for wide operands
     dim: int
     pitch: int  # of the unit rows
     delta: float  # L / 2
     q: tuple[float, ...]  # the fit of exp
-    powers: int  # how many power sums a row has
+    moments: int  # how many sums of powers of f a row has
     given: int  # T labels a row
     slots: int  # S
     slot_block: int  # S, rounded up to a power of two
@@ -49,6 +55,8 @@ class Numbers(NamedTuple):
     margin: Any
     center_weight: Any
     smoothing: Any
+    order: Any
+    root: Any  # q = 1 / order
     total: Any  # K over all ranks
 
 
@@ -58,15 +66,13 @@ class Problem(NamedTuple):
     features: Any
     means: Any
     dof: Any
-    labels: Any
-    weights: Any
-    class_weight: Any
+    dense: Any  # a dense target
     uniforms: Any
-    record: Any  # wide [B, Config.record]
-    index: Any  # int32: the ticket; each slot's label; the slots by class; a JNPL class a row
-    terms: Any  # wide: the totals; CLASS_FIELDS vectors of classes; each block's steepest slope
-    unit_features: Any  # [B, pitch]
-    unit_means: Any  # [K, pitch]
+    record: Any  # wide [B + SPARE, Config.record]
+    index: Any  # int32: the ticket; each slot's label; the slots by class
+    terms: Any  # wide: the totals; CLASS_FIELDS vectors of classes; each block's BLOCK_FIELDS
+    unit_features: Any  # [B + SPARE, pitch]
+    unit_means: Any  # [K + SPARE, pitch]
     kept: Any  # 1 - cos, [B, K rounded up to GRAIN], in the operands' dtype
     numbers: Any  # Numbers in fp32; for fp64 three of them, which add up to the 64-bit values
 
@@ -75,28 +81,36 @@ class Gradients(NamedTuple):
     """The backward pass. A gradient that is not needed is None, as is what only it would use."""
 
     upstream: Any
-    peak: Any  # max |upstream| * bound, for half-precision tiles under reduction="none"
+    largest: Any  # max |upstream| * bound, for half-precision tiles under reduction="none"
     features: Any
     means: Any
     dof: Any
     tile: Any  # G, [B, chunk]: scaled d(loss)/d(cos) in the rest, and 0 in the slots
     column_sums: Any  # [row blocks, 2, chunk]: of tile * cos, and of d(loss)/dn
     feature_sums: Any  # [splits, B, pitch]: tile * unit_means over the chunks so far
+    by_class: Any  # the slots in the order of their classes, if `close` has not listed them
+    runs: Any  # with `by_class`: see slots.py
+    tally: Any
 
 
 GRAIN = constant(32)  # chunks start at, and tiles are padded to, multiples of this
+SPARE = constant(128)  # no tile has more rows or classes
 NO_CLASS = constant(2**31 - 1)
 
 # A row's record. It goes on with the SLOT_FIELDS of each slot, and ends with the coefficients.
 INV_NORM, COUNTED, DRAWN, TOP, GAIN, LOG_NORM, SUM_LOG_P, LABEL_Z = map(constant, range(8))
-LEAD_ABOVE, LEAD_GRAD, BOOST, BOUND, ROW_FIELDS = map(constant, range(8, 13))
+BULK, LEAD_ABOVE, LEAD_GRAD, BOOST, BOOST_CLASS, BOUND, ROW_FIELDS = map(constant, range(8, 15))
 # PULL is scale * d(row's loss)/dd, and DOF_GRAD is d(row's loss)/dn.
-TARGET, DISTANCE, PULL, DOF_GRAD, SLOT_FIELDS = map(constant, range(5))
+# LABEL and BOOST_CLASS are int32. LABEL repeats `index`, which saves a tile an address a row.
+LABEL, TARGET, DISTANCE, PULL, DOF_GRAD, SLOT_FIELDS = map(constant, range(6))
 
 # The classes' vectors, padded to whole blocks with classes of no density and no weight. In the
-# rest, u = RATE * (1 - cos), before a dense target's margin.
-PEAK, POWER, RATE, PEAK_SLOPE, WEIGHT, INV_DOF, MEAN_INV_NORM = map(constant, range(7))
-CLASS_FIELDS, CLASS_BLOCK = constant(7), constant(256)
+# rest, u = RATE * (1 - cos), before a dense target's margin. PEAK and POWER give the logit z: they
+# include the order and the prior. A tile may read past a vector's end, so the last is none of its.
+PEAK, POWER, RATE, PEAK_SLOPE, WEIGHT, INV_DOF, MASS, MEAN_INV_NORM = map(constant, range(8))
+CLASS_FIELDS, CLASS_BLOCK = constant(8), constant(256)
+# Of a block: its steepest dz/dd, and 1 if some n is too large or too small for the LEAN density.
+SLOPE, EXTREME, BLOCK_FIELDS = map(constant, range(3))
 
 # What the reduction multiplies each row's loss by; the largest BOUND; the largest dz/d(cos).
 FACTOR, TOTAL_BOUND, STEEPEST = map(constant, range(3))
@@ -111,7 +125,8 @@ def read_numbers(p, C: tl.constexpr):
         for piece in tl.static_range(1, len(p.numbers)):
             value += tl.full((), p.numbers[piece][j], C.wide)
         values += (value,)
-    return Numbers(values[0], values[1], values[2], values[3], values[4], values[5], values[6])
+    a, b, scale, margin, center_weight, smoothing, order, root, total = values
+    return Numbers(a, b, scale, margin, center_weight, smoothing, order, root, total)
 
 
 @device
@@ -140,13 +155,18 @@ def round_up(size, STEP: tl.constexpr):
 
 
 @device
-def slot_field(p, rows, slot, FIELD: tl.constexpr, C: tl.constexpr):
-    return p.record + rows * C.record + (ROW_FIELDS + FIELD * C.slots) + slot
+def class_field(p, k, FIELD: tl.constexpr, classes):
+    return p.terms + (HEAD + FIELD * round_up(classes, CLASS_BLOCK)) + k
 
 
 @device
-def coefficients(p, rows, C: tl.constexpr):
-    return p.record + rows * C.record + (ROW_FIELDS + SLOT_FIELDS * C.slots)
+def block_field(p, number, FIELD: tl.constexpr, classes):
+    return class_field(p, number * BLOCK_FIELDS + FIELD, CLASS_FIELDS, classes)
+
+
+@device
+def slot_field(p, rows, slot, FIELD: tl.constexpr, C: tl.constexpr):
+    return p.record + rows * C.record + (ROW_FIELDS + FIELD * C.slots) + slot
 
 
 @device
@@ -161,8 +181,8 @@ def slot_order(p, batch, C: tl.constexpr):
 
 
 @device
-def boost_classes(p, batch, C: tl.constexpr):
-    return p.index + HEAD + batch.to(tl.int64) * (2 * C.slots)
+def integers(pointer):
+    return pointer.to(tl.pointer_type(tl.int32))
 
 
 @device

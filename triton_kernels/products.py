@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from student_ext.triton_kernels import problem as at
-from student_ext.triton_kernels.density import dof_from_raw
 from student_ext.triton_kernels.language import add_up, constant, device, span, store_rounded
+from student_ext.triton_kernels.slots import raw_slope
 from student_ext.triton_kernels.strip import cut
 from student_ext.triton_kernels.tile import shared_upstream, tile_unit
 
@@ -36,25 +36,26 @@ def products(
         inside = at.block(program // across, T.rows)
         k = first + inside
         held = (inside < width) & (k < classes)
-        unit = tile_unit(p, g, C) * shared_upstream(p, g, C)
+        upstream = shared_upstream(p, g, C)
         if g.dof is not None:  # noqa: SIM102 - one is known when compiling, the other is not
             if program % across == 0:
-                _, slope = dof_from_raw(tl.load(p.dof + k, held, 1.0), C)
                 total = column_totals(g.column_sums + width, inside, width, row_blocks, C)
-                tl.store(g.dof + k, total * unit * slope, held)
+                tl.store(g.dof + k, total * upstream * raw_slope(p, k, held, C), held)
         if g.means is not None:
             part = mean_part(p, g, inside, program % across, width, batch, C, T)
             # Through the normalisation: unit mean . part is the column sum of G * cos.
-            padded = at.round_up(classes, at.CLASS_BLOCK)
-            inv_norm = tl.load(p.terms + at.HEAD + at.MEAN_INV_NORM * padded + k, held, 0.0)
-            along = column_totals(g.column_sums, inside, width, row_blocks, C) * inv_norm
-            parts = cut(part, T)
+            along = column_totals(g.column_sums, inside, width, row_blocks, C)
+            inv_norm = tl.load(at.class_field(p, k, at.MEAN_INV_NORM, classes), held, 0.0)
+            factor = inv_norm * (tile_unit(p, g, C) * upstream)
+            parts = cut(part, constant(T.strip))
             for j in tl.static_range(len(parts)):
                 columns = at.block(program % across * len(parts) + j, T.strip)[None, :]
-                grad = parts[j] - along[:, None] * at.load_rows(p.means, k, held, columns, C)
+                inside_pitch = held[:, None] & (columns < C.pitch)
+                mu = tl.load(p.unit_means + k[:, None] * C.pitch + columns, inside_pitch, 0.0)
+                grad = parts[j] - along[:, None] * mu.to(C.wide)
                 exists = held[:, None] & (columns < C.dim)
                 out = g.means + k[:, None] * C.dim + columns
-                store_rounded(out, grad * (inv_norm * unit)[:, None], exists)
+                store_rounded(out, grad * factor[:, None], exists)
 
 
 @device
@@ -81,7 +82,7 @@ def add_feature_part(
         tiles += T.depth
         means += T.depth * C.pitch
     sums = g.feature_sums + (split * batch + rows)[:, None] * C.pitch
-    parts = cut(part, T)
+    parts = cut(part, constant(T.strip))
     for j in tl.static_range(len(parts)):
         strip = at.block(number * len(parts) + j, T.strip)[None, :]
         exists = (rows < batch)[:, None] & (strip < C.pitch)

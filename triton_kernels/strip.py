@@ -1,4 +1,8 @@
-"""A tile of rows and classes on its way from the product to z, as all three B x K passes see it."""
+"""A tile of rows and classes on its way from the product to z, as all B x K passes see it.
+
+What belongs to rows and what belongs to classes have two dimensions each, and broadcast. The sweeps
+have the rows on the first axis, and `tile` has them on the second.
+"""
 
 from typing import Any, NamedTuple
 
@@ -6,12 +10,26 @@ import triton.language as tl
 
 from student_ext.triton_kernels import problem as at
 from student_ext.triton_kernels.bases import base_loss
-from student_ext.triton_kernels.elementary import at_least, at_most, exp, log1p
-from student_ext.triton_kernels.language import constant, device
+from student_ext.triton_kernels.density import dof_slope, lift_from_mass
+from student_ext.triton_kernels.elementary import (
+    LN2,
+    at_least,
+    at_most,
+    exp,
+    exp_below,
+    inverse_of,
+    log1p,
+)
+from student_ext.triton_kernels.language import constant, device, rough_inverse, rough_log2
+
+
+class Rows(NamedTuple):
+    index: Any  # past the batch, its last row
+    record: Any  # flat; past the batch, a spare one
 
 
 class Columns(NamedTuple):
-    """Some classes and their terms, each [1, N]. The compiler drops the loads that go unused."""
+    """Some classes and their terms. The compiler drops the loads that go unused."""
 
     k: Any
     label: Any  # k among all ranks' classes, in 32 bits
@@ -20,16 +38,15 @@ class Columns(NamedTuple):
     rate: Any
     peak_slope: Any
     weight: Any
+    mass: Any
 
 
-class Strip(NamedTuple):
-    rows: Any  # [M]; those past the batch repeat its last row
+class Density(NamedTuple):
     target: Any  # smoothed t
     rate: Any  # u / (1 - cos)
-    u: Any
-    log1p_u: Any
     z: Any  # not to be used in the slots
-    slotted: Any
+    inverse: Any  # 1 / (1 + u)
+    dof_slope: Any
 
 
 @device
@@ -42,103 +59,146 @@ def lanes(column, SIZE: tl.constexpr):
 
 
 @device
-def multiply_gaps(p, row, column, batch, classes, C: tl.constexpr, T: tl.constexpr):
-    """1 - cos for the tile that starts at `row` and `column`, from the tensor cores."""
-    rows, columns, depth = lanes(column, T.rows), lanes(column, T.columns), tl.arange(0, T.depth)
-    features = p.unit_features + row * C.pitch + (rows[:, None] * C.pitch + depth[None, :])
-    means = p.unit_means + column * C.pitch + (columns[None, :] * C.pitch + depth[:, None])
-    is_row = (rows < (batch - row).to(tl.int32))[:, None]
-    is_class = (columns < (classes - column).to(tl.int32))[None, :]
-    cos = tl.full((T.rows, T.columns), 0, C.wide)
+def multiply(a, down, b, across, C: tl.constexpr, T: tl.constexpr):
+    """cos of the unit rows `down` from `a` on, with those `across` from `b` on."""
+    depth = tl.arange(0, T.depth)
+    a += down[:, None] * C.pitch + depth[None, :]
+    b += across[None, :] * C.pitch + depth[:, None]
+    cos = tl.full((down.shape[0], across.shape[0]), 0, C.wide)
     for first in range(0, C.pitch, T.depth):
         if C.pitch % T.depth == 0:
-            x, mu = tl.load(features + first, is_row, 0.0), tl.load(means + first, is_class, 0.0)
+            x, y = tl.load(a + first), tl.load(b + first)
         else:
             inside = depth < C.pitch - first
-            x = tl.load(features + first, is_row & inside[None, :], 0.0)
-            mu = tl.load(means + first, is_class & inside[:, None], 0.0)
-        cos = tl.dot(x, mu, cos, input_precision=C.precision, out_dtype=C.wide)
-    return at_least(1 - cos, 0.0)
+            x, y = (
+                tl.load(a + first, inside[None, :], 0.0),
+                tl.load(b + first, inside[:, None], 0.0),
+            )
+        cos = tl.dot(x, y, cos, input_precision=C.precision, out_dtype=C.wide)
+    return cos
 
 
 @device
-def store_gaps(matrix, gaps, row, column, batch, pitch, T: tl.constexpr):
-    rows, columns = lanes(column, T.rows)[:, None], tl.arange(0, T.columns)[None, :]
-    exists = (rows < (batch - row).to(tl.int32)) & (columns < (pitch - column).to(tl.int32))
-    start = matrix + (row * pitch + column)
-    tl.store(start + rows.to(tl.int64) * pitch + columns, gaps.to(matrix.dtype.element_ty), exists)
-
-
-@device
-def cut(x, T: tl.constexpr):
-    """A product's result in strips of T.strip columns. It moves no data, and saves registers."""
+def cut(x, WIDTH: tl.constexpr):
+    """A product's result in strips of its second axis. It moves no data, and saves registers."""
     pieces = (x,)
-    for level in tl.static_range(constant(T.halvings)):
-        halves = ()
-        for j in tl.static_range(len(pieces)):
-            pairs = tl.reshape(pieces[j], (T.rows, 2, T.columns >> (level + 1)))
-            left, right = tl.split(tl.permute(pairs, (0, 2, 1)))
-            halves += (left, right)
-        pieces = halves
+    for level in tl.static_range(1, 6):
+        if x.shape[1] >> level >= WIDTH:
+            halves = ()
+            for j in tl.static_range(len(pieces)):
+                pairs = tl.reshape(pieces[j], (x.shape[0], 2, x.shape[1] >> level))
+                left, right = tl.split(tl.permute(pairs, (0, 2, 1)))
+                halves += (left, right)
+            pieces = halves
     return pieces
 
 
 @device
-def read_columns(p, columns, classes, offset):
-    k = columns[None, :]
-    terms, padded = p.terms + at.HEAD + k, at.round_up(classes, at.CLASS_BLOCK)
+def read_rows(p, start, done, batch, SIZE: tl.constexpr, AXIS: tl.constexpr, C: tl.constexpr):
+    """SIZE rows from `start` + `done` on. A constant `done` costs no address of its own."""
+    lane = tl.arange(0, SIZE)
+    record = p.record + start * C.record + lane * C.record + done * C.record
+    return Rows(tl.expand_dims(tl.minimum(start + done + lane, batch - 1), 1 - AXIS), record)
+
+
+@device
+def of_rows(rows, values):
+    """Vectors are loaded flat. Else the compiler would bring the tile into their layout."""
+    return values[None, :] if rows.index.shape[0] == 1 else values[:, None]
+
+
+@device
+def field(rows, FIELD: tl.constexpr):
+    return of_rows(rows, tl.load(rows.record + FIELD))
+
+
+@device
+def class_in(rows, FIELD: tl.constexpr):
+    return of_rows(rows, tl.load(at.integers(rows.record + FIELD)))
+
+
+@device
+def read_columns(p, first, done, classes, offset, SIZE: tl.constexpr, AXIS: tl.constexpr):
+    """SIZE classes from `first` + `done` on."""
+    lane, padded = tl.arange(0, SIZE), at.round_up(classes, at.CLASS_BLOCK)
+    terms = p.terms + (at.HEAD + first)
     return Columns(
-        k=k,
-        label=(k + offset).to(tl.int32),
-        peak=tl.load(terms + at.PEAK * padded),
-        power=tl.load(terms + at.POWER * padded),
-        rate=tl.load(terms + at.RATE * padded),
-        peak_slope=tl.load(terms + at.PEAK_SLOPE * padded),
-        weight=tl.load(terms + at.WEIGHT * padded),
+        k=tl.expand_dims(first + done + lane, 1 - AXIS),
+        label=tl.expand_dims((first + offset).to(tl.int32) + done + lane, 1 - AXIS),
+        peak=tl.expand_dims(tl.load(terms + at.PEAK * padded + lane + done), 1 - AXIS),
+        power=tl.expand_dims(tl.load(terms + at.POWER * padded + lane + done), 1 - AXIS),
+        rate=tl.expand_dims(tl.load(terms + at.RATE * padded + lane + done), 1 - AXIS),
+        peak_slope=tl.expand_dims(tl.load(terms + at.PEAK_SLOPE * padded + lane + done), 1 - AXIS),
+        weight=tl.expand_dims(tl.load(terms + at.WEIGHT * padded + lane + done), 1 - AXIS),
+        mass=tl.expand_dims(tl.load(terms + at.MASS * padded + lane + done), 1 - AXIS),
     )
 
 
 @device
-def read_strip(p, gap, rows, skipped, columns, classes, spec, C: tl.constexpr):
-    """All columns of a `skipped` row count as slots; None skips no row."""
-    if C.target == "dense":
-        t = tl.load(p.weights + rows[:, None] * classes + columns.k, columns.k < classes, 0.0)
-        target = at.smoothed(t.to(C.wide), spec)
-        rate = columns.rate * (1 + spec.margin * target)
-    else:
-        target = spec.smoothing / spec.total
-        rate = columns.rate
-    u = gap * rate
-    log1p_u = log1p(u, C.half)
+def is_lean(p, column, classes, T: tl.constexpr):
+    """Whether the LEAN density serves the tile at `column`, which may lie in two blocks."""
+    last = tl.minimum(column + T.columns, classes) - 1
+    in_first = tl.load(at.block_field(p, column // at.CLASS_BLOCK, at.EXTREME, classes))
+    return in_first + tl.load(at.block_field(p, last // at.CLASS_BLOCK, at.EXTREME, classes)) == 0
 
-    labels = at.slot_labels(p) + rows * C.slots
-    slotted = tl.load(labels)[:, None] == columns.label
+
+@device
+def is_slot(rows, columns, C: tl.constexpr):
+    FIRST: tl.constexpr = at.ROW_FIELDS + at.LABEL * C.slots
+    slotted = class_in(rows, FIRST) == columns.label
     for j in tl.static_range(1, constant(C.slots)):
-        slotted |= tl.load(labels + j)[:, None] == columns.label
-    if skipped is not None:
-        slotted |= skipped[:, None]
-    return Strip(rows, target, rate, u, log1p_u, columns.peak - columns.power * log1p_u, slotted)
+        slotted |= class_in(rows, FIRST + j) == columns.label
+    return slotted
 
 
 @device
-def row_field(p, strip, FIELD: tl.constexpr, C: tl.constexpr):
-    return tl.load(p.record + strip.rows * C.record + FIELD)
+def density(
+    p, cos, rows, columns, classes, spec, C: tl.constexpr, LEAN: tl.constexpr, SLOPES: tl.constexpr
+):
+    target, rate = spec.smoothing / spec.total, columns.rate
+    # RATE is at hand, and INV_DOF would be one more vector in registers.
+    delta_per_dof = rate * (C.delta / (spec.scale * at.rest_stretch(spec, C)))
+    if C.target == "dense":
+        t = tl.load(p.dense + rows.index * classes + columns.k, columns.k < classes, 0.0)
+        target = at.smoothed(t.to(C.wide), spec)
+        rate *= 1 + spec.margin * target
+    inverse, slope = cos, cos  # unused
+    if LEAN:
+        y = (1 + rate) - rate * cos
+        log2_y = rough_log2(y)
+        z = columns.peak - (columns.power * LN2) * log2_y
+        if SLOPES:
+            inverse, of_w = rough_inverse(y), delta_per_dof + 0.5
+            slope = (columns.peak_slope + of_w) - (LN2 / 2) * log2_y - of_w * inverse
+    else:
+        u = at_least(1 - cos, 0.0) * rate
+        log1p_u = log1p(u, C.half)
+        z = columns.peak - columns.power * log1p_u
+        if SLOPES:
+            inverse = inverse_of(1 + u, C.half)
+            slope = dof_slope(columns.peak_slope, delta_per_dof, log1p_u, u * inverse, C.half)
+    return Density(target, rate, z, inverse, slope)
 
 
 @device
-def apply_base(p, strip, columns, z, f, spec, C: tl.constexpr):
-    """w t, ln p, and the base loss with its slope. Columns outside the rest get no weight."""
+def apply_base(rows, columns, target, z, f, slotted, spec, C: tl.constexpr):
+    """w t (0 outside the rest), ln p, the base loss, its slope, and what carries that into dz."""
     if C.term == "confidence":
-        ratio = exp(at_most(z - row_field(p, strip, at.LABEL_Z, C)[:, None], 0.0), C.half)
+        ratio = exp(at_most(z - field(rows, at.LABEL_Z), 0.0), C.half)
         target = at_least(spec.a - ratio, 0.0) * (1 / spec.total)
+    if C.target == "dense":
+        slotted |= target == 0  # w may be inf
+    weight = tl.where(slotted, 0.0, columns.weight * target)
+    top, gain = field(rows, at.TOP), field(rows, at.GAIN)
+    if C.tempered:
+        lift = lift_from_mass(columns.mass, spec)
+        v = gain * exp_below(z, top, spec.root, C.half)
+        log_p = at_most(v - 1, 0.0) - field(rows, at.BULK) * (1 / lift)
+        own_slope = v * lift
     else:
-        target = strip.target
-    weight = tl.where(strip.slotted, 0.0, columns.weight * target)
-    if C.bounded:
-        logit = row_field(p, strip, at.GAIN, C)[:, None] * f
-    else:
-        logit = z - row_field(p, strip, at.TOP, C)[:, None]
-    log_p = logit - row_field(p, strip, at.LOG_NORM, C)[:, None]
-    sum_log_p = row_field(p, strip, at.SUM_LOG_P, C)[:, None]
-    value, slope = base_loss(log_p, sum_log_p, spec, C, C.half)
-    return weight, log_p, value, slope
+        own_slope = gain * f if C.bounded else 1.0
+        log_p = (own_slope if C.bounded else z - top) - field(rows, at.LOG_NORM)
+    value, slope = base_loss(log_p, field(rows, at.SUM_LOG_P), spec, C, C.half)
+    if C.tempered:
+        value *= spec.order * lift
+    return weight, log_p, value, slope, own_slope

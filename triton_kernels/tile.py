@@ -1,102 +1,171 @@
-"""The backward pass over B x K: a chunk of cosines becomes G = d(loss)/d(cos), times a scale."""
+"""The backward pass over B x K: a chunk of cosines becomes G = d(loss)/d(cos), times a scale.
+
+The classes are on the first axis here. In a product's result a thread then has few classes and
+many rows, so a class's terms stay in its registers, and so do the sums over the rows.
+"""
 
 import triton
 import triton.language as tl
 
 from student_ext.triton_kernels import problem as at
 from student_ext.triton_kernels import strip as strips
-from student_ext.triton_kernels.density import dof_slope
-from student_ext.triton_kernels.elementary import (
-    LOWEST,
-    at_least,
-    at_most,
-    exp_below,
-    inverse_of,
+from student_ext.triton_kernels.elementary import LN2, LOWEST, at_least, exp_below
+from student_ext.triton_kernels.language import (
+    add_up,
+    constant,
+    device,
+    greatest,
+    rough_log2,
+    saturated,
+    span,
 )
-from student_ext.triton_kernels.language import add_up, constant, device, greatest, span
 
 GROUP = constant(32)  # blocks of rows that run together, so that both operands stay in L2
-TILE_PEAK, FP16_MAX = constant(32768.0), constant(65504.0)
+TILE_TOP = constant(32768.0)
 AT_ONCE = constant(1024)
 
 
 @triton.jit(do_not_specialize=["first", "width", "batch", "classes", "offset"])
 def tile(p, g, first, width, batch, classes, offset, C: tl.constexpr, T: tl.constexpr):
-    """Classes [first, first + width), both in units of GRAIN.
-
-    Gaps that were not kept go from the product to where their G will be, and come back a few rows
-    at a time. In the product's own layout each column sum would cost three shuffles an entry.
-    """
-    spec = at.read_numbers(p, C)
+    """Classes [first, first + width), both in units of GRAIN."""
     first, width = first.to(tl.int64) * at.GRAIN, width.to(tl.int64) * at.GRAIN
     row_block, column_block = own_tile(batch, width, T)
-    inside = at.block(column_block, T.columns)
     start, column = row_block * T.rows, first + column_block * T.columns
-    in_chunk = (inside < width)[None, :]
-    out = g.tile + inside[None, :]
+    lean = C.lean and strips.is_lean(p, column, classes, T)
+    cos = 0.0  # if they were kept, they are read strip by strip
     if p.kept is None:
-        product = strips.multiply_gaps(p, start, column, batch, classes, C, T)
-        strips.store_gaps(g.tile, product, start, column - first, batch, width, T)
-        tl.debug_barrier()
-        gaps, pitch = out, width
+        means, features = p.unit_means + column * C.pitch, p.unit_features + start * C.pitch
+        cos = strips.multiply(means, tl.arange(0, T.columns), features, tl.arange(0, T.rows), C, T)
+
+    columns = strips.read_columns(p, column, 0, classes, offset, T.columns, 0)
+    corner = g.tile + (start * width + column - first)
+    room = (width - (column - first)).to(tl.int32)  # classes from here to the chunk's end
+    place = (corner, start, room, width, batch, classes)
+    if C.lean and lean:
+        along, dof_grad = write_strips(p, g, cos, columns, place, C, T, True)
     else:
-        gaps, pitch = p.kept + first + inside[None, :], at.round_up(classes, at.GRAIN)
-
-    columns = strips.read_columns(p, first + inside, classes, offset)
-    # RATE is at hand, and INV_DOF would be one more vector in registers.
-    delta_per_dof = columns.rate * (C.delta / (spec.scale * at.rest_stretch(spec, C)))
-    per_unit = 1 / tile_unit(p, g, C)
-    along = tl.full((T.strip, T.columns), 0, C.wide)
-    dof_grad = along
-    height = tl.minimum(batch - start, T.rows).to(tl.int32)
-    for done in span(0, height, T.strip):
-        rows = start + done + tl.arange(0, T.strip)
-        valid = rows < batch
-        exists = valid[:, None] & in_chunk
-        rows = tl.minimum(rows, batch - 1)
-        gap = tl.load(gaps + rows[:, None] * pitch, exists, 0.0).to(C.wide)
-        counted = valid & (tl.load(p.record + rows * C.record + at.COUNTED) != 0)
-        factor = tl.where(counted, per_unit, 0.0)
-        if C.reduction == "none":
-            factor *= tl.load(g.upstream + rows, counted, 0.0)
-        strip = strips.read_strip(p, gap, rows, ~counted, columns, classes, spec, C)
-        dz, weight = rest_grad(p, strip, columns, factor, batch, spec, C)
-
-        inverse = inverse_of(1 + strip.u, C.half)
-        if g.dof is not None:
-            w = strip.u * inverse
-            dof_grad += dz * dof_slope(columns.peak_slope, delta_per_dof, strip.log1p_u, w, C.half)
-        if g.features is not None or g.means is not None:
-            grad = dz * inverse * (columns.power * strip.rate)
-            if C.weighs:
-                grad -= weight * (spec.center_weight * spec.scale)
-            if C.half:
-                grad = at_most(at_least(grad, -FP16_MAX), FP16_MAX).to(tl.float16)
-            tl.store(out + rows[:, None] * width, grad, exists)
-            along += grad.to(C.wide) * (1 - gap)  # it cancels against the product of this rounded G
-
-    sums = row_block * 2 * width + inside
+        along, dof_grad = write_strips(p, g, cos, columns, place, C, T, False)
+    lane = tl.arange(0, T.columns)
+    sums = row_block * 2 * width + column - first
     if g.means is not None:
-        tl.store(g.column_sums + sums, add_up(along, 0), inside < width)
+        tl.store(g.column_sums + sums + lane, along, lane < room)
     if g.dof is not None:
-        tl.store(g.column_sums + sums + width, add_up(dof_grad, 0), inside < width)
+        tl.store(g.column_sums + sums + width + lane, dof_grad, lane < room)
 
 
 @device
 def own_tile(batch, width, T: tl.constexpr):
-    program = tl.program_id(0).to(tl.int64)
-    in_group = at.round_up(width, T.columns) // T.columns * GROUP
-    first = program // in_group * GROUP
-    height = tl.minimum(at.round_up(batch, T.rows) // T.rows - first, GROUP)
-    return first + program % in_group % height, program % in_group // height
+    """The divisions are in 32 bits, as a grid is."""
+    program = tl.program_id(0).to(tl.uint32)
+    in_group = (at.round_up(width, T.columns) // T.columns * GROUP).to(tl.uint32)
+    first = (program // in_group).to(tl.int64) * GROUP
+    height = tl.minimum(at.round_up(batch, T.rows) // T.rows - first, GROUP).to(tl.uint32)
+    place = program % in_group
+    return first + (place % height).to(tl.int64), (place // height).to(tl.int64)
+
+
+@device
+def write_strips(p, g, cos, columns, place, C: tl.constexpr, T: tl.constexpr, LEAN: tl.constexpr):
+    """Stores G. Returns each class's sum of G * cos, and of d(loss)/dn."""
+    _, start, room, _, batch, classes = place
+    spec = at.read_numbers(p, C)
+    per_unit = 1 / tile_unit(p, g, C)
+    zero = tl.full((T.columns, T.strip), 0, C.wide)
+    sums = (zero, zero)
+    if p.kept is None:
+        pieces = strips.cut(cos, constant(T.strip))
+        for j in tl.static_range(len(pieces)):
+            sums = write_strip(
+                sums, p, g, pieces[j], j * T.strip, columns, place, per_unit, spec, C, LEAN
+            )
+    else:
+        pitch, height = at.round_up(classes, at.GRAIN), (batch - start).to(tl.int32)
+        for done in span(0, tl.minimum(height, T.rows), T.strip):
+            local = (tl.arange(0, T.strip) + done)[None, :]
+            kept = p.kept + (start + local) * pitch + columns.k
+            exists = (local < height) & (tl.arange(0, T.columns)[:, None] < room)
+            piece = 1 - tl.load(kept, exists, 0.0).to(C.wide)
+            sums = write_strip(sums, p, g, piece, done, columns, place, per_unit, spec, C, LEAN)
+    return add_up(sums[0], 1), add_up(sums[1], 1)
+
+
+@device
+def write_strip(
+    sums, p, g, cos, done, columns, place, per_unit, spec, C: tl.constexpr, LEAN: tl.constexpr
+):
+    corner, start, room, width, batch, classes = place
+    along, dof_grad = sums
+    STRIP: tl.constexpr = cos.shape[1]
+    rows = strips.read_rows(p, start, done, batch, STRIP, 1, C)
+    found = strips.density(p, cos, rows, columns, classes, spec, C, LEAN, True)
+    slotted = strips.is_slot(rows, columns, C)
+    counted = strips.field(rows, at.COUNTED) != 0
+    if C.weighs:  # else it is enough that an ignored row's coefficients are zero
+        slotted |= ~counted
+    dz, weight = rest_grad(rows, columns, found, slotted, spec, C)
+    if C.reduction == "none":
+        upstream = tl.load(g.upstream + rows.index, counted, 0.0)
+        dz, weight = dz * upstream, weight * upstream
+
+    if g.dof is not None:
+        dof_grad += dz * found.dof_slope
+    if g.features is not None or g.means is not None:
+        grad = dz * found.inverse * (columns.power * per_unit * found.rate)
+        if C.weighs:
+            grad -= weight * (spec.center_weight * spec.scale * per_unit)
+        if C.half:
+            grad = saturated(grad)
+        row, k = tl.arange(0, STRIP)[None, :], tl.arange(0, cos.shape[0])[:, None]
+        exists = (row < (batch - start).to(tl.int32) - done) & (k < room)
+        tl.store(corner + (row * width + k) + done * width, grad, exists)
+        along += grad.to(C.wide) * cos  # it cancels against the product of this rounded G
+    return along, dof_grad
+
+
+@device
+def rest_grad(rows, columns, found, slotted, spec, C: tl.constexpr):
+    """dz and w t, which are 0 in the slots."""
+    z = tl.where(slotted, LOWEST, found.z) if C.weighs else found.z
+    top = strips.field(rows, at.TOP)
+    f = exp_below(z, top, 1.0, C.half)
+    FIRST: tl.constexpr = at.ROW_FIELDS + at.SLOT_FIELDS * C.slots  # coefficient
+    dz = strips.field(rows, FIRST + C.moments) * f
+    for j in tl.static_range(constant(C.moments - 1), 0, -1):
+        dz = (dz + strips.field(rows, FIRST + j)) * f
+    if C.tempered:
+        dz += strips.field(rows, FIRST) * weighted_root(z, top, columns.mass, spec, C)
+    elif C.term == "apl" and not C.bounded:
+        dz += strips.field(rows, FIRST)
+
+    weight = 0.0
+    if C.weighs:
+        weight, _, _, slope, own_slope = strips.apply_base(
+            rows, columns, found.target, z, f, slotted, spec, C
+        )
+        dz += weight * slope * own_slope
+    if C.term == "jnpl":
+        boosted = strips.class_in(rows, at.BOOST_CLASS) == columns.label
+        dz += tl.where(boosted, strips.field(rows, at.BOOST), 0.0)
+    leads = f > strips.field(rows, at.LEAD_ABOVE)
+    dz = tl.where(leads, strips.field(rows, at.LEAD_GRAD), dz)
+    return tl.where(slotted, 0.0, dz), weight
+
+
+@device
+def weighted_root(z, top, mass, spec, C: tl.constexpr):
+    """m f^q. With f's own exponent at hand, the first takes two instructions."""
+    if C.half:
+        return tl.exp2((z * (1 / LN2) - top * (1 / LN2)) * spec.root + rough_log2(mass))
+    else:
+        return mass * exp_below(z, top, spec.root, False)
 
 
 @device
 def tile_unit(p, g, C: tl.constexpr):
-    """What 1 stands for in the tile. In fp16, the largest |G| that can occur is TILE_PEAK."""
+    """What 1 stands for in the tile. In fp16, the largest |G| that can occur is TILE_TOP."""
     if C.half:
-        bound = tl.load(g.peak if C.reduction == "none" else p.terms + at.TOTAL_BOUND)
-        return at_least(bound * tl.load(p.terms + at.STEEPEST), 1e-20) * (1 / TILE_PEAK)
+        bound = tl.load(g.largest if C.reduction == "none" else p.terms + at.TOTAL_BOUND)
+        return at_least(bound * tl.load(p.terms + at.STEEPEST), 1e-20) * (1 / TILE_TOP)
     else:
         return tl.full((), 1, C.wide)
 
@@ -110,40 +179,12 @@ def shared_upstream(p, g, C: tl.constexpr):
         return tl.load(g.upstream) * tl.load(p.terms + at.FACTOR)
 
 
-@device
-def rest_grad(p, strip, columns, factor, batch, spec, C: tl.constexpr):
-    """dz and w t, both times `factor`, and 0 in the slots."""
-    z = tl.where(strip.slotted, LOWEST, strip.z) if C.weighs else strip.z
-    f = exp_below(z, strips.row_field(p, strip, at.TOP, C), C.half)
-    coefficients = at.coefficients(p, strip.rows, C)
-    dz = (tl.load(coefficients + (C.powers if C.bounded else 1)) * factor)[:, None] * f
-    if C.bounded:
-        for j in tl.static_range(constant(C.powers - 1), 0, -1):
-            dz = (dz + (tl.load(coefficients + j) * factor)[:, None]) * f
-    elif C.term == "APL":
-        dz += (tl.load(coefficients) * factor)[:, None]
-
-    weight = 0.0
-    if C.weighs:
-        weight, _, _, slope = strips.apply_base(p, strip, columns, z, f, spec, C)
-        weight *= factor[:, None]
-        if C.bounded:
-            slope *= strips.row_field(p, strip, at.GAIN, C)[:, None] * f
-        dz += weight * slope
-    if C.term == "JNPL":
-        boosted = tl.load(at.boost_classes(p, batch, C) + strip.rows)[:, None] == columns.label
-        dz += tl.where(boosted, (strips.row_field(p, strip, at.BOOST, C) * factor)[:, None], 0.0)
-    leads = f > strips.row_field(p, strip, at.LEAD_ABOVE, C)[:, None]
-    dz = tl.where(leads, (strips.row_field(p, strip, at.LEAD_GRAD, C) * factor)[:, None], dz)
-    return tl.where(strip.slotted, 0.0, dz), weight
-
-
 @triton.jit(do_not_specialize=["batch"])
-def find_peak(p, g, batch, C: tl.constexpr):
+def find_largest(p, g, batch, C: tl.constexpr):
     """max |upstream| * bound, which scales an fp16 tile when each row has its own upstream."""
-    peak = tl.full((1, AT_ONCE), 0, C.wide)
+    largest = tl.full((1, AT_ONCE), 0, C.wide)
     for first in span(0, batch, AT_ONCE):
         rows = at.columns_from(first, AT_ONCE)
         bound = tl.load(p.record + rows * C.record + at.BOUND, rows < batch, 0.0)
-        peak = tl.maximum(peak, tl.abs(tl.load(g.upstream + rows, bound > 0, 0.0)) * bound)
-    tl.store(g.peak, greatest(peak, None))
+        largest = tl.maximum(largest, tl.abs(tl.load(g.upstream + rows, bound > 0, 0.0)) * bound)
+    tl.store(g.largest, greatest(largest, None))

@@ -1,4 +1,4 @@
-"""The tile settings. A benchmark may assign to TILES; the next call uses what it finds there."""
+"""The tile settings. After assigning to TILES, call `plan.planned.cache_clear()`."""
 
 from dataclasses import dataclass
 
@@ -16,8 +16,9 @@ class Tile:
     registers: int | None = None  # the most that a thread may have
 
     @property
-    def halvings(self) -> int:
-        return (self.columns // self.strip).bit_length() - 1
+    def resident(self) -> int:
+        """How many programs a processor holds at a time."""
+        return 1 if self.rows * self.columns > 128 * 128 else 2
 
 
 # By kernel and bucket. "weighted tile" is `tile` for a loss that has a second sweep. A bucket has
@@ -28,12 +29,12 @@ class Tile:
 # The compiler's choice of layouts is fragile: `tile` needs fewer columns than threads, and `sweep`
 # must take a dense target in one strip. After a change, read the compiled code (docs/triton.md).
 TILES: dict[tuple[str, str], Tile] = {
-    ("sweep", "large"): Tile(128, 128, 64, 4, 3),
+    ("sweep", "large"): Tile(128, 128, 64, 4, 3, strip=8),
     ("weigh", "large"): Tile(64, 128, 64, 4, 3, strip=16),
-    ("tile", "large"): Tile(128, 128, 64, 8, 3, strip=16, registers=128),
+    ("tile", "large"): Tile(128, 128, 64, 4, 3, strip=8),
     ("weighted tile", "large"): Tile(128, 64, 64, 4, 3, strip=16),
-    ("products", "large"): Tile(128, 128, 64, 4, 3),
-    ("sweep", "large, other GPUs"): Tile(128, 128, 64, 8, 3, strip=128),
+    ("products", "large"): Tile(128, 256, 64, 8, 4),
+    ("sweep", "large, other GPUs"): Tile(128, 128, 64, 8, 3, strip=16),
     ("weigh", "large, other GPUs"): Tile(128, 64, 64, 8, 3, strip=16),
     ("tile", "large, other GPUs"): Tile(128, 128, 64, 8, 3, strip=16),
     ("weighted tile", "large, other GPUs"): Tile(128, 64, 64, 4, 3, strip=16),
@@ -51,6 +52,8 @@ TILES: dict[tuple[str, str], Tile] = {
     ("tile", "fp32"): Tile(64, 64, 32, 4, 3),
     ("weighted tile", "fp32"): Tile(64, 64, 32, 4, 3, strip=16),
     ("products", "fp32"): Tile(64, 64, 32, 4, 3, strip=64),
+    ("best", "fp32"): Tile(64, 64, 32, 4, 3),
+    ("best", "fp64"): Tile(32, 32, 32, 4, 2),
     ("sweep", "fp64"): Tile(32, 32, 32, 4, 2),
     ("weigh", "fp64"): Tile(32, 32, 32, 4, 2),
     ("tile", "fp64"): Tile(32, 32, 32, 4, 2),
@@ -61,23 +64,19 @@ TILES: dict[tuple[str, str], Tile] = {
 # What a sweep on a real GPU should try in their place. Some need more than 99 KB.
 CANDIDATES: dict[tuple[str, str], list[Tile]] = {
     ("sweep", "large"): [
-        Tile(128, 128, 64, 8, 3, registers=128),
-        Tile(128, 128, 32, 4, 5),
-        Tile(128, 256, 64, 8, 4),
-        Tile(256, 128, 64, 8, 4),
-        Tile(64, 128, 64, 4, 3, registers=168),
+        Tile(128, 128, 32, 4, 5, strip=8),
+        Tile(128, 128, 64, 8, 3, strip=8, registers=128),
+        Tile(64, 128, 64, 4, 3, strip=8, registers=168),
     ],
-    ("weigh", "large"): [Tile(128, 128, 64, 8, 4), Tile(128, 64, 64, 4, 3, strip=16)],
     ("tile", "large"): [
-        Tile(128, 128, 32, 8, 5, strip=16, registers=128),
-        Tile(128, 128, 64, 8, 4, strip=32),
-        Tile(256, 128, 64, 8, 4, strip=32),
-        Tile(128, 64, 64, 4, 3, strip=16, registers=168),
+        Tile(128, 128, 32, 4, 5, strip=8),
+        Tile(128, 128, 64, 4, 3, strip=16),
+        Tile(128, 128, 64, 8, 3, strip=16, registers=128),
+        Tile(64, 128, 64, 4, 3, strip=16, registers=168),
     ],
     ("products", "large"): [
-        Tile(128, 128, 64, 8, 3, registers=128),
-        Tile(128, 128, 32, 4, 5),
-        Tile(128, 256, 64, 8, 4),
+        Tile(128, 128, 64, 4, 3),
+        Tile(128, 256, 64, 8, 3),
         Tile(256, 128, 64, 8, 4),
     ],
     ("sweep", "small"): [Tile(64, 64, 128, 4, 3), Tile(32, 32, 256, 4, 3)],

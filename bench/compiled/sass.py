@@ -25,6 +25,15 @@ class Block:
         known = [counts[line] for line in self.lines if 0 < line < len(counts)]
         return statistics.median_low(known or [0])
 
+    def around_products(self) -> "Block":
+        """Without a product's loop that ptxas has unrolled into this block."""
+        found = [index for index, op in enumerate(self.opcodes) if _PRODUCT.search(op)]
+        if not found or _DENSITY.search(" ".join(self.opcodes[found[0] : found[-1]])):
+            return self
+        before, after = slice(found[0]), slice(found[-1] + 1, None)
+        opcodes = self.opcodes[before] + self.opcodes[after]
+        return Block(self.label, opcodes, self.lines[before] + self.lines[after])
+
 
 def _dump(tool: str, cubin: bytes, *flags: str) -> str:
     from triton import knobs  # its package has both tools, and a CUDA toolkit may lack them
@@ -62,10 +71,10 @@ def blocks(listing: str) -> list[Block]:
 
 
 def _product_loops(code: list[Block]) -> set[int]:
-    """The loops and blocks that use the tensor cores and do not evaluate the density."""
+    """The loops that use the tensor cores and do not evaluate the density."""
     starts, inside = {block.label: index for index, block in enumerate(code)}, set[int]()
     for last, block in enumerate(code):
-        first = min(starts[block.target], last) if block.target else last
+        first = starts[block.target] if block.target else len(code)
         opcodes = " ".join(op for part in code[first : last + 1] for op in part.opcodes)
         if _PRODUCT.search(opcodes) and not _DENSITY.search(opcodes):
             inside.update(range(first, last + 1))
@@ -74,5 +83,11 @@ def _product_loops(code: list[Block]) -> set[int]:
 
 def instructions(code: list[Block], counts: list[int]) -> tuple[int, int]:
     """Those that warps run outside the product's loop, and in all."""
-    run = [len(block.opcodes) * block.runs(counts) for block in code]
-    return sum(run) - sum(run[index] for index in _product_loops(code)), sum(run)
+    outside = total = 0
+    looped = _product_loops(code)
+    for index, block in enumerate(code):
+        around = Block() if index in looped else block.around_products()
+        runs = (around if around.opcodes else block).runs(counts)
+        outside += len(around.opcodes) * runs
+        total += len(block.opcodes) * runs
+    return outside, total

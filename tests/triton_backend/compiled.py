@@ -24,8 +24,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 from triton.runtime.driver import driver
 
-from student_ext import bases
-from student_ext.backends import fused, interface
+from student_ext.backends import interface
+from student_ext.backends.passes import Passes
+from student_ext.loss import bases
+from student_ext.loss.classes import Classes
 from student_ext.loss.options import Options
 from student_ext.loss.targets import Target
 from student_ext.triton_kernels import backend, launch
@@ -47,31 +49,40 @@ class Call:
     term: int | None = None  # interface.CONFIDENCE or interface.RANK
     needs: tuple = (True, True, True)
     ranks: int = 0
-    misaligned: bool = False
+    misaligned: str = ""  # "features" or "target"
+    counts: bool = True  # whether a tempered call has a tally
+    best: int = 0  # k, for Kernels.best in place of the two passes
 
     def describe(self):
         wide = torch.float64 if self.dtype == torch.float64 else torch.float32
         features = torch.empty(self.batch, self.dim, dtype=self.dtype, device="meta")
-        if self.misaligned:
-            features = features.new_empty(features.numel() + 1)[1:].view_as(features)
+        if self.misaligned == "features":
+            features = shifted(features)
         means = features.new_empty(self.classes, self.dim, dtype=wide).requires_grad_()
         labels = features.new_empty(self.batch, 2, dtype=torch.int64)
         target = {
-            "plain": Target(labels[:, 0], None),
+            "plain": Target(labels[:, 0].clone(), None),
             "mixed": Target(labels, means.new_empty(self.batch, 2)),
             "dense": Target(None, means.new_empty(self.batch, self.classes)),
         }[self.target]
-        classes = fused.Classes(means, means.new_empty(self.classes), True, None)
+        if self.misaligned == "target":
+            target = Target(*(part if part is None else shifted(part) for part in target))
         options = Options(**self.options)
-        inputs, spec = fused.describe(features, classes, target, options, self.classes)
-        if self.term is None:
-            return inputs, spec
-        return fused.margin_free(inputs, spec, labels[:, 0], self.term)
+        counts = self.counts and options.form == "tempered" and not self.ranks
+        tally = labels.new_empty(self.classes + 1) if counts else None
+        classes = Classes(means, means.new_empty(self.classes), True, None, tally, self.classes)
+        passes = Passes(features, classes, options, self.dtype.itemsize == 2 and not self.best)
+        if term := interface.BEST if self.best else self.term:
+            return passes._on_logits(target, term)
+        return passes.describe(target)
 
     def run(self, inputs, spec):
-        shard = None
+        if self.best:
+            backend.best(inputs, spec._replace(keep=0), inputs.dof[0], self.best)
+            return
+        shard, tally = None, inputs.prior if self.target == "plain" else None
         if self.ranks:
-            shard = SimpleNamespace(
+            shard = interface.Shard(
                 offset=self.classes,
                 total=self.classes * self.ranks,
                 gather=lambda message: message.new_empty(self.ranks, *message.shape),
@@ -79,7 +90,12 @@ class Call:
         loss, *saved = outputs = backend.allocate(inputs, spec)
         backend.forward(inputs, outputs, spec, shard)
         if self.term != interface.RANK:
-            backend.backward(torch.empty_like(loss), inputs, saved, spec, self.needs, shard)
+            grad, inputs = torch.empty_like(loss), inputs._replace(prior=None)
+            backend.backward(grad, inputs, saved, spec, self.needs, shard, tally)
+
+
+def shifted(tensor):
+    return tensor.new_empty(tensor.numel() + 1)[1:].view_as(tensor)
 
 
 @dataclass(frozen=True)
@@ -257,12 +273,17 @@ SHOWN = {
 
 def every_variant():
     """Each base, form, target and dtype at least once, with the kernels that it changes."""
-    settings = itertools.cycle([("bounded", "mixed"), ("paper", "dense"), ("bounded", "dense")])
-    for base, (form, target) in zip(bases.NAMES, settings, strict=False):
+    forms = itertools.cycle(["tempered", "bounded", "paper"])
+    targets = itertools.cycle(["mixed", "dense"])
+    for base, form, target in zip(bases.NAMES, forms, targets, strict=False):
         options = {"base": base, "form": form, "label_smoothing": 0.1}
         names = {"weigh", "close", "tile"} | ({"prepare", "sweep"} if base == "jnpl" else set())
         yield f"{base} {form} {target}", Call(target=target, options=options), names
-    for base, form in (("apl", "paper"), ("jnpl", "bounded")):
+    yield "mixed", Call(target="mixed"), {"sweep", "tile"}
+    yield "per row", Call(options={"reduction": "none"}), {"tile"}
+    yield "bounded", Call(options={"form": "bounded"}), {"sweep", "tile"}
+    yield "best", Call(best=5), {"prepare", "best"}
+    for base, form in (("apl", "paper"), ("jnpl", "bounded"), ("jnpl", "tempered")):
         call = Call(1024, 21_843, 768, target="mixed", options={"base": base, "form": form})
         yield f"{base} {form} mixed, kept", call, {"sweep", "close", "tile"}
     options = {"base": "js", "label_smoothing": 0.1}
@@ -282,11 +303,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--arch", type=int, default=90)
     parser.add_argument("--every", action="store_true", help="all bases, targets and dtypes")
+    parser.add_argument("--only", default="", help="a pattern for the first column")
     arguments = parser.parse_args()
     print("| B × K × D | kernel | warps | registers | spilled bytes | shared bytes ", end="")
     print("| instructions | widest load | tensor cores |\n" + "|---" * 9 + "|")
     shown = [(title, call, None) for title, call in SHOWN.items()]
     for title, call, names in every_variant() if arguments.every else shown:
+        if not re.search(arguments.only, title):
+            continue
         for name, code in code_of(call, arguments.arch, names).items():
             print(table_row(title, name, code), flush=True)
 

@@ -2,6 +2,7 @@
 
 import importlib.util
 import runpy
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -10,15 +11,26 @@ import torch
 pytest.importorskip("triton")
 
 from student_ext import triton_kernels
-from student_ext.backends import fused
+from student_ext.backends import choice
+from student_ext.backends.interface import Shard
+from student_ext.backends.passes import Passes
+from student_ext.loss.classes import Classes
 from student_ext.loss.options import Options
 from student_ext.loss.targets import Target
-from student_ext.triton_kernels import backend, plan, tiles
-from tests.cases import check, error, make_case
+from student_ext.triton_kernels import backend, launch, plan, support, tiles
+from tests.cases import check, error, make_case, run
 
 pytestmark = pytest.mark.parametrize(
     "engine", ["triton-cuda" if torch.cuda.is_available() else "triton-cpu"], indirect=True
 )
+
+
+@pytest.fixture(autouse=True)
+def fresh_plans():
+    """Tests change what plans depend on."""
+    plan.planned.cache_clear()
+    yield
+    plan.planned.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -44,10 +56,14 @@ def test_a_product_in_splits_and_chunks(engine, monkeypatch):
     check(engine, make_case(rows=5, classes=300), workspace=4000)
 
 
-@pytest.mark.parametrize("limit", [0, backend.COUNTING_SORT], ids=["torch", "counting"])
+@pytest.mark.parametrize("limit", [0, plan.COUNTING_SORT], ids=["torch", "counting"])
 def test_classes_with_many_slots_under_either_sort(engine, monkeypatch, limit):
-    monkeypatch.setattr(backend, "COUNTING_SORT", limit)
-    check(engine, make_case(rows=50, classes=3, target="mixed", ignored=2), reduction="none")
+    monkeypatch.setattr(plan, "COUNTING_SORT", limit)
+    check(
+        engine,
+        make_case(rows=50 if limit else 150, classes=3, target="mixed", ignored=2),
+        reduction="none",
+    )
 
 
 def test_half_precision_keeps_rows_of_very_different_weight(engine):
@@ -56,10 +72,17 @@ def test_half_precision_keeps_rows_of_very_different_weight(engine):
     check(engine, case.cast(torch.float16), form="paper", weight=10 ** torch.linspace(-3, 3, 200))
 
 
-@pytest.mark.parametrize("n", [100.0, 1e4])
-def test_large_dof_in_half_precision(engine, n):
+@pytest.mark.parametrize("n", [0.01, 30.0, 100.0, 1e4])
+def test_any_dof_in_half_precision(engine, n):
     case = make_case(dim=64)
-    check(engine, case.but(dof=n * (1 - case.dof / 4)).cast(torch.float16), form="paper")
+    check(engine, case.but(dof=n * (1 - case.dof / 4)).cast(torch.float16))
+
+
+@pytest.mark.parametrize("workspace", [1, 1 << 28], ids=["recomputed", "kept"])
+def test_a_tiny_dof_on_a_mean_stays_finite_in_half_precision(engine, workspace):
+    case = make_case(rows=21, dim=8, wrong=1).but(dof=torch.full((21,), 1e-6))
+    got = run(engine, case.but(features=case.means.half()), workspace=workspace)
+    assert all(value.isfinite().all() for value in got._replace(features=got.loss))
 
 
 def test_rows_whose_squared_norm_is_subnormal(engine):
@@ -69,27 +92,54 @@ def test_rows_whose_squared_norm_is_subnormal(engine):
     check(engine, case)
 
 
-@pytest.mark.parametrize("hopper", [True, False])
-@pytest.mark.parametrize("shape", [(256, 1000, 2048), (512, 5000, 64), (1024, 100_000, 512)])
-def test_the_tile_sweep_tries_the_settings_in_use(engine, monkeypatch, shape, hopper):
+def test_the_tile_sweep_runs_each_candidate_and_leaves_no_trace(engine, monkeypatch):
     sweep = pytest.importorskip("bench.tiles")
-    chip = plan.Chip(132, hopper)
-    monkeypatch.setattr(plan, "chip_of", lambda device: chip)
-    setting = sweep.Setting(engine.device, autocast=True, seconds=0)
-    tried = {key for key in tiles.TILES if sweep._is_used(key, sweep.Shape(*shape), setting)}
-    monkeypatch.setattr(plan, "TILES", {key: key for key in tiles.TILES})
-    call = plan.Plan(SimpleNamespace(half=True, target="plain"), *shape[:2], 1 << 28, chip)
-    assert tried == {call.tile(kernel) for kernel in ("sweep", "tile", "products")}
+    used = []
+    monkeypatch.setattr(launch.Launcher, "__call__", lambda *given, **_: used.append(given[-1]))
+    shape, setting = sweep.Shape(4, 40, 512), sweep.Setting(engine.device, autocast=True, seconds=0)
+    problem = sweep.Problem.make(shape, setting)
+
+    def tiles_of(entry):
+        used.clear()
+        entry.step()
+        return [given for given in used if isinstance(given, tiles.Tile)]
+
+    shipped, *others = (make(problem) for make in sweep.contenders(shape, setting).values())
+    usual = tiles_of(shipped)
+    assert len({tuple(tiles_of(entry)) for entry in (shipped, *others)}) == 1 + len(others) > 3
+    assert tiles_of(shipped) == usual
+
+
+@pytest.mark.parametrize("k", [1, 8, backend.MOST_BEST])
+def test_the_best_classes_of_parts_with_ties_and_nan(engine, k):
+    case = make_case(rows=5, classes=600, dim=8).to(engine.device)
+    case.means[[3, 4, 599]], case.dof[[3, 4, 599]], case.features[1] = (
+        case.features[0],
+        0.1,
+        torch.nan,
+    )
+    classes = Classes(case.means, case.dof, False, None, None, 600)
+    found, want = (
+        Passes(case.features, classes, Options(backend=name), False).topk(k, torch.tensor(2.0))
+        for name in ("triton", "eager")
+    )
+    assert found[0][1].isnan().all() and 0 <= found[1].min() <= found[1].max() < 600
+    assert error(found[0][[0, 2, 3, 4]], want[0][[0, 2, 3, 4]]) < 1e-4
+    assert torch.equal(found[1][2:], want[1][2:])
+    assert len(set(found[1][0, :3].tolist()) & {3, 4, 599}) == min(k, 3)
 
 
 def through_backend(case, options, classes, shard):
-    held = fused.Classes(case.means[classes], case.dof[classes], False, None)
-    target = Target.parse(case.target, case.features, len(case.means))
+    total = len(case.means)
+    prior = (torch.arange(1.0, total + 1) / (total * (total + 1) / 2)).to(case.dof)
+    held = Classes(case.means[classes], case.dof[classes], False, None, prior[classes], total)
+    target = Target.parse(case.target, case.features, total)
     torch.manual_seed(7)
-    inputs, spec = fused.describe(case.features, held, target, options, len(case.means))
+    inputs, spec = Passes(case.features, held, options, False).describe(target)
     loss, *saved = outputs = backend.allocate(inputs, spec)
     backend.forward(inputs, outputs, spec, shard)
-    return lambda: (loss, *backend.backward(loss * 0 + 1, inputs, saved, spec, [True] * 3, shard))
+    given = (inputs._replace(prior=None), saved, spec, (True, True, True), shard, None)
+    return lambda: (loss, *backend.backward(torch.ones_like(loss), *given))
 
 
 def test_uneven_shards_add_up_to_the_whole(engine):
@@ -105,7 +155,7 @@ def test_uneven_shards_add_up_to_the_whole(engine):
             turn[rank] = message
             return torch.stack([turn.get(other, message) for other in range(2)])
 
-        return SimpleNamespace(offset=parts[rank].start, total=70, gather=gather)
+        return Shard(parts[rank].start, 70, gather)
 
     for _ in range(3):  # the ranks take turns, and each round makes one more exchange right
         ranks = [through_backend(case, options, parts[rank], shard(rank)) for rank in range(2)]
@@ -124,3 +174,19 @@ def test_the_reasons_for_being_missing(engine, monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(ImportError, match="pip install triton"):
         runpy.run_path(triton_kernels.__file__)
+
+
+def test_a_gpu_without_a_c_compiler_takes_the_next_backend(engine, monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(support.triton.runtime, "driver", SimpleNamespace(active=None))
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "needs a C compiler" in backend.why_missing("cuda")
+    reasons = {"triton": backend.why_missing, "native": lambda _: ""}
+    monkeypatch.setattr(choice, "why_missing", lambda name, kind: reasons[name](kind))
+    assert choice._fastest.__wrapped__("cuda") == "native"
+    monkeypatch.setenv("CC", sys.executable)
+    assert choice._fastest.__wrapped__("cuda") == "triton"
+    del support.triton.runtime.driver.active  # as when its build fails
+    assert "cannot build" in backend.why_missing("cuda")
