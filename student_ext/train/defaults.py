@@ -96,11 +96,13 @@ def _testing(settings: Settings, data: Data) -> dict[str, Any]:
     if held is None:
         held = 0.0 if data.tests else min(0.2 if settings.frozen else 0.1, _MOST_HELD / count)
     tested = sum(map(len, data.tests.values())) + held * count + probe_size(count)
+    # A look scores all classes, however few a step does.
+    sampled = min(1, settings.negatives / len(data.classes)) or 1
     return {
         "hold_out": held,
         "select_after": max(1, settings.epochs // 5),
-        "val_interval": math.ceil(tested / (_TESTED * count)),
-        "audit_passes": min(10, math.ceil(settings.epochs / 4)),
+        "val_interval": math.ceil(tested / (_TESTED * sampled * count)),
+        "audit_passes": min(10, math.ceil(sampled * settings.epochs / 4)),
     }
 
 

@@ -130,6 +130,7 @@ def build_head(settings: Settings, classes: int, dim: int, device: torch.device)
     names = ("margin", "center_weight", "form", "backend")
     options = {name: getattr(settings, name) for name in names}
     options |= {"base": base_of(settings), "label_smoothing": settings.smoothing}
+    options |= {"negatives": settings.negatives or None, "sparse": settings.negatives > 0}
     head: Any
     if settings.sharded:
         from student_ext.distributed import ShardedStudentLoss

@@ -25,7 +25,12 @@ class Optimiser:
             [p for p in part.parameters() if p.requires_grad]
             for part in (network.backbone, network.head)
         ]
-        self.backbone, self.head = map(self._dense, self._parameters)
+        self.backbone = self._dense(self._parameters[0])
+        self.head, self._head_pace = (
+            self._sparse(self._parameters[1], min(1, settings.negatives / network.classes))
+            if settings.negatives
+            else (self._dense(self._parameters[1]), 1.0)
+        )
         scaled = network.half_type == torch.float16
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=scaled)
 
@@ -45,6 +50,16 @@ class Optimiser:
         kind = torch.optim.AdamW if settings.encoder else torch.optim.Adam
         return kind(groups, fused=True, **common)
 
+    def _sparse(self, parameters: list[nn.Parameter], drawn: float) -> tuple[Optimizer, float]:
+        """One that moves only a step's rows, and the factor on its rate.
+
+        A row is in the share `drawn` of the steps. It goes as far and as soon as a dense one would.
+        """
+        if self.settings.opt == "sgd":
+            return torch.optim.SGD(parameters), 1 / max(1 - self.settings.momentum, 0.01)
+        betas = 0.9 ** (1 / drawn), 0.999 ** (1 / drawn)
+        return torch.optim.SparseAdam(parameters, betas=betas), drawn**-0.5
+
     def step(self, loss: Tensor, epoch: float) -> None:
         """One update, `epoch` epochs into the run. Selection changes the steps in an epoch."""
         settings, parts = self.settings, (self.backbone, self.head)
@@ -53,24 +68,34 @@ class Optimiser:
         if settings.fine_tune and settings.encoder:  # Adam's first steps are its largest
             rate *= min(1, 0.1 + done / _WARM_UP)
         self.scaler.scale(loss).backward()
+        if settings.negatives:
+            for p in self._parameters[1]:
+                assert p.grad is not None
+                p.grad = p.grad.coalesce() if p.grad.is_sparse else p.grad.to_sparse(1)
         for part in parts:
             self.scaler.unscale_(part)
         if settings.clip_grad:
             self._clip(settings.clip_grad)
-        for part in parts:
+        for part, pace in zip(parts, (1, self._head_pace), strict=True):
             for group in part.param_groups:
-                group["lr"] = rate
+                group["lr"] = rate * pace
             self.scaler.step(part)
             part.zero_grad()
         self.scaler.update()
 
     def _clip(self, most: float) -> None:
-        backbone, head = (
-            nn.utils.get_total_norm([p.grad for p in part if p.grad is not None]).square()
-            for part in self._parameters
-        )
+        grads = [
+            [_dense_part(p.grad) for p in part if p.grad is not None] for part in self._parameters
+        ]
+        backbone, head = (nn.utils.get_total_norm(part).square() for part in grads)
         if self.settings.sharded:
             dist.all_reduce(head)
         # After an overflow in one part, the scaler still steps the other: keep NaN out of it.
         norm = (backbone + head).sqrt().nan_to_num(math.inf, math.inf)
-        nn.utils.clip_grads_with_norm_([p for part in self._parameters for p in part], most, norm)
+        nn.utils.clip_grads_with_norm_(self._parameters[0], most, norm)
+        for grad in grads[1]:  # that call would copy a sparse gradient
+            grad *= (most / (norm + 1e-6)).clamp(max=1)
+
+
+def _dense_part(grad: Tensor) -> Tensor:
+    return grad.values() if grad.is_sparse else grad

@@ -68,6 +68,7 @@ class Settings:
     paper_epochs: float = _head(None, "Epochs to start in the paper form.", _FROM_0)
     covariance: bool = _head(False, "Let the Gaussian head learn diagonal covariances.")
     backend: str = _head("auto", "Kernels of the Student head.", choices=BACKENDS)
+    negatives: int = _head(0, "Classes that a step scores, a random sample; 0 is all.", _FROM_0)
     sharded: bool = _head(False, "Under torchrun, split the Student head's classes over ranks.")
 
     epochs: int = _optimiser(None, "Passes over the data.", _FROM_1)
@@ -111,8 +112,11 @@ class Settings:
             if limits and not (math.isfinite(value) and limits[0] <= value <= limits[1]):
                 wanted = f"at least {limits[0]}" if limits[1] == math.inf else f"in {list(limits)}"
                 raise InputError(f"{flag(option.name)} must be {wanted}, got {value}")
-        if self.sharded and self.head != "student":
-            raise InputError(f"--sharded needs the Student head, got --head {self.head}")
+        for name in ("sharded", "negatives"):
+            if getattr(self, name) and self.head != "student":
+                raise InputError(f"{flag(name)} needs the Student head, got --head {self.head}")
+        if self.negatives:
+            self._check_sampled()
         if self.pretrained is False and (self.encoder or self.fine_tune):
             raise InputError("--encoder and --fine-tune need pretrained weights")
         if self.encoder and self.model not in (None, self.encoder):
@@ -122,6 +126,15 @@ class Settings:
                 f"selection would never start: --select-after is {self.select_after or 1} "
                 f"and --epochs is {self.epochs}"
             )
+
+    def _check_sampled(self) -> None:
+        if self.negatives == 1:
+            raise InputError("--negatives must be at least 2, or 0 for all classes")
+        if self.form not in (None, "tempered"):
+            raise InputError(f"--negatives needs --form tempered, got {self.form}")
+        for name in ("smoothing", "reg_weight", "warmup_reg_weight", "paper_epochs"):
+            if getattr(self, name):
+                raise InputError(f"{flag(name)} needs all classes: leave out --negatives")
 
     @property
     def filters(self) -> bool:

@@ -78,6 +78,7 @@ def memory():
 
 common = "--noise symmetric:0.4 --epochs 4 -b 16 --clip-grad 0.5"
 cleaning = f"{common} --select-after 2 --semi --relabel --mixup 0.2 --threshold 0.99"
+sampled, many = "--negatives 24 --epochs 2 -b 8", output / "many.npz"
 if "memory" in jobs:
     memory()
 if "ddp" in jobs:
@@ -85,10 +86,14 @@ if "ddp" in jobs:
     selector.update_ranks([rank, 2 + rank, 4], [0, 3, 3 * rank])
     assert selector.end_epoch().tolist() == [True, True, False, False, True, True]
     train("ddp", cleaning)
+    train("sampled-ddp", sampled, data=many)
 if "sharded" in jobs:
     with mock.patch.object(network, "build_head", same_start):
         train("sgd-ddp", f"{common} --opt sgd --lr 0.01 --epochs 1")
         train("sgd-sharded", f"{common} --opt sgd --lr 0.01 --epochs 1 --sharded")
+    train("sampled-sharded", f"{sampled} --sharded", data=many)
+    train("sampled-resumed", f"{sampled} --sharded", stop_after=1, data=many)
+    train("sampled-resumed", "--resume", data=many)
     train("sharded", f"{cleaning} --sharded")
     train("resumed", f"{cleaning} --sharded", stop_after=3)
     train("resumed", f"{cleaning} --sharded --resume")

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -20,6 +21,9 @@ needs_native = pytest.mark.skipif(not SHARDS, reason="the sharded head needs a f
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory, blobs):
     output = tmp_path_factory.mktemp("ranks")
+    rng, y = np.random.default_rng(0), np.arange(600) % 100
+    x = rng.normal(size=(100, 16))[y] + 0.1 * rng.normal(size=(600, 16))
+    np.savez(output / "many.npz", x_train=x[:500], y_train=y[:500], x_test=x[500:], y_test=y[500:])
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     command += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
     command += ["--local-addr", "127.0.0.1", Path(__file__).with_name("ranks.py")]
@@ -43,6 +47,16 @@ def test_the_ranks_stay_in_step_and_cover_all_samples(runs, name, rows):
     assert metrics["test_accuracy"] > 95 and metrics["selection_f1"] > 90
     issues = pd.read_csv(runs / name / "label_issues.csv")
     assert (issues.predicted_label == issues.id % 4).mean() > 0.9
+
+
+@pytest.mark.parametrize("name", ["ddp", pytest.param("sharded", marks=needs_native)])
+def test_sampled_classes_learn_on_several_ranks(runs, name):
+    first, second = (torch.load(runs / f"sampled-{name}.{rank}.pt") for rank in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert json.loads((runs / f"sampled-{name}/metrics.json").read_text())["test_accuracy"] > 90
+    if name == "sharded":
+        resumed, unbroken = network(runs / "sampled-resumed"), network(runs / "sampled-sharded")
+        torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
 
 
 @needs_native

@@ -13,6 +13,7 @@ import pytest
 import torch
 from filelock import FileLock
 from PIL import Image
+from sklearn.datasets import load_digits
 
 from student_ext import StudentLoss, bases
 from student_ext.calibration import calibration_error
@@ -34,6 +35,12 @@ NOISY = "--noise symmetric:0.4 --epochs 6 -b 32"
 def checkpoint(directory):
     state = torch.load(directory / "checkpoint.pt", weights_only=True)
     return {key: state[key] for key in ("network", "cleaner", "scores") if state[key]}
+
+
+def interrupted(self, on_step, epoch=Trainer.epoch):
+    if self.history:
+        raise KeyboardInterrupt
+    return epoch(self, on_step)
 
 
 def test_a_run_learns_through_noise_and_finds_the_wrong_labels(train, blobs, tmp_path):
@@ -231,15 +238,62 @@ def test_a_full_disk_costs_one_line_and_no_checkpoint(cli, train, blobs, tmp_pat
     assert train(blobs, "--resume")["epoch"] == 3
 
 
-def test_sgd_starts_fast_with_many_classes(train, tmp_path):
+@pytest.fixture
+def many(tmp_path):
     rng = np.random.default_rng(0)
     centers, y = rng.normal(size=(1000, 32)), np.arange(5000) % 1000
     x = centers[y] + 0.3 * rng.normal(size=(5000, 32))
     path = tmp_path / "many.npz"
     np.savez(path, x_train=x[:4000], y_train=y[:4000], x_test=x[4000:], y_test=y[4000:])
+    return path
+
+
+def test_rare_classes_are_recalled_as_well_as_by_a_linear_head(train, tmp_path):
+    x, y = load_digits(return_X_y=True)
+    order = np.random.default_rng(0).permutation(len(y))
+    x, y = x[order], y[order]
+    rows = np.concatenate(
+        [np.flatnonzero(y[:1300] == k)[: 15 if k >= 7 else None] for k in range(10)]
+    )
+    np.savez(
+        tmp_path / "rare.npz", x_train=x[rows], y_train=y[rows], x_test=x[1300:], y_test=y[1300:]
+    )
+    recall = {}
+    for head in ("student", "linear"):
+        train(tmp_path / "rare.npz", "--head", head, name=head)
+        recall[head] = pd.read_csv(tmp_path / head / "classes.csv").accuracy[7:].mean()
+    assert recall["student"] >= recall["linear"] > 60
+
+
+def test_sgd_starts_fast_with_many_classes(train, many):
     flags = "--form bounded --opt sgd --epochs 3 --val-interval 3"
-    slow = train(path, flags, "--paper-epochs 0", name="bounded")["test_accuracy"]
-    assert train(path, flags)["test_accuracy"] > slow + 10
+    slow = train(many, flags, "--paper-epochs 0", name="bounded")["test_accuracy"]
+    assert train(many, flags)["test_accuracy"] > slow + 10
+
+
+@pytest.mark.parametrize("opt", ["adam", "sgd"])
+def test_sampled_classes_learn_and_a_step_moves_no_other(train, many, tmp_path, opt):
+    moved, step = [], Optimiser.step
+
+    def observed(self, *arguments):
+        before = (means := self.head.param_groups[0]["params"][0]).detach().clone()
+        step(self, *arguments)
+        moved.append(int((means != before).any(1).sum()))
+
+    with mock.patch.object(Optimiser, "step", observed):
+        metrics = train(many, "--negatives 200 --epochs 3 --opt", opt)
+    assert max(moved) == 200 and metrics["test_accuracy"] > 95
+    assert len(load(tmp_path / "run").predict(np.load(many)["x_test"][:3])) == 3
+
+
+def test_a_run_with_sampled_classes_resumes_exactly(cli, train, many, tmp_path):
+    flags = "--negatives 100 --epochs 2 --train-size 300 -b 32 --mixup 0.2"
+    with mock.patch.object(Trainer, "epoch", interrupted):
+        cli("train", many, "--output", tmp_path / "again", "--device cpu", flags, fails=True)
+    assert train(many, "--resume", name="again")["loss"] == train(many, flags)["loss"]
+    torch.testing.assert_close(
+        checkpoint(tmp_path / "again"), checkpoint(tmp_path / "run"), rtol=0, atol=0
+    )
 
 
 KILLED_WHILE_SAVING = """
@@ -288,11 +342,6 @@ def test_streamed_images_resume_exactly_and_broken_ones_are_listed(
     listed = pd.read_csv(tmp_path / "run/unreadable.csv")
     assert [name.split("/")[-1] for name in listed.id] == ["broken.jpg", "empty.png"]
 
-    def interrupted(self, on_step, epoch=Trainer.epoch):
-        if self.history:
-            raise KeyboardInterrupt
-        return epoch(self, on_step)
-
     with monkeypatch.context() as patch:
         patch.setattr(Trainer, "epoch", interrupted)
         cli("train", root, "--output", tmp_path / "again", "--device cpu", flags, fails=True)
@@ -334,6 +383,9 @@ def test_no_run_is_overwritten(cli, train, blobs, tmp_path):
         ("--select --epochs 1", "never start"),
         ("--semi --semi-term nowhere:nothing", "--semi-term nowhere:nothing"),
         ("--sharded", "torchrun"),
+        ("--negatives 2 --head linear", "needs the Student head"),
+        ("--negatives 2 --preset mnist", "--form tempered"),
+        ("--negatives 2 --smoothing 0.1", "--smoothing needs all classes"),
         ("--no-pretrained --fine-tune", "need pretrained weights"),
         ("--device xpu", "no such device"),
     ],
