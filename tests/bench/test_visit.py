@@ -173,6 +173,7 @@ def test_the_plan_for_a_gpu(name, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", CALLS)
+@pytest.mark.long
 def test_the_native_timings_on_small_shapes(name, tmp_path, monkeypatch):
     monkeypatch.setattr(measure, "limit_host_memory", lambda: None)
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
