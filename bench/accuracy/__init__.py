@@ -1,0 +1,1 @@
+"""Test accuracy of several heads under one small network. Run `python -m bench.accuracy`."""
