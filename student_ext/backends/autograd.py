@@ -63,7 +63,11 @@ class _Fused(torch.autograd.Function):
         if torch.is_grad_enabled() or torch_private.is_batched(grad):
             if eager is None:
                 raise refusal(backend)
-            return None, None, *_by_eager(eager, Inputs(*tensors[:7], ctx.prior), grad, needs)
+            return (
+                None,
+                None,
+                *_by_eager(eager, Inputs._make((*tensors[:7], ctx.prior)), grad, needs),
+            )
 
         kernels: Any = choice.kernels(backend)
         tally = counting and counting.take()

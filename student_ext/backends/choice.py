@@ -5,6 +5,7 @@ import importlib
 import warnings
 from typing import cast
 
+import torch
 from torch import Tensor
 
 from student_ext import torch_private
@@ -44,7 +45,7 @@ def _fastest(device_type: str) -> str:
     for backend in candidates:
         if not why_missing(backend, device_type):
             return backend
-    if device_type == "cuda":
+    if device_type == "cuda" and torch.cuda.is_available():
         reasons = "; ".join(f"{name}: {why_missing(name, device_type)}" for name in candidates)
         warnings.warn(
             f"student-ext runs its slow eager backend on the GPU. {reasons}", stacklevel=1

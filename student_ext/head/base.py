@@ -301,8 +301,12 @@ class Head(nn.Module):
         return None
 
 
+def _option(name: str) -> property:
+    return property(lambda head: getattr(head.options, name))
+
+
 for _name in _OPTIONS:
-    setattr(Head, _name, property(lambda head, name=_name: getattr(head.options, name)))
+    setattr(Head, _name, _option(_name))
 
 
 def _whole(parameter: Tensor) -> Tensor:

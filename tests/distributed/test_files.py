@@ -73,3 +73,14 @@ def test_a_parameter_without_optimiser_state_stays_without(tmp_path):
     distributed.load(tmp_path, model, fresh)
     assert len(fresh.state) == 2
     torch.testing.assert_close(fresh.state[model[0].means], optimizer.state[model[0].means])
+
+
+def test_saving_before_the_first_step_changes_nothing(tmp_path):
+    head = StudentLoss(10, 4)
+    optimizer, before = torch.optim.AdamW(head.parameters(), 0.1), head.means.clone()
+    distributed.save(tmp_path, head, optimizer)
+    assert not optimizer.state and torch.equal(head.means, before)
+    distributed.load(tmp_path, head, optimizer)
+    head(torch.randn(3, 4), torch.arange(3)).backward()
+    optimizer.step()
+    assert optimizer.state[head.means]["step"] == 1

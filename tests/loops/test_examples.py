@@ -43,7 +43,7 @@ def test_huggingface_trainer(tmp_path):
     model.bert.save_pretrained(tmp_path / "backbone")
     new = tagger.from_pretrained(tmp_path / "backbone").head
     bound = StudentLoss(5, 32).means.abs().max()
-    assert (new.form, new.temperature) == ("bounded", 1)
+    assert (new.form, new.temperature) == ("tempered", 1) and not new.tally.any()
     assert 0.8 * bound < new.means.abs().max() < 1.2 * bound
 
 

@@ -12,13 +12,13 @@ def setting(form):
     """n runs from 0.1 to 10,000; one row is zero and one lies on its mean."""
     case = cases.make_case(9)
     case.features[0], case.features[1] = 0, case.means[0]
-    head = head_of(case.but(dof=torch.logspace(-2, 2 if form == "bounded" else 4, 21)), form=form)
+    head = head_of(case.but(dof=torch.logspace(-2, 4 if form == "paper" else 2, 21)), form=form)
     head.temperature.fill_(0.2)
     z = oracle.logits(case.features, head.means, head.dof, form)
     return head, case.features, z / 0.2
 
 
-@pytest.mark.parametrize("form, k", [("bounded", None), ("paper", 3)])
+@pytest.mark.parametrize("form, k", [("tempered", None), ("paper", 3)])
 def test_torch_export(tmp_path, form, k):
     head, x, z = setting(form)
     shapes = ({0: torch.export.Dim("batch")},)
@@ -73,3 +73,9 @@ def test_a_model_that_calls_the_head_exports_too():
     shapes = ({0: torch.export.Dim("batch")},)
     program = torch.export.export(Model(), (x[:2],), dynamic_shapes=shapes)
     assert cases.error(program.module()(x), z.softmax(1)) < 1e-5
+
+
+def test_a_half_predictor_takes_long_features():
+    case = cases.make_case(50, dim=1024, wrong=0)
+    head, features = head_of(case), (100 * case.features).half()
+    assert cases.error(Predictor(head).half()(features), head.probabilities(features)) < 1e-2

@@ -93,6 +93,7 @@ def test_only_auto_falls_back(monkeypatch):
     for backend in ("native", "triton"):
         with pytest.raises(RuntimeError, match=f"'{backend}' cannot run on cpu: it was left out"):
             student_loss(**vars(case), backend=backend)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     with pytest.warns(UserWarning, match="eager backend on the GPU.*triton: it was") as said:
         assert [choice.fastest("cuda") for _ in range(2)] == ["eager"] * 2
     assert len(said) == 1
