@@ -126,7 +126,8 @@ struct Saved {
   template <class T>
   void attach(Problem<T>& p, const Checker& check) const {
     const bool copied = dtype_of(units) != kDtype<T> || p.means.dtype != kDtype<T>;
-    p.unit_features = check.matrix("units", units, p.batch + copied * p.classes, p.dim);
+    const int64_t rows = p.batch + copied * padded_for(dtype_of(units), p.classes);
+    p.unit_features = check.matrix("units", units, rows, padded_for(dtype_of(units), p.dim));
     p.operand_means = copied ? p.unit_features.from_row(p.batch) : p.means;
     p.product = dtype_of(cosines);
     p.kept = check.address("cosines", cosines, {kAnySize});

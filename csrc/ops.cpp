@@ -30,8 +30,13 @@ void run(const Call& call, const Saved& saved, Use use) {
     if (call.features.is_cuda()) {
       const int device = call.features.get_device_index();
       const torch::stable::accelerator::DeviceGuard guard(device);
-      return with(
-          cuda::CudaKernels<T>(device, reinterpret_cast<void*>(call.integers[kStream]), runtime));
+      void* stream = reinterpret_cast<void*>(call.integers[kStream]);
+      if constexpr (sizeof(T) == 4) {
+        if (cuda::FusedKernels::serve(p, device)) {
+          return with(cuda::FusedKernels(device, stream, runtime, call.integers[kScratch]));
+        }
+      }
+      return with(cuda::CudaKernels<T>(device, stream, runtime));
     }
 #endif
     with(cpu::CpuKernels<T>());

@@ -26,6 +26,14 @@ constexpr Dtype kDtype = sizeof(T) == 8 ? Dtype::kF64 : Dtype::kF32;
 STUDENT_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 STUDENT_INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
+// The tensor cores take fp16 operands in packs of 16 bytes, and the library's best kernels need
+// whole packs. So such operands are filled up with zeros: their rows, and the number of means.
+constexpr int64_t kHalfPack = 8;
+
+STUDENT_INLINE int64_t padded_for(Dtype operand, int64_t extent) {
+  return operand == Dtype::kF16 ? round_up(extent, kHalfPack) : extent;
+}
+
 // Row-major. A null `data` means that the matrix is absent or not wanted.
 struct Matrix {
   void* data;
@@ -170,6 +178,7 @@ struct Problem {
   STUDENT_INLINE bool bounded() const { return spec.link == Link::kBounded; }
   STUDENT_INLINE bool tempered() const { return spec.link == Link::kTempered; }
   STUDENT_INLINE bool copies_means() const { return operand_means.data != means.data; }
+  STUDENT_INLINE int64_t padded(int64_t n) const { return padded_for(unit_features.dtype, n); }
   STUDENT_INLINE T to_cosine(int64_t k) const { return copies_means() ? T(1) : inv_norm[k]; }
   STUDENT_INLINE ClassTerms<T> terms(int64_t k) const {
     return {peak[k], power[k], inv_dof[k], peak_slope[k], mass[k]};
@@ -207,7 +216,7 @@ struct Problem {
 // Classes [first, first + width) of those held here.
 struct Chunk {
   int64_t first, width;
-  Matrix cosines;  // [B, width]; times Problem::to_cosine
+  Matrix cosines;  // [B, width]; times Problem::to_cosine. Absent if the kernels make their own
 };
 
 // The backward pass. The gradients are in their inputs' dtypes, and absent when not needed.

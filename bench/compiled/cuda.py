@@ -5,7 +5,7 @@ from types import ModuleType
 from tests.ptx import device, native_gpu, nvcc
 
 BACKEND = "native"
-PASSES = {"sweep": r"\dsweep_kernel", "tile": r"\dtile_kernel"}  # mangled
+PASSES = {"sweep": "fused_sweep_kernel", "tile": "fused_tile_kernel"}
 
 
 def kernels() -> ModuleType:

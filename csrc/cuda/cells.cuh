@@ -1,22 +1,10 @@
 // The B x K work, from cosines to densities: one thread, one row, one pack of classes.
 #pragma once
 
-#include "cuda/packs.cuh"
+#include "cuda/sums.cuh"
 #include "math/rows.h"
 
 namespace student::cuda {
-
-// The hardware's exp and log, for the loops over all cells. Both keep NaN.
-STUDENT_DEVICE float fast_exp(float x) { return __expf(x); }
-STUDENT_DEVICE double fast_exp(double x) { return exp(x); }
-
-// For u >= 0. Near 1 the hardware's log has an absolute error, which a large n would multiply.
-STUDENT_DEVICE float fast_log1p(float u) {
-  const float fit = -0.499999741f + u * (0.333266855f + u * (-0.247292949f + u * 0.163764525f));
-  const float small = u + u * u * fit, large = __logf(1 + u);
-  return u < 0.125f ? small : large;
-}
-STUDENT_DEVICE double fast_log1p(double u) { return log1p(u); }
 
 template <class T>
 STUDENT_DEVICE Pack<T> read_products(const Chunk& chunk, int64_t i, int column) {
@@ -47,6 +35,10 @@ struct Columns {
     return values;
   }
 
+  STUDENT_DEVICE Pack<T> masses(const Problem<T>& p) const {
+    return read_aligned(p.mass + first, left);
+  }
+
   // The element that holds this class, or -1.
   STUDENT_DEVICE int element_of(const Problem<T>& p, int64_t label) const {
     const uint64_t e = label - (p.offset + first);
@@ -63,7 +55,7 @@ template <class T, bool kGeneral>
 struct Cells {
   unsigned rest;  // a bit for each element
   Pack<T> target, distance, rate, log1p_u;
-  Pack<T> z;  // outside the rest, lower than any row's top
+  Pack<T> z;
 
   STUDENT_DEVICE Cells(const Problem<T>& p, const Columns<T>& columns, int64_t i,
                        const Pack<T>& products) {
@@ -87,7 +79,7 @@ struct Cells {
       log1p_u[e] = fast_log1p(distance[e] * rate[e]);
       z[e] = columns.peak[e] - columns.power[e] * log1p_u[e];
     }
-    z = in_rest_or(2 * kLowest<T>, z);
+    z = in_rest_or(kOutside<T>, z);
   }
 
   STUDENT_DEVICE Pack<T> in_rest_or(T otherwise, Pack<T> values) const {
@@ -98,14 +90,15 @@ struct Cells {
 
   STUDENT_DEVICE bool in_rest(int e) const { return rest & (1u << e); }
 
-  STUDENT_DEVICE Pack<T> densities(T top) const {
+  // f^exponent
+  STUDENT_DEVICE Pack<T> densities(T top, T exponent = 1) const {
     Pack<T> f;
-    STUDENT_EACH(T, e) f[e] = fast_exp(z[e] - top);
+    STUDENT_EACH(T, e) f[e] = fast_exp((z[e] - top) * exponent);
     return f;
   }
 };
 
-// Calls use(e, w t, base loss) for every element. Those outside the rest get no weight.
+// Calls use(e, w t, base loss, own slope) for every element. Those outside the rest get no weight.
 template <class T, class Use>
 STUDENT_DEVICE void for_weighted(const Problem<T>& p, const Row<T>& row, const Columns<T>& columns,
                                  const Cells<T, true>& cells, const Pack<T>& f, Use use) {
@@ -114,15 +107,33 @@ STUDENT_DEVICE void for_weighted(const Problem<T>& p, const Row<T>& row, const C
     STUDENT_EACH(T, e) weight[e] = confidence_weight(p, row, cells.z[e]);
   } else if (p.class_weight) {
     const Pack<T> w = read<T>(p.class_weight + columns.first, columns.left);
-    STUDENT_EACH(T, e) weight[e] *= w[e];
+    STUDENT_EACH(T, e) weight[e] = weight[e] == 0 ? T(0) : weight[e] * w[e];
   }
-  Pack<T> log_p;
-  STUDENT_EACH(T, e) log_p[e] = rest_log_p(p.bounded(), row, cells.z[e], f[e]);
+  Pack<T> log_p, own, lift;
+  if (p.tempered()) {
+    const T root = p.spec.root;
+    const Pack<T> mass = cells.in_rest_or(1, columns.masses(p));
+    const Pack<T> f_root = cells.densities(row.top, root);
+    STUDENT_EACH(T, e) {
+      lift[e] = fast_exp(fast_log(mass[e]) * (root / (root - 1)));  // lift_from_mass
+      log_p[e] = tempered_log_p(row, f_root[e], lift[e]);
+      own[e] = row.root_gain * f_root[e] * lift[e];
+      lift[e] *= p.spec.order;
+    }
+  } else {
+    STUDENT_EACH(T, e) {
+      log_p[e] = rest_log_p(p.bounded(), row, cells.z[e], f[e]);
+      own[e] = own_slope(p.bounded(), row, f[e]);
+      lift[e] = 1;
+    }
+  }
   log_p = cells.in_rest_or(-1, log_p);
   weight = cells.in_rest_or(0, weight);
   with_base(p.spec.term, [&](auto base) {
     STUDENT_EACH(T, e) {
-      use(e, weight[e], base(BaseInput<T>{log_p[e], row.sum_log_p, p.spec.a, p.spec.b}));
+      BaseLoss<T> loss = base(BaseInput<T>{log_p[e], row.sum_log_p, p.spec.a, p.spec.b});
+      loss.value *= lift[e];
+      use(e, weight[e], loss, own[e]);
     }
   });
 }

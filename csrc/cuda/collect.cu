@@ -1,136 +1,36 @@
-// From a chunk's products to gradients: out of the tile's scale, through the normalisation, and
-// with the slots added. Blocks take the features' rows, the gradient of n, or the means' rows.
-#include "cuda/pulls.cuh"
-#include "cuda/scale.cuh"
-#include "cuda/team.cuh"
+// The last launch of a chunk, where the means' product lies in memory.
+#include "cuda/collect.cuh"
 
 namespace student::cuda {
 namespace {
 
-struct CollectGrid {
-  Teams teams;
-  int64_t feature_blocks, dof_blocks;
-};
-
-// One pack of row i of tile * operand_means, over all chunks so far.
 template <class T>
-STUDENT_DEVICE Pack<T> feature_sum(const Gradients<T>& g, int64_t i, int64_t column, int left) {
-  Pack<T> sum = read<T>(wide_at<T>(g.feature_sum, i, column), left);
-  if (g.feature_part.data) {
-    const Pack<T> part = read<T>(wide_at<T>(g.feature_part, i, column), left);
-    STUDENT_EACH(T, e) sum[e] += part[e];
-  }
-  return sum;
-}
-
-template <class T>
-STUDENT_DEVICE void finish_feature(const Problem<T>& p, const Gradients<T>& g, Teams team,
-                                   int64_t i, T from_tile) {
-  const bool counted = p.row[i].counted;
-  const T inv_norm = p.row[i].inv_norm;
-  const T along = team.sum<T>(counted ? p.dim : 0, [&](int64_t column, int left) {
-    const Pack<T> unit = load_unit(p.features, i, column, left, inv_norm);
-    Pack<T> sum = feature_sum(g, i, column, left);
-    STUDENT_EACH(T, e) sum[e] *= from_tile;
-#pragma unroll 1
-    for (int64_t at = i * p.slots; at < (i + 1) * p.slots; ++at) {
-      const int64_t k = class_of_slot(p, at);
-      if (k == p.classes) continue;
-      const T force = g.of_row(p, i) * slot_slopes(p, p.slot[at]).distance * p.spec.scale;
-      const Pack<T> mean = load_unit(p.means, k, column, left, p.inv_norm[k]);
-      STUDENT_EACH(T, e) sum[e] += force * (unit[e] - mean[e]);
-    }
-    write(wide_at<T>(g.feature_sum, i, column), left, sum);
-    return dot(sum, unit);
-  });
-  team.for_packs<T>(p.dim, [&](int64_t column, int left) {
-    Pack<T> grad = filled(T(0));
-    if (counted) {
-      const Pack<T> unit = load_unit(p.features, i, column, left, inv_norm);
-      const Pack<T> sum = read<T>(wide_at<T>(g.feature_sum, i, column), left);
-      STUDENT_EACH(T, e) grad[e] = inv_norm * (sum[e] - along * unit[e]);
-    }
-    store(g.features, i, column, left, grad);
-  });
-}
-
-template <class T>
-STUDENT_DEVICE void finish_dof(const Problem<T>& p, const Gradients<T>& g, const Chunk& chunk,
-                               const Backward<T>& backward, int64_t c, T from_tile) {
-  const int64_t k = chunk.first + c;
-  const Pulls<T>& pulls = backward.pulls;
-  T sum = 0;
-#pragma unroll 8
-  for (int group = 0; group < backward.groups; ++group) {
-    sum += backward.dof_parts[group * chunk.width + c];
-  }
-  sum *= from_tile;
-  walk(
-      pulls, range_of(pulls, k), [&](const Pull<T>& pull) { sum += pull.dof; },
-      [&](int64_t segment) { sum += pulls.dof_sums[segment]; });
-  g.dof[k] = sum * p.dof_slope(k);
-}
-
-template <class T>
-STUDENT_DEVICE void finish_mean(const Problem<T>& p, const Gradients<T>& g, const Chunk& chunk,
-                                const Pulls<T>& pulls, Teams team, int64_t c, T from_tile) {
-  const int64_t k = chunk.first + c;
-  const T inv_norm = p.inv_norm[k];
-  const T along = team.sum<T>(p.dim, [&](int64_t column, int left) {
-    const Pack<T> part = read<T>(wide_at<T>(g.mean_part, c, column), left);
-    return dot(part, load_unit(p.means, k, column, left, inv_norm));
-  });
-  const T factor = from_tile * (p.copies_means() ? inv_norm : T(1));  // else it is in the tile
-  const Range range = range_of(pulls, k);
-  team.for_packs<T>(p.dim, [&](int64_t column, int left) {
-    const Pack<T> unit = load_unit(p.means, k, column, left, inv_norm);
-    Pack<T> sum = filled(T(0));
-    walk(
-        pulls, range, [&](const Pull<T>& pull) { add_pull(p, pull, unit, column, left, sum); },
-        [&](int64_t segment) {
-          const Pack<T> ahead = read<T>(wide_at<T>(pulls.mean_sums, segment, column), left);
-          STUDENT_EACH(T, e) sum[e] += ahead[e];
-        });
-    const Pack<T> part = read<T>(wide_at<T>(g.mean_part, c, column), left);
-    STUDENT_EACH(T, e) sum[e] = inv_norm * sum[e] + factor * (part[e] - along * unit[e]);
-    store(g.means, k, column, left, sum);
-  });
-}
-
-template <class T>
-STUDENT_KERNEL(resident<T>(4))
+STUDENT_KERNEL(resident<T>(3))
 collect_kernel(Problem<T> p, Gradients<T> g, Chunk chunk, Backward<T> backward, CollectGrid grid) {
-  const T from_tile = TileScale<T>(p, g, backward).from_tile;
+  if (blockIdx.x < grid.blocks()) return collect_all_but_means(p, g, chunk, backward, grid);
   const Teams team = grid.teams;
-  const int64_t block = blockIdx.x;
-  if (block < grid.feature_blocks) {
-    const int64_t i = team.row(block);
-    if (i >= p.batch) return;
-    if (chunk.first + chunk.width == p.classes) return finish_feature(p, g, team, i, from_tile);
-    team.for_packs<T>(p.dim, [&](int64_t column, int left) {
-      write(wide_at<T>(g.feature_sum, i, column), left, feature_sum(g, i, column, left));
-    });
-  } else if (block < grid.feature_blocks + grid.dof_blocks) {
-    const int64_t c = thread_index(block - grid.feature_blocks);
-    if (c < chunk.width) finish_dof(p, g, chunk, backward, c, from_tile);
-  } else {
-    const int64_t c = team.row(block - grid.feature_blocks - grid.dof_blocks);
-    if (c < chunk.width) finish_mean(p, g, chunk, backward.pulls, team, c, from_tile);
-  }
+  const int64_t c = team.row(blockIdx.x - grid.blocks()), k = chunk.first + c;
+  if (c >= chunk.width) return;
+  const auto part = [&](int64_t column, int left) {
+    return read<T>(wide_at<T>(g.mean_part, c, column), left);
+  };
+  const T along = team.sum<T>(p.dim, [&](int64_t column, int left) {
+    return dot(part(column, left), load_unit(p.means, k, column, left, p.inv_norm[k]));
+  });
+  const T from_tile = TileScale<T>(p, g, backward).from_tile;
+  const Range range = range_of(backward.pulls, k);
+  team.for_packs<T>(p.dim, [&](int64_t column, int left) {
+    write_mean(p, g, backward.pulls, range, k, column, left, part(column, left), along, from_tile);
+  });
 }
 
 }  // namespace
 
 template <class T>
 void CudaKernels<T>::collect(const Problem<T>& p, const Gradients<T>& g, const Chunk& chunk) {
-  const Teams teams = Teams::for_rows_of<T>(p.dim);
-  const bool last = chunk.first + chunk.width == p.classes;
-  const bool features = g.features.data && (last || g.feature_part.data);
-  const CollectGrid grid{teams, features ? teams.blocks(p.batch) : 0,
-                         g.dof ? ceil_div(chunk.width, kThreads) : 0};
-  const int64_t mean_blocks = g.means.data ? teams.blocks(chunk.width) : 0;
-  stream_.launch(collect_kernel<T>, grid.feature_blocks + grid.dof_blocks + mean_blocks, p, g,
-                 chunk, backward_, grid);
+  const CollectGrid grid = CollectGrid::of(p, g, chunk);
+  const int64_t mean_blocks = g.means.data ? grid.teams.blocks(chunk.width) : 0;
+  stream_.launch(collect_kernel<T>, grid.blocks() + mean_blocks, p, g, chunk, backward_, grid);
 }
 
 template class CudaKernels<float>;

@@ -13,6 +13,14 @@ bool has_machine_code(int capability) {
   return false;
 }
 
+// The driver takes the newest code that is not too new for the card.
+bool runs_ampere_code(int capability) {
+  for (const int built : {__CUDA_ARCH_LIST__}) {
+    if (built >= 800 && built / 10 <= capability) return true;
+  }
+  return false;
+}
+
 // Whether the driver can make do with the PTX. Asking takes a context on that device.
 cudaError_t probe(int device) {
   int current = 0;
@@ -30,6 +38,18 @@ Stream::Stream(int device, void* handle) : handle_(handle) {
   int current = 0;
   check(cudaGetDevice(&current));
   if (current != device) check(cudaSetDevice(device));
+}
+
+Card::Card(int device) {
+  const auto ask = [device](cudaDeviceAttr attribute) {
+    int value = 0;
+    check(cudaDeviceGetAttribute(&value, attribute, device));
+    return value;
+  };
+  capability = 10 * ask(cudaDevAttrComputeCapabilityMajor) + ask(cudaDevAttrComputeCapabilityMinor);
+  processors = ask(cudaDevAttrMultiProcessorCount);
+  shared_bytes = ask(cudaDevAttrMaxSharedMemoryPerMultiprocessor);
+  tensor_cores = runs_ampere_code(capability);
 }
 
 std::string why_unusable() {

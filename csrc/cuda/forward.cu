@@ -90,7 +90,8 @@ close_kernel(Problem<T> p, Tally<T>* of_block) {
   const int64_t i = thread_index(blockIdx.x);
   Tally<T> tally{};
   if (i < p.batch) {
-    tally = close_and_tally(p, i, merged(p, p.peers.sums, i), merged(p, p.peers.dense, i));
+    const DenseSums<T> dense = p.weighs() ? merged(p, p.peers.dense, i) : DenseSums<T>{};
+    tally = close_and_tally(p, i, merged(p, p.peers.sums, i), dense);
   }
   reduce_rows(p, tally, of_block);
 }
@@ -120,6 +121,7 @@ whole_rows_kernel(Problem<T> p, Chunk chunk, Tally<T>* of_block) {
 
 template <class T>
 void CudaKernels<T>::sweep(const Problem<T>& p, const Chunk& chunk) {
+  keep_best(p, chunk);
   const bool general = p.weighs() || p.spec.term == Term::kJNPL;
   const auto kernel = general ? sweep_kernel<T, true> : sweep_kernel<T, kAlwaysGeneral<T>>;
   stream_.launch(kernel, ceil_div(p.batch, kWarps) * p.parts, p, chunk);
@@ -145,6 +147,7 @@ template <class T>
 void CudaKernels<T>::sweep_to_close(const Problem<T>& p, const Chunk& chunk) {
   if constexpr (sizeof(T) == 4) {
     if (p.parts == 1 && 0 < p.batch && p.batch <= kMostFusedRows) {
+      keep_best(p, chunk);
       const int64_t blocks = ceil_div(p.batch, kWarps);
       return stream_.launch(whole_rows_kernel<T>, blocks, p, chunk, scratch<Tally<T>>(blocks));
     }

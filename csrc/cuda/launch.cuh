@@ -1,4 +1,4 @@
-// Every kernel runs as a flat grid of blocks of one size.
+// Every kernel runs in blocks of one size.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -15,6 +15,7 @@ namespace student::cuda {
 constexpr int kThreads = 256;
 constexpr int kWarp = 32;
 constexpr int kWarps = kThreads / kWarp;
+constexpr unsigned kAllLanes = ~0u;
 
 // For STUDENT_KERNEL. Doubles take twice the registers.
 template <class T>
@@ -28,13 +29,18 @@ inline void check(cudaError_t error) {
 }
 
 template <class... Parameters>
-void Stream::launch(void (*kernel)(Parameters...), int64_t blocks,
+void Stream::launch(void (*kernel)(Parameters...), Grid grid,
                     const Parameters&... arguments) const {
-  if (blocks == 0) return;
-  if (blocks > INT_MAX) throw std::invalid_argument("too many rows or classes for one launch");
+  if (grid.blocks == 0) return;
+  if (grid.blocks > INT_MAX) throw std::invalid_argument("too many rows or classes for one launch");
+  if (grid.shared_bytes > 0) {  // beyond 48 KiB a kernel must ask, on each card
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               grid.shared_bytes));
+  }
   cudaLaunchConfig_t config{};
-  config.gridDim = dim3(unsigned(blocks));
+  config.gridDim = dim3(unsigned(grid.blocks), grid.parts);
   config.blockDim = dim3(kThreads);
+  config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = static_cast<cudaStream_t>(handle_);
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }

@@ -19,12 +19,32 @@ STUDENT_DEVICE ClassTerms<T> terms_of(const Problem<T>& p, int64_t k) {
   return p.terms_from(dof_from_raw(p.spec.dof_rule, p.dof[k]).value, p.prior_of(k), p.coolness());
 }
 
+// 1 / |row| at any scale, 0 for a zero row, and NaN where the result is beyond T.
 template <class T>
 STUDENT_DEVICE T inverse_norm_of(const Problem<T>& p, Teams team, const Matrix& rows, int64_t i) {
-  return inverse_norm(team.sum<T>(p.dim, [&](int64_t column, int left) {
-    const Pack<T> x = load<T>(rows, i, column, left);
-    return dot(x, x);
-  }));
+  T shrink = 1;
+#pragma unroll 1
+  for (bool again = false;; again = true) {
+    T most = 0;
+    const T square = team.sum<T>(p.dim, [&](int64_t column, int left) {
+      const Pack<T> x = load_unit(rows, i, column, left, shrink);
+      STUDENT_EACH(T, e) most = Max{}(most, fabs(x[e]));
+      return dot(x, x);
+    });
+    const T inv_norm = inverse_norm(square) * shrink;
+    if (again) return inv_norm > 0 ? inv_norm : T(NAN);
+    if (is_safe_square(square) || square != square) return inv_norm;
+    most = team.across(most, Max{});
+    if (most == 0) return 0;
+    shrink = 1 / most;
+  }
+}
+
+// With the zeros that fill up a padded row.
+template <class T>
+STUDENT_DEVICE void store_operand(const Matrix& rows, int64_t i, int64_t column,
+                                  const Pack<T>& pack) {
+  store(rows, i, column, int(at_most<int64_t>(rows.pitch - column, kPack<T>)), pack);
 }
 
 // The lowest index of the largest weight in row i of a dense target.
@@ -68,8 +88,8 @@ STUDENT_DEVICE void prepare_row(const Problem<T>& p, Teams team, int64_t i) {
   const bool counted = p.row[i].counted;
   if (counted && team.rank() == 0) p.row[i].inv_norm = inv_norm;
   team.for_packs<T>(p.dim, [&](int64_t column, int left) {
-    store(p.unit_features, i, column, left,
-          counted ? load_unit(p.features, i, column, left, inv_norm) : filled(T(0)));
+    store_operand(p.unit_features, i, column,
+                  counted ? load_unit(p.features, i, column, left, inv_norm) : filled(T(0)));
   });
 
   for (int64_t at = i * p.slots; at < (i + 1) * p.slots; ++at) {
@@ -104,11 +124,13 @@ STUDENT_DEVICE void prepare_terms(const Problem<T>& p, int64_t k) {
 
 template <class T>
 STUDENT_DEVICE void prepare_mean(const Problem<T>& p, Teams team, int64_t k) {
-  const T inv_norm = inverse_norm_of(p, team, p.means, k);
-  if (team.rank() == 0) p.inv_norm[k] = inv_norm;
+  const bool padding = k >= p.classes;
+  const T inv_norm = padding ? T(0) : inverse_norm_of(p, team, p.means, k);
+  if (!padding && team.rank() == 0) p.inv_norm[k] = inv_norm;
   if (!p.copies_means()) return;
   team.for_packs<T>(p.dim, [&](int64_t column, int left) {
-    store(p.operand_means, k, column, left, load_unit(p.means, k, column, left, inv_norm));
+    store_operand(p.operand_means, k, column,
+                  padding ? filled(T(0)) : load_unit(p.means, k, column, left, inv_norm));
   });
 }
 
@@ -124,7 +146,7 @@ prepare_kernel(Problem<T> p, PrepareGrid grid) {
     if (k < p.classes) prepare_terms(p, k);
   } else {
     const int64_t k = grid.mean_teams.row(block - grid.row_blocks - grid.term_blocks);
-    if (k < p.classes) prepare_mean(p, grid.mean_teams, k);
+    if (k < p.padded(p.classes)) prepare_mean(p, grid.mean_teams, k);
   }
 }
 
@@ -135,8 +157,8 @@ void CudaKernels<T>::prepare(const Problem<T>& p) {
   const Teams rows = Teams::for_rows_of<T>(std::max(p.dim, p.dense.data ? p.classes : 0));
   const Teams means = Teams::for_rows_of<T>(p.dim);
   const PrepareGrid grid{rows, means, rows.blocks(p.batch), ceil_div(p.classes, kThreads)};
-  stream_.launch(prepare_kernel<T>, grid.row_blocks + grid.term_blocks + means.blocks(p.classes), p,
-                 grid);
+  stream_.launch(prepare_kernel<T>,
+                 grid.row_blocks + grid.term_blocks + means.blocks(p.padded(p.classes)), p, grid);
 }
 
 template class CudaKernels<float>;

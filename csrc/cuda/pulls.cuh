@@ -15,11 +15,11 @@ STUDENT_DEVICE int64_t class_of_slot(const Problem<T>& p, int64_t at) {
   return p.holds(p.slot[at].label) ? p.slot[at].label - p.offset : p.classes;
 }
 
-// Each thread moves one slot to its place in its run, which it finds by counting.
+// Each thread moves one slot to its place in its run, which it finds by counting. `keys`
+// is shared memory for kRun of them.
 template <class T>
 STUDENT_DEVICE void sort_runs(const Problem<T>& p, const Gradients<T>& g, const Pulls<T>& pulls,
-                              int64_t block) {
-  __shared__ int64_t keys[kRun];
+                              int64_t block, int64_t* keys) {
   const int64_t at = thread_index(block), first = at / kRun * kRun;
   const int count = int(at_most<int64_t>(pulls.count - first, kRun));
   for (int j = threadIdx.x; j < count; j += kThreads)

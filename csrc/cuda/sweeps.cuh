@@ -2,7 +2,6 @@
 #pragma once
 
 #include "cuda/cells.cuh"
-#include "cuda/team.cuh"
 
 namespace student::cuda {
 
@@ -18,20 +17,6 @@ STUDENT_DEVICE void for_cells(const Problem<T>& p, const Chunk& chunk, int64_t i
   }
 }
 
-// Takes the sums to a top that is at least theirs.
-template <class T>
-STUDENT_DEVICE void raise_top(Sums<T>& sums, T top) {
-  if (!(top > sums.top)) return;
-  const T ratio = fast_exp(sums.top - top);
-  T factor = ratio;
-#pragma unroll
-  for (int j = 0; j < kMoments<T>; ++j, factor *= ratio) {
-    sums.moment[j] = (sums.moment[j] + sums.ties) * factor;
-  }
-  sums.top = top;
-  sums.ties = 0;
-}
-
 // JNPL's top class and runner-up, before `sums.top` has seen these columns.
 template <class T>
 STUDENT_DEVICE void track_top_two(Sums<T>& sums, const Pack<T>& z, int64_t first_class) {
@@ -42,22 +27,6 @@ STUDENT_DEVICE void track_top_two(Sums<T>& sums, const Pack<T>& z, int64_t first
   }
 }
 
-template <class T>
-STUDENT_DEVICE Sums<T> sums_across_warp(Sums<T> sums, bool top_two) {
-  const T top = across_warp(sums.top, Max{});
-  if (top_two) {
-    const int64_t candidate = sums.top == top ? sums.top_class : INT64_MAX;
-    sums.top_class = across_warp(candidate, Min{});
-    sums.second = across_warp(candidate == sums.top_class ? sums.second : sums.top, Max{});
-  }
-  raise_top(sums, top);
-  sums.ties = across_warp(sums.ties);
-  sums.z_sum = across_warp(sums.z_sum);
-#pragma unroll
-  for (int j = 0; j < kMoments<T>; ++j) sums.moment[j] = across_warp(sums.moment[j]);
-  return sums;
-}
-
 template <class T, bool kGeneral>
 STUDENT_DEVICE Sums<T> sweep_row(const Problem<T>& p, const Chunk& chunk, int64_t i, int part) {
   const bool top_two = kGeneral && p.spec.term == Term::kJNPL;
@@ -66,28 +35,28 @@ STUDENT_DEVICE Sums<T> sweep_row(const Problem<T>& p, const Chunk& chunk, int64_
     T top = cells.z[0];
     STUDENT_EACH(T, e) top = Max{}(top, cells.z[e]);
     if (top_two && top > sums.second) track_top_two(sums, cells.z, p.offset + columns.first);
-    raise_top(sums, top);
+    raise_top(sums, top, p.spec.link, p.spec.root);
     if (p.spec.term == Term::kAPL) {  // no other loss looks at the sum of ln p
       const Pack<T> z = cells.in_rest_or(0, cells.z);
       STUDENT_EACH(T, e) sums.z_sum += z[e];
     }
-    const Pack<T> f = cells.densities(sums.top);
+    Pack<T> f = cells.densities(sums.top);
     STUDENT_EACH(T, e) {
-      const bool tie = cells.z[e] == sums.top;
-      if (tie) sums.ties += 1;
-      // The upper half of the powers are products of the lower half: one fused operation each.
-      constexpr int kHalf = kMoments<T> / 2;
-      T power[kHalf] = {tie ? T(0) : f[e]};
-#pragma unroll
-      for (int j = 1; j < kHalf; ++j) power[j] = power[j - 1] * power[0];
-#pragma unroll
-      for (int j = 0; j < kHalf; ++j) {
-        sums.moment[j] += power[j];
-        sums.moment[kHalf + j] += power[kHalf - 1] * power[j];
+      if (cells.z[e] == sums.top) sums.ties += 1, f[e] = 0;
+      sums.moment[0] += f[e];
+    }
+    if (p.bounded()) {
+      STUDENT_EACH(T, e) add_higher_moments(sums, f[e]);
+    } else if (p.tempered()) {
+      const Pack<T> mass = columns.masses(p), f_root = cells.densities(sums.top, p.spec.root);
+      STUDENT_EACH(T, e) {
+        const bool tie = cells.z[e] == sums.top;
+        if (tie) sums.top_mass += mass[e];
+        if (!tie) sums.roots += mass[e] * f_root[e];
       }
     }
   });
-  return sums_across_warp(sums, top_two);
+  return sums_across_warp(sums, p.spec.link, p.spec.root, top_two);
 }
 
 template <class T>
@@ -102,9 +71,9 @@ STUDENT_DEVICE DenseSums<T> weigh_row(const Problem<T>& p, const Chunk& chunk, i
       return;
     }
     const Pack<T> f = cells.densities(row.top);
-    for_weighted(p, row, columns, cells, f, [&](int e, T weight, BaseLoss<T> base) {
+    for_weighted(p, row, columns, cells, f, [&](int e, T weight, BaseLoss<T> base, T slope) {
       const T g = weight * base.slope, follower = f[e] > row.lead_above ? T(0) : g;
-      const T own = follower * own_slope(p.bounded(), row, f[e]);
+      const T own = follower * slope;
       sums.loss += weight * (base.value + center_weight * cells.distance[e]);
       sums.weight += weight;
       sums.spread += weight * base.spread;

@@ -19,15 +19,18 @@ struct Max {
 };
 
 struct Min {
-  STUDENT_DEVICE int64_t operator()(int64_t a, int64_t b) const { return at_most(a, b); }
+  template <class T>
+  STUDENT_DEVICE T operator()(T a, T b) const {
+    return at_most(a, b);
+  }
 };
 
-// Every thread takes part, and every thread gets the result.
-template <class T, class Combine = Add>
+// Every thread takes part, and gets the result of its kLanes neighbouring lanes.
+template <int kLanes = kWarp, class T, class Combine = Add>
 STUDENT_DEVICE T across_warp(T value, Combine combine = {}) {
 #pragma unroll
-  for (int step = kWarp / 2; step > 0; step /= 2) {
-    value = combine(value, __shfl_xor_sync(0xffffffffu, value, step));
+  for (int step = kLanes / 2; step > 0; step /= 2) {
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, step));
   }
   return value;
 }

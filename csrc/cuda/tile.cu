@@ -51,11 +51,15 @@ STUDENT_DEVICE Pack<T> differentiate(const Problem<T>& p, const Columns<T>& colu
   Pack<T> own = filled(-T(0)), center = own, dz, out;  // the compiler drops additions of -0
   if constexpr (kGeneral) {
     if (p.weighs()) {
-      for_weighted(p, row, columns, cells, f, [&](int e, T weight, BaseLoss<T> base) {
-        own[e] = weight * base.slope * own_slope(p.bounded(), row, f[e]);
+      for_weighted(p, row, columns, cells, f, [&](int e, T weight, BaseLoss<T> base, T slope) {
+        own[e] = weight * base.slope * slope;
         center[e] = weight * (factor * p.spec.center_weight);
       });
     }
+  }
+  if (p.tempered()) {
+    const Pack<T> mass = columns.masses(p), f_root = cells.densities(row.top, p.spec.root);
+    STUDENT_EACH(T, e) own[e] += row.root_coefficient * mass[e] * f_root[e];
   }
   STUDENT_EACH(T, e) dz[e] = factor * rest_grad(row, f[e], own[e]);
   if (const int boosted = columns.element_of(p, row.boost_class); boosted >= 0) {
@@ -76,7 +80,8 @@ STUDENT_DEVICE Pack<T> differentiate(const Problem<T>& p, const Columns<T>& colu
 template <class T, bool kGeneral>
 STUDENT_KERNEL(resident<T>(kGeneral ? 1 : 2))
 tile_kernel(Problem<T> p, Gradients<T> g, Chunk chunk, Backward<T> backward, unsigned sorting) {
-  if (blockIdx.x < sorting) return sort_runs(p, g, backward.pulls, blockIdx.x);
+  __shared__ int64_t keys[kRun];
+  if (blockIdx.x < sorting) return sort_runs(p, g, backward.pulls, blockIdx.x, keys);
   const unsigned block = blockIdx.x - sorting, strips = (gridDim.x - sorting) / backward.groups;
   const int first = block % strips * kStrip<T>, column = first + lane() * kPack<T>;
   const int64_t group = block / strips;
@@ -112,7 +117,9 @@ tile_kernel(Problem<T> p, Gradients<T> g, Chunk chunk, Backward<T> backward, uns
 }  // namespace
 
 template <class T>
-void CudaKernels<T>::begin_backward(const Problem<T>& p, const Gradients<T>& g) {
+unsigned CudaKernels<T>::begin_tile(const Problem<T>& p, const Gradients<T>& g,
+                                    const Chunk& chunk) {
+  if (chunk.first > 0) return 0;
   if (g.means.data || g.dof) {
     const int64_t count = p.batch * p.slots;
     backward_.pulls = {scratch<Pull<T>>(count), count, 62, {}, nullptr};  // no segments
@@ -121,23 +128,18 @@ void CudaKernels<T>::begin_backward(const Problem<T>& p, const Gradients<T>& g) 
     backward_.peak = scratch<T>(1);
     stream_.launch(peak_kernel<T>, 1, p, g, backward_.peak);
   }
+  return unsigned(ceil_div(backward_.pulls.count, kThreads));
 }
 
 template <class T>
 void CudaKernels<T>::tile(const Problem<T>& p, const Gradients<T>& g, const Chunk& chunk) {
-  if (chunk.first == 0) begin_backward(p, g);
-  const int64_t slots = chunk.first == 0 ? backward_.pulls.count : 0;
-  const int64_t sorting = ceil_div(slots, kThreads), strips = ceil_div(chunk.width, kStrip<T>);
+  const unsigned sorting = begin_tile(p, g, chunk);
+  const int64_t strips = ceil_div(chunk.width, kStrip<T>);
   backward_.groups = int(std::clamp<int64_t>(kTileBlocks / strips, 1, ceil_div(p.batch, kWarps)));
-  if (g.dof && chunk.width > widest_) {  // the first chunk, or the first whose cosines are not kept
-    widest_ = chunk.width;
-    const int64_t most = std::max(kTileBlocks * kStrip<T>, widest_);
-    backward_.dof_parts = scratch<T>(std::min(most, ceil_div(p.batch, kWarps) * widest_));
-  }
+  if (g.dof) backward_.dof_parts = room_for_parts(backward_.groups * chunk.width);
   const auto kernel = p.weighs() ? tile_kernel<T, true> : tile_kernel<T, kAlwaysGeneral<T>>;
-  stream_.launch(kernel, sorting + strips * backward_.groups, p, g, chunk, backward_,
-                 unsigned(sorting));
-  if (slots > 0) merge_pulls(p, g);
+  stream_.launch(kernel, sorting + strips * backward_.groups, p, g, chunk, backward_, sorting);
+  if (sorting > 0) merge_pulls(p, g);
 }
 
 template class CudaKernels<float>;

@@ -41,6 +41,8 @@ _forward, _backward, _best, _step, finish_step = (
 
 _WEIGHING = interface.CONFIDENCE, interface.RANK
 _MOST_BEST = 256  # beyond this, keeping each row's best in order costs more than torch's topk
+_MOST_BEST_ON_CUDA = 32  # a warp keeps the list
+_HALF_PACK = 8  # kHalfPack in csrc/problem.h
 _SWEEP, _WEIGH, _CLOSE = 1, 2, 4  # Stage in csrc/pipeline.h
 
 
@@ -83,10 +85,14 @@ def allocate(inputs: Inputs, spec: Spec) -> list[Tensor]:
     size, slots = _BYTES[wide], _slots(inputs, spec)
     state = _message_bytes(inputs, spec) + batch * (size.row + slots * size.slot)
     state += classes * size.per_class + size.fixed
+    pack = _HALF_PACK if operand == torch.float16 else 1
     copied = 0 if means.dtype == operand == wide else classes
+    units = batch + (copied + pack - 1) // pack * pack, (dim + pack - 1) // pack * pack
 
     kept: int | torch.SymInt = 0
-    if spec.keep or (_weighs(inputs, spec) and spec.term != interface.RANK):
+    weighs = _weighs(inputs, spec)
+    one_pass = operand == torch.float16 and not weighs  # FusedKernels in csrc/cuda/kernels.h
+    if (spec.keep and not one_pass) or (weighs and spec.term != interface.RANK):
         pitch = _native.PITCH
         room: int | torch.SymInt = spec.workspace - _scratch(features, spec)
         if features.is_cuda:  # the unit features, and the sum and addend of their gradient
@@ -98,7 +104,7 @@ def allocate(inputs: Inputs, spec: Spec) -> list[Tensor]:
     return [
         features.new_empty(() if spec.reduction else (batch,), dtype=wide),
         features.new_empty(state, dtype=torch.uint8),
-        features.new_empty((batch + copied, dim), dtype=operand),
+        features.new_empty(units, dtype=operand),
         features.new_empty(batch * kept, dtype=product),
     ]
 
@@ -134,7 +140,7 @@ def backward(
 def best(
     inputs: Inputs, spec: Spec, temperature: Tensor, k: int
 ) -> tuple[Tensor, Tensor, Tensor] | None:
-    if inputs.features.is_cuda or k > _MOST_BEST:
+    if k > (_MOST_BEST_ON_CUDA if inputs.features.is_cuda else _MOST_BEST):
         return None
     outputs, z = allocate(inputs, spec), inputs.dof.new_empty(inputs.features.shape[0], k)
     classes = torch.empty_like(z, dtype=torch.int64)

@@ -1,4 +1,4 @@
-"""What nvcc makes of the kernels for an H100."""
+"""What nvcc makes of the kernels for an A100 and an H100."""
 
 import re
 from typing import NamedTuple
@@ -7,11 +7,12 @@ import pytest
 import torch
 
 from student_ext import backends
-from tests.cuda_backend import toolkit
+from tests.ptx import build, native_gpu, nvcc
 
-WRITERS = {"prepare", "product", "tile", "segments", "collect"}
-READERS = {*WRITERS, "sweep", "weigh", "whole_rows"}
-OTHERS = {"settle", "close", "peak", "merge", "probe"}
+SQUARES = {"product", "fused_sweep", "fused_tile", "fused_collect"}
+WRITERS = {"prepare", "tile", "segments", "collect", "fused_tile", "fused_collect"}
+READERS = {"prepare", "tile", "segments", "collect", "sweep", "weigh", "whole_rows", "best"}
+OTHERS = {"settle", "close", "fold", "peak", "merge", "probe"}
 
 
 class Kernel(NamedTuple):
@@ -21,30 +22,22 @@ class Kernel(NamedTuple):
     ptx: str
 
 
-def build(folder):
-    flags = (toolkit.CSRC / "cuda" / "nvcc.flags").read_text().split()
-    flags += ["-std=c++17", "-DNDEBUG", "-arch=sm_90", "-cubin", "-Xptxas=-v", f"-I{toolkit.CSRC}"]
+def sections(text, heading):
+    parts = re.split(heading, text)
+    return dict(zip(parts[1::2], parts[2::2], strict=True))
+
+
+def compiled(arch, sources, folder):
+    flags = [*native_gpu.FLAGS, "-std=c++17", f"-arch=sm_{arch}", "-cubin", "--resource-usage"]
     flags += ["--keep", "--keep-dir", folder, "--output-directory", folder]
-    sources = sorted(toolkit.CSRC.glob("cuda/*.cu"))
-    (folder / "ptxas.txt").write_text(toolkit.call(toolkit.nvcc(), *flags, *sources))
+    log = build.call(nvcc.compiler(), *flags, *sources, errors_too=True)
+    assert "serialized" not in log  # where ptxas makes each wgmma wait for the last
+    reports = sections(log, r"Compiling entry function '(\w+)'")
     ptx = "".join((folder / f"{source.stem}.ptx").read_text() for source in sources)
-    (folder / "ptx.txt").write_text(ptx)
-
-
-@pytest.fixture(scope="module")
-def kernels():
-    folder = toolkit.built("sm_90", build)
-
-    def sections(name, heading):
-        parts = re.split(heading, (folder / name).read_text())
-        return dict(zip(parts[1::2], parts[2::2], strict=True))
-
-    reports = sections("ptxas.txt", r"Compiling entry function '(\w+)'")
     found = []
-    for symbol, ptx in sections("ptx.txt", r"\.entry (\w+)").items():
+    for symbol, text in sections(ptx, r"\.entry (\w+)").items():
         name, double = re.search(r"\d([a-z_]+)_kernel(Id)?", symbol).groups()
-        found.append(Kernel(name, bool(double), reports[symbol], ptx))
-    assert {kernel.name for kernel in found} == READERS | OTHERS
+        found.append(Kernel(name, bool(double), reports[symbol], text))
     return found
 
 
@@ -56,33 +49,35 @@ def lacking(kernels, pattern):
     return {kernel.name for kernel in kernels if not re.search(pattern, kernel.ptx)}
 
 
-def test_nothing_spills(kernels):
+def spilling(kernels):
     clean = " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
-    assert not [kernel.report for kernel in kernels if clean not in kernel.report]
+    return [(kernel.name, kernel.report) for kernel in kernels if clean not in kernel.report]
 
 
-def test_only_the_double_kernels_use_fp64(kernels):
+@pytest.mark.long
+def test_the_code_for_an_h100(tmp_path):
+    kernels = compiled("90a", sorted(native_gpu.CSRC.glob("cuda/*.cu")), tmp_path)
+    assert {kernel.name for kernel in kernels} == SQUARES | WRITERS | READERS | OTHERS
+    assert not spilling(kernels)
+    assert having(kernels, r"wgmma\.mma_async") == SQUARES
+
     assert not having([kernel for kernel in kernels if not kernel.double], r"\.f64")
-    assert "tile" in having(kernels, r"\.f64")
-
-
-def test_rows_move_sixteen_bytes_at_a_time(kernels):
     wide = r"\.global(\.nc)?\.(v4\.\w32|v2\.\w64)"
     assert not lacking(kernels, "ld" + wide) & READERS
     assert not lacking(kernels, "st" + wide) & WRITERS
 
-
-def test_the_only_atomic_is_the_ticket(kernels):
-    assert having(kernels, r"\s(atom|red)\.") == {"close", "whole_rows"}
-    assert not having(kernels, r"\s(atom|red)\.(?!\S*add\.u32)")
-
-
-def test_small_products_use_the_tensor_cores(kernels):
-    assert having(kernels, r"wmma\.mma\.sync\S*\.f32\.f32") == {"product"}
+    # The ticket and the tally. Integers, so no order matters.
+    assert having(kernels, r"\s(atom|red)\.") == {"close", "whole_rows", "collect", "fused_collect"}
+    assert not having(kernels, r"\s(atom|red)\.(?!\S*add\.u(32|64))")
+    assert "prepare" not in lacking(kernels, r"call\S*\s+__assertfail")  # under NDEBUG too
 
 
-def test_the_label_check_survives_ndebug(kernels):
-    assert "prepare" not in lacking(kernels, r"call\S*\s+__assertfail")
+@pytest.mark.long
+def test_the_code_for_an_a100(tmp_path):
+    sources = [native_gpu.CSRC / "cuda" / f"{name}.cu" for name in sorted(SQUARES)]
+    kernels = compiled("80", sources, tmp_path)
+    assert not spilling(kernels)
+    assert having(kernels, r"\smma\.sync") == having(kernels, r"cp\.async") == SQUARES
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a usable GPU")

@@ -16,13 +16,13 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "student-
 CXX = ["g++", "-std=c++20", "-fPIC"]
 
 
-def call(*command):
+def call(*command, errors_too=False):
     if not shutil.which(command[0]):
         pytest.skip(f"{command[0]} was not found")
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"{command[0]} failed:\n{done.stdout}{done.stderr}")
-    return done.stdout
+    return done.stdout + done.stderr * errors_too
 
 
 def built(name, command, depends=()):

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import re
 import sys
 import sysconfig
 from pathlib import Path
@@ -11,31 +12,35 @@ import torch
 from tests.ptx import build, device, nvcc
 
 CSRC = Path(__file__).parents[2] / "csrc"
+FLAGS = [*(CSRC / "cuda" / "nvcc.flags").read_text().split(), "-DNDEBUG", "-I", CSRC]
 _STABLE_ABI = "-DTORCH_TARGET_VERSION=0x020a000000000000"
 
 
 class _OnGpu(torch.Tensor):
-    is_cuda = True
+    is_cuda, is_cpu = True, False
     __torch_function__ = torch._C._disabled_torch_function_impl
+
+
+@functools.cache
+def _headers(source):
+    """The project's own, which it includes directly or not."""
+    found = {CSRC / name for name in re.findall(r'#include "(.+)"', source.read_text())}
+    return sorted(found.union(*map(_headers, found)))
 
 
 def _extension():
     torch_folder, prelude = Path(torch.__file__).parent, build.HERE / "cpu_as_gpu.h"
-    shared = [*CSRC.glob("*.h"), *CSRC.glob("math/*.h"), *CSRC.glob("cuda/*.h")]
     flags = [_STABLE_ABI, "-DSTUDENT_WITH_CUDA", "-include", prelude, "-iquote", CSRC]
     flags += [f"-I{torch_folder / 'include'}", f"-I{sysconfig.get_path('include')}"]
-    headers = [torch.__version__, *sorted([*shared, *CSRC.glob("cpu/*.h")])]
-    host = [
-        build.built("host.o", [*build.CXX, *flags, "-c", source], headers)
-        for source in sorted([*CSRC.glob("*.cpp"), *CSRC.glob("cpu/*.cpp")])
+    objects = [
+        build.built("host.o", [*build.CXX, *flags, "-c", s], [torch.__version__, *_headers(s)])
+        for s in sorted([*CSRC.glob("*.cpp"), *CSRC.glob("cpu/*.cpp")])
     ]
-    return nvcc.library(
-        sorted(CSRC.glob("cuda/*.cu")),
-        *(CSRC / "cuda" / "nvcc.flags").read_text().split(),
-        *("-I", CSRC),
-        depends=sorted([*shared, *CSRC.glob("cuda/*.cuh")]),
-        link=[*host, f"-L{torch_folder / 'lib'}", "-ltorch_cpu"],
-    )
+    for source in sorted(CSRC.glob("cuda/*.cu")):
+        same_everywhere = CSRC / "cuda" / "tensor_cores.cuh" not in _headers(source)
+        arch = "compute_80" if same_everywhere else None  # which builds once for both GPUs
+        objects.append(nvcc.part(source, *FLAGS, depends=_headers(source), arch=arch))
+    return nvcc.library([], link=[*objects, f"-L{torch_folder / 'lib'}", "-ltorch_cpu"])
 
 
 @functools.cache
@@ -45,14 +50,16 @@ def backend():
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     from student_ext.backends import native
 
-    def on_gpu(inputs):
-        return inputs._replace(features=inputs.features.detach().as_subclass(_OnGpu))
+    def moved(argument):
+        if not isinstance(argument, native.Inputs):
+            return argument
+        return argument._replace(features=argument.features.detach().as_subclass(_OnGpu))
 
-    allocate, forward, backward = native.allocate, native.forward, native.backward
-    native.allocate = lambda inputs, *rest: allocate(on_gpu(inputs), *rest)
-    native.forward = lambda inputs, *rest: forward(on_gpu(inputs), *rest)
-    native.backward = lambda grad, inputs, *rest: backward(grad, on_gpu(inputs), *rest)
-    native.stepper = lambda *_: None  # a shortcut on the CPU alone
+    def on_gpu(method):
+        return lambda *arguments: method(*map(moved, arguments))
+
+    for name in ("allocate", "forward", "backward", "best", "is_small"):
+        setattr(native, name, on_gpu(getattr(native, name)))
     torch._C._cuda_getCurrentRawStream = lambda index: 0
     return native
 

@@ -34,11 +34,16 @@ def ptx(source, *flags, depends=()):
     return _compile("kernels.ptx", source, flags, depends).read_text()
 
 
+def part(source, *flags, depends=(), arch=None):
+    """An object file for `library` to link. `arch` may be older than the GPU."""
+    arch = arch or _virtual_arch()
+    flags = ["-c", "-Xcompiler=-fPIC", f"-gencode=arch={arch},code={arch}", "--no-compress", *flags]
+    return _compile("part.o", source, flags, depends)
+
+
 def library(sources, *flags, depends=(), link=()):
     """A shared library of .cu and .cpp files, whose calls of the CUDA runtime reach the mock."""
-    only_ptx = [f"-gencode=arch={_virtual_arch()},code={_virtual_arch()}", "--no-compress"]
-    flags = ["-c", "-Xcompiler=-fPIC", *only_ptx, *flags]
-    objects = [_compile("part.o", source, flags, depends) for source in sources]
+    objects = [part(source, *flags, depends=depends) for source in sources]
     runtime = build.built("runtime.o", [*build.CXX, "-c", build.HERE / "runtime.cpp"])
     device.driver()  # loaded, it answers to its name
     return build.built("host.so", [*build.CXX, "-shared", *objects, runtime, build.driver(), *link])

@@ -1,0 +1,145 @@
+// From a chunk's products to gradients: out of the tile's scale, through the normalisation, and
+// with the slots added.
+#pragma once
+
+#include "cuda/pulls.cuh"
+#include "cuda/scale.cuh"
+#include "cuda/team.cuh"
+
+namespace student::cuda {
+
+// A launch's first blocks take the features' rows, the gradient of n and the labels' tally. The
+// others take the means.
+struct CollectGrid {
+  Teams teams;
+  int64_t feature_blocks, dof_blocks, tally_blocks;
+
+  template <class T>
+  static CollectGrid of(const Problem<T>& p, const Gradients<T>& g, const Chunk& chunk) {
+    const Teams teams = Teams::for_rows_of<T>(p.dim);
+    const bool last = chunk.first + chunk.width == p.classes;
+    const bool features = g.features.data && (last || g.feature_part.data);
+    return {teams, features ? teams.blocks(p.batch) : 0,
+            g.dof ? ceil_div(chunk.width, kThreads) : 0,
+            g.tally && last ? ceil_div(p.batch, kThreads) : 0};
+  }
+
+  STUDENT_INLINE int64_t blocks() const { return feature_blocks + dof_blocks + tally_blocks; }
+};
+
+// One pack of row i of tile * operand_means, over all chunks so far.
+template <class T>
+STUDENT_DEVICE Pack<T> feature_sum(const Gradients<T>& g, int64_t i, int64_t column, int left) {
+  Pack<T> sum = read<T>(wide_at<T>(g.feature_sum, i, column), left);
+  if (g.feature_part.data) {
+    const Pack<T> part = read<T>(wide_at<T>(g.feature_part, i, column), left);
+    STUDENT_EACH(T, e) sum[e] += part[e];
+  }
+  return sum;
+}
+
+template <class T>
+STUDENT_DEVICE void finish_feature(const Problem<T>& p, const Gradients<T>& g, Teams team,
+                                   int64_t i, T from_tile) {
+  const bool counted = p.row[i].counted;
+  const T inv_norm = p.row[i].inv_norm;
+  const T along = team.sum<T>(counted ? p.dim : 0, [&](int64_t column, int left) {
+    const Pack<T> unit = load_unit(p.features, i, column, left, inv_norm);
+    Pack<T> sum = feature_sum(g, i, column, left);
+    STUDENT_EACH(T, e) sum[e] *= from_tile;
+#pragma unroll 1
+    for (int64_t at = i * p.slots; at < (i + 1) * p.slots; ++at) {
+      const int64_t k = class_of_slot(p, at);
+      if (k == p.classes) continue;
+      const T force = g.of_row(p, i) * slot_slopes(p, p.slot[at]).distance * p.spec.scale;
+      const Pack<T> mean = load_unit(p.means, k, column, left, p.inv_norm[k]);
+      STUDENT_EACH(T, e) sum[e] += force * (unit[e] - mean[e]);
+    }
+    write(wide_at<T>(g.feature_sum, i, column), left, sum);
+    return dot(sum, unit);
+  });
+  team.for_packs<T>(p.dim, [&](int64_t column, int left) {
+    Pack<T> grad = filled(T(0));
+    if (counted) {
+      const Pack<T> unit = load_unit(p.features, i, column, left, inv_norm);
+      const Pack<T> sum = read<T>(wide_at<T>(g.feature_sum, i, column), left);
+      STUDENT_EACH(T, e) grad[e] = inv_norm * (sum[e] - along * unit[e]);
+    }
+    store(g.features, i, column, left, grad);
+  });
+}
+
+// Column c of one of the tile's sums, over all groups of rows.
+template <class T>
+STUDENT_DEVICE T sum_of_groups(const Backward<T>& backward, const T* parts, const Chunk& chunk,
+                               int64_t c) {
+  T sum = 0;
+#pragma unroll 8
+  for (int group = 0; group < backward.groups; ++group) sum += parts[group * chunk.width + c];
+  return sum;
+}
+
+template <class T>
+STUDENT_DEVICE void finish_dof(const Problem<T>& p, const Gradients<T>& g, const Chunk& chunk,
+                               const Backward<T>& backward, int64_t c, T from_tile) {
+  const int64_t k = chunk.first + c;
+  const Pulls<T>& pulls = backward.pulls;
+  T sum = from_tile * sum_of_groups(backward, backward.dof_parts, chunk, c);
+  walk(
+      pulls, range_of(pulls, k), [&](const Pull<T>& pull) { sum += pull.dof; },
+      [&](int64_t segment) { sum += pulls.dof_sums[segment]; });
+  g.dof[k] = sum * p.dof_slope(k);
+}
+
+template <class T>
+STUDENT_DEVICE void count_label(const Problem<T>& p, int64_t* tally, int64_t i) {
+  auto* counts = reinterpret_cast<unsigned long long*>(tally);
+  const bool counted = i < p.batch && p.row[i].counted;
+  if (counted) atomicAdd(counts + p.slot[i * p.slots].label, 1);
+  const int in_warp = __popc(__ballot_sync(kAllLanes, counted));
+  if (lane() == 0) atomicAdd(counts + p.classes, in_warp);
+}
+
+template <class T>
+STUDENT_DEVICE void collect_all_but_means(const Problem<T>& p, const Gradients<T>& g,
+                                          const Chunk& chunk, const Backward<T>& backward,
+                                          const CollectGrid& grid) {
+  const T from_tile = TileScale<T>(p, g, backward).from_tile;
+  const Teams team = grid.teams;
+  int64_t block = blockIdx.x;
+  if (block < grid.feature_blocks) {
+    const int64_t i = team.row(block);
+    if (i >= p.batch) return;
+    if (chunk.first + chunk.width == p.classes) return finish_feature(p, g, team, i, from_tile);
+    team.for_packs<T>(p.dim, [&](int64_t column, int left) {
+      write(wide_at<T>(g.feature_sum, i, column), left, feature_sum(g, i, column, left));
+    });
+  } else if ((block -= grid.feature_blocks) < grid.dof_blocks) {
+    const int64_t c = thread_index(block);
+    if (c < chunk.width) finish_dof(p, g, chunk, backward, c, from_tile);
+  } else {
+    count_label(p, g.tally, thread_index(block - grid.dof_blocks));
+  }
+}
+
+// One pack of class k's gradient. `part` is that pack of tile' * unit_features, `along` the whole
+// row's component along the mean, and `range` the class's pulls.
+template <class T>
+STUDENT_DEVICE void write_mean(const Problem<T>& p, const Gradients<T>& g, const Pulls<T>& pulls,
+                               Range range, int64_t k, int64_t column, int left,
+                               const Pack<T>& part, T along, T from_tile) {
+  const T inv_norm = p.inv_norm[k];
+  const T factor = from_tile * (p.copies_means() ? inv_norm : T(1));  // else it is in the tile
+  const Pack<T> unit = load_unit(p.means, k, column, left, inv_norm);
+  Pack<T> sum = filled(T(0));
+  walk(
+      pulls, range, [&](const Pull<T>& pull) { add_pull(p, pull, unit, column, left, sum); },
+      [&](int64_t segment) {
+        const Pack<T> ahead = read<T>(wide_at<T>(pulls.mean_sums, segment, column), left);
+        STUDENT_EACH(T, e) sum[e] += ahead[e];
+      });
+  STUDENT_EACH(T, e) sum[e] = inv_norm * sum[e] + factor * (part[e] - along * unit[e]);
+  store(g.means, k, column, left, sum);
+}
+
+}  // namespace student::cuda
