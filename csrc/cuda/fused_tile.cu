@@ -120,11 +120,14 @@ struct Shared {
 
 // Saturates, and keeps NaN.
 STUDENT_DEVICE uint32_t to_halves(float low, float high) {
-  constexpr uint32_t kLargest = 0x7bff7bff, kSmallest = 0xfbfffbff;
   uint32_t pair;
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ > 1200
+  asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+#else
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  asm("min.NaN.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(kLargest));
-  asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(kSmallest));
+  asm("min.NaN.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x7bff7bffu));
+  asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0xfbfffbffu));
+#endif
   return pair;
 }
 

@@ -6,8 +6,11 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from bench.compiled import cuda
+from bench.compiled.figures import Figures
 from student_ext import backends
 from tests.ptx import build, native_gpu, nvcc
+from tests.ptx.worker import on_mock_gpu
 
 SQUARES = {"product", "fused_sweep", "fused_tile", "fused_collect"}
 WRITERS = {"prepare", "tile", "segments", "collect", "fused_tile", "fused_collect"}
@@ -78,6 +81,18 @@ def test_the_code_for_an_a100(tmp_path):
     kernels = compiled("80", sources, tmp_path)
     assert not spilling(kernels)
     assert having(kernels, r"\smma\.sync") == having(kernels, r"cp\.async") == SQUARES
+
+
+@pytest.mark.long
+@on_mock_gpu
+def test_the_instructions_and_bytes_of_a_large_step():
+    pytest.importorskip("triton")  # for its disassembler
+    figures = Figures(cuda)
+    found = figures.instructions()
+    assert 10 < float(found["instructions an element, sweep"]) <= 24, found
+    assert 10 < float(found["instructions an element, tile"]) <= 32, found
+    (gigabytes,) = figures.traffic().values()
+    assert 4 < float(gigabytes) <= 7, gigabytes
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a usable GPU")

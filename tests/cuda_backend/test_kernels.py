@@ -293,6 +293,15 @@ def test_no_product_for_an_unneeded_gradient(engine, needs, products):
     assert (len(engine.calls), len(work.products)) == (5, products)
 
 
+@pytest.mark.parametrize("arch", [75])
+@on_cuda
+def test_turing_leaves_its_products_to_the_library(engine, arch):
+    with left_to_torch() as work:
+        check(engine, make_case(9, 141, 21, "mixed").cast(HALF))
+    assert kernels(engine.calls) == ["prepare", "whole_rows", "tile", "collect"]
+    assert len(work.products) == 4
+
+
 @on_cuda
 def test_fp16_accumulation_means_float32_operands(engine):
     case = make_case().cast(HALF)

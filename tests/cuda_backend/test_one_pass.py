@@ -166,6 +166,14 @@ def test_zero_rows_and_rows_that_are_all_slots(engine, form):
     assert max(errors(got, expect(case, form=form), case).values()) < 1e-2
 
 
+@pytest.mark.parametrize("rows", [0, 4])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@on_cuda
+def test_nothing_to_learn_from(engine, rows, reduction):
+    got = run(engine, make_case(rows, ignored=rows).cast(HALF), reduction=reduction)
+    assert not any(value.any() for value in got)
+
+
 @both_gpus
 @pytest.mark.parametrize("shape", [(256, 1000, 2048), (32, 50, 1536)], ids=str)
 @on_cuda

@@ -38,7 +38,8 @@ def _extension():
     ]
     for source in sorted(CSRC.glob("cuda/*.cu")):
         same_everywhere = CSRC / "cuda" / "tensor_cores.cuh" not in _headers(source)
-        arch = "compute_80" if same_everywhere else None  # which builds once for both GPUs
+        shares = same_everywhere and device.settings().arch >= 80  # one build for all of those
+        arch = "compute_80" if shares else None
         objects.append(nvcc.part(source, *FLAGS, depends=_headers(source), arch=arch))
     return nvcc.library([], link=[*objects, f"-L{torch_folder / 'lib'}", "-ltorch_cpu"])
 
