@@ -99,10 +99,11 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> step(STUDENT_PARAMETERS) {
   require(small && p.spec.reduction != Reduction::kNone, "the head", "is not small");
   require(p.features.dtype == Dtype::kF32 && p.means.dtype == Dtype::kF32, "the head",
           "is not float32");
-  const Tensor loss = blank({}, ScalarType::Float, features.device());
-  const Tensor of_features = blank({p.batch, p.dim}, ScalarType::Float, features.device());
-  const Tensor of_means = blank({p.classes, p.dim}, ScalarType::Float, features.device());
-  const Tensor of_dof = blank({p.classes}, ScalarType::Float, features.device());
+  const int32_t float32 = aoti_torch_dtype_float32();
+  const Tensor loss = blank({}, float32, features);
+  const Tensor of_features = blank({p.batch, p.dim}, float32, features);
+  const Tensor of_means = blank({p.classes, p.dim}, float32, features);
+  const Tensor of_dof = blank({p.classes}, float32, features);
   p.loss = static_cast<float*>(loss.data_ptr());
   cpu::step(p,
             {nullptr,

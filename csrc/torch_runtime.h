@@ -25,24 +25,28 @@ inline Dtype dtype_of(const Tensor& tensor) {
   return Dtype(found - kScalarTypes);
 }
 
-// The stable ABI forgets why a call failed. native.py turns bad_alloc into OutOfMemoryError.
-inline Tensor blank(torch::headeronly::IntHeaderOnlyArrayRef sizes, ScalarType dtype,
-                    torch::stable::Device device) {
-  try {
-    return torch::stable::empty(sizes, dtype, std::nullopt, device);
-  } catch (const std::runtime_error&) {
+// With up to two dimensions. torch::stable::empty would look its op up by name in every call.
+// The stable ABI forgets why a call failed; native.py turns bad_alloc into OutOfMemoryError.
+inline Tensor blank(std::initializer_list<int64_t> sizes, int32_t dtype, const Tensor& like) {
+  const int64_t strides[] = {sizes.size() == 2 ? sizes.begin()[1] : 1, 1};
+  int32_t device_type;
+  AtenTensorHandle handle;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(like.get(), &device_type));
+  if (aoti_torch_empty_strided(sizes.size(), sizes.begin(), strides, dtype, device_type,
+                               like.get_device_index(), &handle) != AOTI_TORCH_SUCCESS) {
     throw std::bad_alloc();
   }
+  return Tensor(handle);
 }
 
 class TorchRuntime final : public Runtime {
  public:
-  explicit TorchRuntime(const Tensor& like) : device_(like.device()) {}
+  explicit TorchRuntime(const Tensor& like) : like_(like), device_(like.device()) {}
 
   // On a GPU, torch hands freed memory only to later work on the same stream, so kernels that are
   // still queued when the runtime ends keep theirs.
   void* allocate(int64_t bytes) override {
-    owned_.push_back(blank({bytes}, ScalarType::Byte, device_));
+    owned_.push_back(blank({bytes}, aoti_torch_dtype_uint8(), like_));
     return owned_.back().data_ptr();
   }
 
@@ -70,6 +74,7 @@ class TorchRuntime final : public Runtime {
                                     kScalarTypes[int(x.matrix.dtype)]);
   }
 
+  Tensor like_;
   torch::stable::Device device_;
   std::vector<Tensor> owned_;
 };

@@ -6,13 +6,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parallel import DistributedDataParallel as DDP
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-
-def in_functorch() -> bool:
-    return torch._C._are_functorch_transforms_active()
+in_functorch = torch._C._are_functorch_transforms_active
+graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph
+after_backward = torch.autograd.Variable._execution_engine.queue_callback
+assert_on_device = torch._assert_async
 
 
 def needs_plain_operations() -> bool:
@@ -20,12 +21,12 @@ def needs_plain_operations() -> bool:
     return in_functorch() or forward_ad._current_level >= 0 or torch.jit.is_tracing()
 
 
+def is_traced() -> bool:
+    return torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack() > 0
+
+
 def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag  # some releases' public call is also true in compile
-
-
-def is_traced() -> bool:
-    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
 
 
 def is_batched(grad: Tensor) -> bool:
@@ -36,20 +37,8 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def after_backward(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-def graph_is_retained() -> bool:
-    return torch._C._autograd._get_current_graph_task_keep_graph()
-
-
 def raw_stream(device: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device)
-
-
-def assert_on_device(condition: Tensor, message: str) -> None:
-    torch._assert_async(condition, message)
 
 
 def constant(function: Function) -> Function:
@@ -67,21 +56,22 @@ def bare_op(op: Any) -> Callable[..., Any]:
     return op.default._op
 
 
-def running_ddp(parameter: Tensor | None = None) -> DistributedDataParallel | None:
-    """The wrapper whose forward pass is running, provided that it manages `parameter`."""
-    ddp = DistributedDataParallel._active_ddp_module
-    if ddp is None or parameter is None or any(p is parameter for p in ddp._module_parameters):
-        return ddp
-    return None
+def ddp_manages(parameter: Tensor) -> bool:
+    ddp = DDP._active_ddp_module
+    return ddp is not None and any(p is parameter for p in ddp._module_parameters)
 
 
-def allows_uneven_steps(ddp: DistributedDataParallel) -> bool:
-    return ddp.find_unused_parameters or ddp._join_config.enable
+@constant
+def ddp_group() -> str:
+    """The process group of the DDP whose forward pass is running, unless a rank may skip steps."""
+    ddp = DDP._active_ddp_module
+    in_step = ddp is not None and not (ddp.find_unused_parameters or ddp._join_config.enable)
+    return ddp.process_group.group_name if ddp is not None and in_step else ""
 
 
 def ignore_in_ddp(model: torch.nn.Module, names: set[str]) -> None:
     names = names | set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
-    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, names)
+    DDP._set_params_and_buffers_to_ignore_for_model(model, names)
 
 
 def group_named(name: Any) -> Any:

@@ -7,7 +7,7 @@ namespace student::cpu {
 #if defined(__GNUC__)
 namespace {
 
-constexpr int kRows = 4, kAcross = 3;  // 12 accumulators, which leave 4 of AVX2's 16 registers
+constexpr int kRows = 4;
 
 struct View {
   float* data;
@@ -24,6 +24,8 @@ struct View {
 
 template <int kWidth>
 class Product {
+  // The accumulators leave 4 of AVX2's 16 registers, and half of AVX-512's 32.
+  static constexpr int kAcross = kWidth == 16 ? 4 : 3;
   typedef float Vector __attribute__((vector_size(4 * kWidth)));
   // Clang forgets a typedef's lowered alignment in a reference, but not a packed struct's.
   struct __attribute__((packed, may_alias)) Unaligned {

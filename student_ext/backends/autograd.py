@@ -9,20 +9,19 @@ from torch import Tensor
 from student_ext import torch_private
 from student_ext.backends import choice
 from student_ext.backends.counting import Counting
-from student_ext.backends.interface import Gradients, Inputs, Shard, Spec
+from student_ext.backends.interface import Inputs, Shard, Spec
 
 
 class Call(NamedTuple):
     backend: str
     spec: Spec
     shard: Shard | None = None
-    counting: Counting | None = None
     eager: Callable[[Inputs], Tensor] | None = None  # the same loss, for what kernels cannot do
 
 
-def run(call: Call, inputs: Inputs) -> Tensor:
+def run(call: Call, inputs: Inputs, counting: Counting | None = None) -> Tensor:
     if call.spec.keep:
-        return _apply(call, inputs, *inputs[:3])
+        return _apply((call, inputs, counting), *inputs[:3])
     return outputs(call, inputs)[0]
 
 
@@ -42,48 +41,37 @@ def refusal(backend: str) -> RuntimeError:
 
 class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Call, inputs: Inputs, *differentiable: Tensor) -> Tensor:
+    def forward(ctx: Any, given: tuple[Call, Inputs, Counting | None], *_: Tensor) -> Tensor:
+        call, inputs, counting = given
         kernels: Any = choice.kernels(call.backend)
-        ctx.call, ctx.prior, ctx.layout = call, inputs.prior, _layout(inputs[:7])
         # A small head on the CPU gets its gradients at once, as a second call would be felt.
         if call.backend == "native" and not call.shard and kernels.is_small(inputs, call.spec):
-            loss, *ctx.early = kernels.step(inputs, call.spec)
-            ctx.save_for_backward(*inputs[:7])
+            (loss, *early), saved, layout = kernels.step(inputs, call.spec), [], None
         else:
-            (loss, *saved), ctx.early = outputs(call, inputs), None
-            ctx.save_for_backward(*inputs[:7], *saved)
+            (loss, *saved), early, layout = outputs(call, inputs), [], _layout(inputs[:7])
+        ctx.save_for_backward(*inputs[:7], *saved)
+        ctx.state = call, kernels, counting, inputs.prior, early, layout
         return loss
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (backend, spec, shard, counting, eager), tensors = ctx.call, ctx.saved_tensors
-        if _layout(tensors[:7]) != ctx.layout:
+        (call, kernels, counting, prior, early, layout), tensors = ctx.state, ctx.saved_tensors
+        if layout and _layout(tensors[:7]) != layout:
             raise RuntimeError("an input changed its shape, dtype or device after the forward pass")
-        needs = ctx.needs_input_grad[2:]
         if torch.is_grad_enabled() or torch_private.is_batched(grad):
-            if eager is None:
-                raise refusal(backend)
-            return (
-                None,
-                None,
-                *_by_eager(eager, Inputs._make((*tensors[:7], ctx.prior)), grad, needs),
-            )
-
-        kernels: Any = choice.kernels(backend)
+            return None, *_by_eager(call, Inputs._make((*tensors[:7], prior)), grad)
         tally = counting and counting.take()
-        if ctx.early is None:
-            inputs, saved = Inputs(*map(plain, tensors[:7])), [*map(plain, tensors[7:])]
-            return (
-                None,
-                None,
-                *kernels.backward(plain(grad), inputs, saved, spec, needs, shard, tally),
-            )
+        if layout:
+            given = plain(grad), Inputs(*map(plain, tensors[:7])), [*map(plain, tensors[7:])]
+            needs = ctx.needs_input_grad[1:]
+            return None, *kernels.backward(*given, call.spec, needs, call.shard, tally)
+        # They are handed over where they can be, so that autograd need not copy them.
         if torch_private.graph_is_retained():
-            gradients = [gradient.clone() for gradient in ctx.early]
+            gradients = [gradient.clone() for gradient in early]
         else:
-            gradients, ctx.early = ctx.early, None  # handed over, so that autograd need not copy
-        kernels.finish_step(grad, *gradients, tensors[3], tally, spec.ignore_index)
-        return None, None, *gradients
+            gradients, early[:] = early[:], []
+        kernels.finish_step(grad, *gradients, tensors[3], tally, call.spec.ignore_index)
+        return None, *gradients
 
 
 _apply = torch_private.bare_apply(_Fused)
@@ -99,14 +87,13 @@ def _layout(tensors: Sequence[Tensor | None]) -> list[object]:
     return [(t.shape, t.dtype, t.device) for t in tensors if t is not None]
 
 
-def _by_eager(
-    eager: Callable[[Inputs], Tensor], inputs: Inputs, grad: Tensor, needs: Sequence[bool]
-) -> Gradients:
+def _by_eager(call: Call, inputs: Inputs, grad: Tensor) -> list[Tensor | None]:
+    if call.eager is None:
+        raise refusal(call.backend)
     with torch.enable_grad():
         # Views, so that an input that was computed from another is not differentiated twice.
-        leaves = [tensor.view_as(tensor) for tensor in inputs[:3] if tensor is not None]
-        loss = eager(Inputs._make((*leaves, *inputs[3:])))
-    wanted = [leaf for leaf, need in zip(leaves, needs, strict=True) if need]
+        leaves = [tensor.view_as(tensor) for tensor in inputs[:3]]
+        loss = call.eager(Inputs._make((*leaves, *inputs[3:])))
+    wanted = [leaf for leaf in leaves if leaf.requires_grad]
     found = iter(torch.autograd.grad(loss, wanted, grad, create_graph=torch.is_grad_enabled()))
-    features, means, dof = (next(found) if need else None for need in needs)
-    return features, means, dof
+    return [next(found) if leaf.requires_grad else None for leaf in leaves]

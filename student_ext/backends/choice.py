@@ -58,13 +58,17 @@ def fastest(device_type: str) -> str:
     return _fastest(device_type)
 
 
+def has_kernel(options: Options) -> bool:
+    return isinstance(options.base, str) or type(options.base) in bases.FUSED
+
+
 def choose(options: Options, features: Tensor) -> str:
     """The backend that runs. A named one runs or raises; only "auto" falls back."""
     backend = options.backend
     if backend == "eager":
         return backend
     device_type = "cpu" if features.is_cpu else features.device.type
-    if not (isinstance(options.base, str) or type(options.base) in bases.FUSED):
+    if not has_kernel(options):
         unsupported = "a custom base loss has no kernel"
     elif torch_private.needs_plain_operations():
         unsupported = "torch.func, forward-mode autograd and torch.jit.trace need the eager backend"

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from student_ext import torch_private
+from student_ext.loss.targets import Target
 
 
 class Counting:
@@ -24,10 +25,11 @@ class Counting:
         tally, self.tally = self.tally, None
         return tally
 
-    def after(self, loss: Tensor, labels: Tensor, ignore_index: int) -> Tensor:
-        """`loss`, whose backward pass now counts `labels` [B]."""
+    def after(self, loss: Tensor, target: Target, ignore_index: int) -> Tensor:
+        """`loss`, whose backward pass now counts the strongest labels."""
         if not loss.requires_grad or torch_private.needs_plain_operations():
             return loss
+        labels = target.strongest(ignore_index)
         if torch.compiler.is_compiling():
             return _counted(loss, self.tally, labels, ignore_index, self.groups)
 

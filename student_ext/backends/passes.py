@@ -49,13 +49,11 @@ class Passes:
             # The kernels count plain labels in passing, which saves a small step's launches.
             direct = counting and not (counting.groups or self.shard or torch_private.is_traced())
             inside = counting if direct and target.weights is None else None
-            again = functools.partial(_eager_loss, options, self.classes.raw, self.classes.total)
+            again = functools.partial(eager_loss, options, self.classes.raw, self.classes.total)
             loss = self._run(backend, *self.describe(target), again, inside)
             if inside:
                 return loss
-        if counting is None:
-            return loss
-        return counting.after(loss, target.strongest(options.ignore_index), options.ignore_index)
+        return counting.after(loss, target, options.ignore_index) if counting else loss
 
     def label_rank(self, labels: Tensor) -> Tensor:
         backend, ignore_index = self._predicting_backend(), self.options.ignore_index
@@ -99,7 +97,7 @@ class Passes:
         keep = torch.is_grad_enabled() and (
             features.requires_grad or means.requires_grad or dof.requires_grad
         )
-        make = _spec if torch.compiler.is_compiling() else _cached_spec
+        make = make_spec if torch.compiler.is_dynamo_compiling() else _cached_spec
         spec = make(self.options, total, raw, self.half and wide == torch.float32, keep)
         uniforms = bases.JNPL.uniforms(features) if spec.term == interface.JNPL else None
         if self.shard:
@@ -161,8 +159,8 @@ class Passes:
         if not self.shard and torch_private.is_traced():
             return ops.run(backend, inputs, spec)
         falls_back = self.options.backend == "auto" and not self.shard
-        call = Call(backend, spec, self.shard, counting, again if falls_back else None)
-        return autograd.run(call, inputs)
+        call = Call(backend, spec, self.shard, again if falls_back else None)
+        return autograd.run(call, inputs, counting)
 
 
 def _better(a: Best, b: Best) -> Best:
@@ -170,7 +168,7 @@ def _better(a: Best, b: Best) -> Best:
     return z, torch.cat([a[1], b[1]], 1).gather(1, order), torch.logaddexp(a[2], b[2])
 
 
-def _spec(options: Options, total: int, raw: bool, half: bool, keep: bool) -> Spec:
+def make_spec(options: Options, total: int, raw: bool, half: bool, keep: bool) -> Spec:
     base = options.base_for(total)
     a, b = base.weights()
     raw_rule = interface.DOF_ABS if options.form == "paper" else interface.DOF_SQUARE
@@ -193,10 +191,10 @@ def _spec(options: Options, total: int, raw: bool, half: bool, keep: bool) -> Sp
     )
 
 
-_cached_spec = functools.lru_cache(maxsize=256)(_spec)
+_cached_spec = functools.lru_cache(maxsize=256)(make_spec)
 
 
-def _eager_loss(options: Options, raw: bool, total: int, inputs: Inputs) -> Tensor:
+def eager_loss(options: Options, raw: bool, total: int, inputs: Inputs) -> Tensor:
     features, means, dof, labels, weights, weight, uniforms, prior = inputs
     classes = Classes(means, dof, raw, weight, prior, total)
     return eager.student_loss(features, classes, Target(labels, weights), options, uniforms)

@@ -53,7 +53,7 @@ class ShardedStudentLoss(Head):
     @torch.compiler.disable
     def forward(self, features: Tensor, target: Tensor | MixedTarget) -> Tensor:
         """The loss of the joined batch, the same on every rank; unreduced, this rank's rows."""
-        if torch_private.running_ddp(self.means):
+        if torch_private.ddp_manages(self.means):
             raise RuntimeError(
                 "DistributedDataParallel has overwritten the head's shards with rank 0's. Wrap "
                 "student_ext.distributed.exclude_from_ddp(model), or the backbone alone"
@@ -77,8 +77,7 @@ class ShardedStudentLoss(Head):
         )
         loss = passes.loss(among)
         if self.training and self.form == "tempered":
-            labels = joined.strongest(self.ignore_index)
-            loss = Counting(self.tally).after(loss, labels, self.ignore_index)
+            loss = Counting(self.tally).after(loss, joined, self.ignore_index)
         loss = batch.result(loss)
         return loss.view(features.shape[:-1]) if self.reduction == "none" else loss
 

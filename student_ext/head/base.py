@@ -84,7 +84,7 @@ class Head(nn.Module):
     @property
     def options(self) -> Options:
         # accelerate loads by replacing buffers, which is why the extra state is also one.
-        if not torch.compiler.is_compiling() and self._buffers["_extra_state"] is not self._record:
+        if not torch_private.is_traced() and self._buffers["_extra_state"] is not self._record:
             self._read_replaced_record()
         return self._options
 
@@ -244,13 +244,14 @@ class Head(nn.Module):
             raise ValueError(f"none of the {len(rows)} rows has a label")
         return rows[~ignored], columns[~ignored], held[~ignored]
 
-    def _classes(self, with_prior: bool) -> Classes:
+    def _classes(self, with_prior: bool, check: bool = True) -> Classes:
         buffers = self._buffers  # quicker than attributes
         with_prior = with_prior and self._options.form == "tempered"
         weight, tally = buffers["weight"], buffers["tally"] if with_prior else None
         means, raw_dof = _whole(self.means), _whole(self.raw_dof)
         classes = Classes(means, raw_dof, True, weight, tally, self.num_classes)
-        classes.check(len(self.classes))
+        if check:
+            classes.check(len(self.classes))
         return classes
 
     def _sample(self, classes: Classes, target: Target) -> tuple[Tensor, Classes, Target] | None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from student_ext import backends, torch_private
+from student_ext.backends import direct
 from student_ext.backends.counting import Counting
 from student_ext.backends.passes import Passes
 from student_ext.head.base import Head
@@ -36,7 +37,7 @@ class StudentLoss(Head):
         regularizer: `regularizers.Confidence()` or `regularizers.WarmupConfidence()`.
     """
 
-    _fsdp_groups = _ddp_group = ""  # the names of the process groups that count together
+    _fsdp_groups = _last_groups = ""  # the names of the process groups that count together
 
     def __init__(
         self,
@@ -69,12 +70,15 @@ class StudentLoss(Head):
 
     def forward(self, features: Tensor, target: Tensor | MixedTarget) -> Tensor:
         """The loss of `features` [..., D] for labels [...], weights [..., K] or a MixedTarget."""
-        options, classes = self.options, self._classes(True)
+        options, classes = self.options, self._classes(True, check=False)
+        tally = classes.prior if self.training else None
+        counting = None if tally is None else Counting(tally, self._groups())
+        if (loss := direct.loss(features, classes, target, options, counting)) is not None:
+            return loss
+        classes.check(classes.total)
         rows = checks.checked_rows(features, classes.means)
         parsed = Target.parse(target, features, classes.total)
         passes = Passes(rows, classes, options, precision.wants_half(features))
-        tally = classes.prior if self.training else None
-        counting = None if tally is None else Counting(tally, self._groups())
         if options.negatives is None and not options.sparse:
             loss = passes.loss(parsed, counting)
         else:
@@ -83,7 +87,11 @@ class StudentLoss(Head):
 
     def _sampled_loss(self, passes: Passes, target: Target, counting: Counting | None) -> Tensor:
         options, chosen, among = passes.options, None, target
-        if options.sparse and _ddp_group():
+        if (
+            options.sparse
+            and not torch_private.is_traced()
+            and torch_private.ddp_manages(self.means)
+        ):
             raise RuntimeError(
                 "DistributedDataParallel cannot average this head's sparse gradients. Use "
                 "ShardedStudentLoss, or sparse=False"
@@ -93,18 +101,17 @@ class StudentLoss(Head):
             passes.options = dataclasses.replace(options, ignore_index=-1)
         rows_of = torch.compiler.disable(self._rows_of) if options.sparse else self._rows_of
         passes.classes = rows_of(passes.classes, chosen)
-        loss, ignore_index = passes.loss(among), options.ignore_index
-        return (
-            counting.after(loss, target.strongest(ignore_index), ignore_index) if counting else loss
-        )
+        loss = passes.loss(among)
+        return counting.after(loss, target, options.ignore_index) if counting else loss
 
     def _groups(self) -> str:
-        if torch.compiler.is_compiling():
-            return self._fsdp_groups or _ddp_group()
+        group = self._fsdp_groups or torch_private.ddp_group()
+        if torch.compiler.is_dynamo_compiling():
+            return group
         # Activation checkpointing repeats a forward pass after DDP's own has ended.
-        if (group := _ddp_group()) != self._ddp_group and not torch_private.in_backward():
-            self._ddp_group = group
-        return self._fsdp_groups or self._ddp_group
+        if group != self._last_groups and not torch_private.in_backward():
+            self._last_groups = group
+        return self._last_groups
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "means" and (mesh := getattr(value, "device_mesh", None)) is not None:
@@ -123,14 +130,3 @@ class StudentLoss(Head):
     def probabilities(self, features: Tensor) -> Tensor:
         """softmax(logits / temperature), [..., K]."""
         return (self.logits(features) / self.temperature).softmax(-1)
-
-
-@torch_private.constant
-def _ddp_group() -> str:
-    """Where a rank may skip a step, it counts alone, and DDP hands out the first rank's counts."""
-    ddp = torch_private.running_ddp()
-    return (
-        ""
-        if ddp is None or torch_private.allows_uneven_steps(ddp)
-        else ddp.process_group.group_name
-    )

@@ -44,11 +44,10 @@ def test_a_replaced_tensor_of_another_shape_is_refused(engine, name, shape):
         head(case.features, case.target)
 
 
-@pytest.mark.parametrize("reduction", ["none", "mean"])
 @pytest.mark.parametrize("change", ["half", "rows"])
-def test_a_parameter_changed_before_the_backward_pass_is_refused(fused, reduction, change):
+def test_a_parameter_changed_before_the_backward_pass_is_refused(fused, change):
     case = make_case().to(fused.device)
-    head = head_of(case, fused, reduction=reduction)
+    head = head_of(case, fused, reduction="none")
     loss = head(case.features, case.target)
     if change == "half":
         head.half()

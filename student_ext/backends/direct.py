@@ -1,0 +1,50 @@
+"""The usual call on a CPU, handed straight to the extension, which checks every tensor itself.
+
+Python's checks take as long as a small head's step, so they run only after a refusal.
+"""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from student_ext import torch_private
+from student_ext.backends import autograd, choice, interface, passes
+from student_ext.backends.autograd import Call
+from student_ext.backends.counting import Counting
+from student_ext.loss.classes import Classes
+from student_ext.loss.options import Options
+
+
+def loss(
+    features: Tensor, classes: Classes, labels: object, options: Options, counting: Counting | None
+) -> Tensor | None:
+    """The loss of unchecked input, or None where `Passes` must see to it."""
+    means, dof, raw, weight, prior, total = classes
+    if torch_private.is_traced() or not (
+        type(features) is Tensor
+        and type(labels) is Tensor
+        and features.is_cpu
+        and (features.ndim, labels.dtype, means.shape[:1]) == (2, torch.int64, (total,))
+        and features.dtype == means.dtype == torch.float32
+        and (means.requires_grad and torch.is_grad_enabled())
+        and not (torch.is_autocast_enabled("cpu") or torch_private.needs_plain_operations())
+        and not (counting and counting.groups)
+        and (call := choice.has_kernel(options) and _call(options, total, raw))
+    ):
+        return None
+    inputs = interface.Inputs(features.contiguous(), means, dof, labels, None, weight, None, prior)
+    try:
+        return autograd.run(call, inputs, counting)
+    except (ValueError, RuntimeError):
+        return None
+
+
+@functools.lru_cache(maxsize=256)
+def _call(options: Options, total: int, raw: bool) -> Call | None:
+    spec = passes.make_spec(options, total, raw, half=False, keep=True)
+    more = options.regularizer or options.negatives or options.sparse or spec.term == interface.JNPL
+    if more or options.backend not in ("auto", "native") or choice.why_missing("native", "cpu"):
+        return None
+    eager = functools.partial(passes.eager_loss, options, raw, total)
+    return Call("native", spec, None, eager if options.backend == "auto" else None)
