@@ -24,15 +24,9 @@ if _SKIPPED["cpu"]:
     raise ImportError(_SKIPPED["cpu"])
 
 _native = importlib.import_module("student_ext._native")
-_NUMBERS = (
-    *Spec._fields[:INTEGERS],
-    "scratch",
-    "offset",
-    "total",
-    "stream",
-    *Spec._fields[INTEGERS:],
-)
-if (_native.TERMS.split(), _native.NUMBERS.split()) != ([*interface.TERMS], [*_NUMBERS]):
+_NUMBERS = list(Spec._fields)
+_NUMBERS[INTEGERS:INTEGERS] = "scratch", "offset", "total", "stream"  # as `_call` passes them
+if (_native.TERMS.split(), _native.NUMBERS.split()) != (list(interface.TERMS), _NUMBERS):
     raise ImportError("the extension's base losses or options are not the package's: build it anew")
 _forward, _backward, _best, _step, finish_step = (
     torch_private.bare_op(getattr(torch.ops.student_ext_native, name))

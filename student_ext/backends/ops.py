@@ -1,5 +1,6 @@
 """The fused backends as custom ops, for torch.compile and torch.export."""
 
+import functools
 from typing import Any
 
 import torch
@@ -33,40 +34,27 @@ def _spec(margin: Tensor | None, integers: list[int], reals: list[float]) -> Spe
     return spec if margin is None else spec._replace(margin=margin.item())
 
 
-def _forward(
-    features: Tensor,
-    means: Tensor,
-    dof: Tensor,
-    labels: Tensor | None,
-    weights: Tensor | None,
-    class_weight: Tensor | None,
-    uniforms: Tensor | None,
-    prior: Tensor | None,
-    margin: Tensor | None,
-    backend: str,
-    integers: list[int],
-    reals: list[float],
-) -> list[Tensor]:
+_NUMBERS = "Tensor? margin, str backend, SymInt[] integers, float[] reals) -> Tensor[]"
+_FORWARD = (
+    "(Tensor features, Tensor means, Tensor dof, Tensor? labels, Tensor? weights, "
+    f"Tensor? class_weight, Tensor? uniforms, Tensor? prior, {_NUMBERS}"
+)
+_BACKWARD = f"(Tensor grad, Tensor?[] inputs, Tensor[] saved, bool[] needs, {_NUMBERS}"
+
+
+def _forward(*arguments: Any) -> list[Tensor]:
     """The loss, followed by what the backward pass needs."""
-    tensors = features, means, dof, labels, weights, class_weight, uniforms, prior
+    *inputs, margin, backend, integers, reals = arguments
     call = Call(backend, _spec(margin, integers, reals))
-    return autograd.outputs(call, Inputs(*map(plain, tensors)))
+    return autograd.outputs(call, Inputs(*map(plain, inputs)))
 
 
-def _backward(
-    grad: Tensor,
-    inputs: list[Tensor | None],
-    saved: list[Tensor],
-    needs: list[bool],
-    margin: Tensor | None,
-    backend: str,
-    integers: list[int],
-    reals: list[float],
-) -> list[Tensor]:
+def _backward(*arguments: Any) -> list[Tensor]:
     """The gradients that `needs` asks for, among those of the features, means and dof."""
+    grad, inputs, saved, needs, margin, backend, integers, reals = arguments
     given = plain(grad), Inputs(*map(plain, inputs)), [*map(plain, saved)]
-    spec, wanted = _spec(margin, integers, reals), (needs[0], needs[1], needs[2])
-    gradients = choice.kernels(backend).backward(*given, spec, wanted, None, None)
+    spec = _spec(margin, integers, reals)
+    gradients = choice.kernels(backend).backward(*given, spec, needs, None, None)
     return [gradient for gradient in gradients if gradient is not None]
 
 
@@ -87,10 +75,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 
 
 def _define(prefix: str, *tags: torch.Tag) -> tuple[Any, Any]:
-    forward, backward = (
-        torch.library.custom_op(f"student_ext::{prefix}{name}", op, mutates_args=(), tags=tags)
-        for name, op in (("forward", _forward), ("backward", _backward))
-    )
+    define = functools.partial(torch.library.custom_op, mutates_args=(), tags=tags)
+    forward = define(f"student_ext::{prefix}forward", _forward, schema=_FORWARD)
+    backward = define(f"student_ext::{prefix}backward", _backward, schema=_BACKWARD)
 
     def differentiate(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():

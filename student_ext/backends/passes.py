@@ -16,10 +16,10 @@ from student_ext.backends.counting import Counting
 from student_ext.backends.interface import Inputs, Shard, Spec
 from student_ext.loss import bases, checks, eager, logits, precision, regularizers
 from student_ext.loss.classes import Classes
+from student_ext.loss.logits import Best
 from student_ext.loss.options import REDUCTIONS, Options
 from student_ext.loss.targets import Target
 
-Best = tuple[Tensor, Tensor, Tensor]  # as logits.best returns it
 _LINKS = {"paper": interface.SOFTMAX, "bounded": interface.BOUNDED, "tempered": interface.TEMPERED}
 
 
@@ -69,10 +69,10 @@ class Passes:
         # Kernels hold a few numbers for each class, and may copy its mean.
         step = max(k, self.options.workspace // (16 * (dim + 8)))
         runs = (self._best(backend, at, at + step, k, temperature) for at in range(0, held, step))
-        z, top, log_sum = functools.reduce(_better, runs)
+        z, top, log_sum = functools.reduce(lambda a, b: a.merged(b, k), runs)
         if self.shard:
             ranks = map(self.shard.gather, (z, top + self.shard.offset, log_sum))
-            z, top, log_sum = functools.reduce(_better, zip(*ranks, strict=True))
+            z, top, log_sum = functools.reduce(lambda a, b: a.merged(b, k), map(Best, *ranks))
         return (z - log_sum[:, None]).exp(), top
 
     def _best(self, backend: str, first: int, stop: int, k: int, temperature: Tensor) -> Best:
@@ -87,7 +87,8 @@ class Passes:
             given = passes._on_logits(Target(none.long(), none), interface.BEST)
             found = choice.kernels(backend).best(*given, temperature.to(features.device, wide), own)
         z, top, log_sum = found or logits.best(features, classes, self.options, temperature, own)
-        return F.pad(z, (0, k - own), value=-math.inf), F.pad(top + first, (0, k - own)), log_sum
+        padding = 0, k - own  # so that all ranks send one shape
+        return Best(F.pad(z, padding, value=-math.inf), F.pad(top + first, padding), log_sum)
 
     def describe(self, target: Target) -> tuple[Inputs, Spec]:
         """The loss without its regulariser, as the kernels take it."""
@@ -163,13 +164,9 @@ class Passes:
         return autograd.run(call, inputs, counting)
 
 
-def _better(a: Best, b: Best) -> Best:
-    z, order = torch.cat([a[0], b[0]], 1).topk(a[0].shape[1], dim=1)
-    return z, torch.cat([a[1], b[1]], 1).gather(1, order), torch.logaddexp(a[2], b[2])
-
-
 def make_spec(options: Options, total: int, raw: bool, half: bool, keep: bool) -> Spec:
     base = options.base_for(total)
+    assert isinstance(base, bases.Fused)
     a, b = base.weights()
     raw_rule = interface.DOF_ABS if options.form == "paper" else interface.DOF_SQUARE
     return Spec(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from student_ext.distributed.batch import Batch
 from student_ext.distributed.ranks import Ranks
 from student_ext.head import StudentLoss
 from student_ext.head.base import Head, Own
-from student_ext.loss import bases, checks, precision
+from student_ext.loss import bases, checks, precision, sampling
 from student_ext.loss.classes import Classes
 from student_ext.loss.options import Options
 from student_ext.loss.targets import MixedTarget, Target
@@ -61,21 +60,16 @@ class ShardedStudentLoss(Head):
         self.backend_for(self.means)
         batch, options = self._batch(features, target), self.options
         joined = among = batch.target(self.ignore_index, precision.accumulator(self.means))
-        classes, index, starts = self._classes(True), None, self.ranks.starts
+        classes, chosen, starts = self._classes(True), None, self.ranks.starts
         if self.training and self.negatives:
-            dist.broadcast(self.seed, group=self.ranks.group, group_src=0)
-        if sample := self._sample(classes, joined):  # the same on every rank
-            chosen, classes, among = sample
+            dist.broadcast(self.seed, group=self.ranks.group, group_src=0)  # all draw the same
+            chosen, classes, among, options = sampling.sample(classes, joined, options, self.seed)
+        if chosen is not None:
             starts = torch.searchsorted(chosen, chosen.new_tensor(starts)).tolist()
-            index = (
-                chosen[starts[self.ranks.rank] : starts[self.ranks.rank + 1]] - self.classes.start
-            )
-            options = dataclasses.replace(options, ignore_index=-1)
+            chosen = chosen.tensor_split(starts[1:])[self.ranks.rank] - self.classes.start
+        rows, classes = batch.features(), sampling.gather(classes, chosen, self.sparse)
         half = precision.wants_half(features)
-        passes = self._passes(
-            batch.features(), self._rows_of(classes, index), options, half, starts
-        )
-        loss = passes.loss(among)
+        loss = self._passes(rows, classes, options, half, starts).loss(among)
         if self.training and self.form == "tempered":
             loss = Counting(self.tally).after(loss, joined, self.ignore_index)
         loss = batch.result(loss)
@@ -180,16 +174,9 @@ class ShardedStudentLoss(Head):
         first, stop = starts[self.ranks.rank : self.ranks.rank + 2]
         if first == stop:
             # The kernels need a class. Its sums are not gathered, and its gradients are dropped.
-            first, stop, rows = (
-                0,
-                1,
-                torch.where(rows.new_ones((), dtype=torch.bool), rows.detach(), rows),
-            )
-            means, dof = (
-                F.pad(classes.means, (0, 0, 0, 1), value=1),
-                F.pad(classes.dof, (0, 1), value=1),
-            )
-            classes = classes._replace(means=means, dof=dof)
+            rows = torch.where(rows.new_ones((), dtype=torch.bool), rows.detach(), rows)
+            means, first, stop = F.pad(classes.means, (0, 0, 0, 1), value=1), 0, 1
+            classes = classes._replace(means=means, dof=F.pad(classes.dof, (0, 1), value=1))
         if classes.prior is not None:
             wide = precision.accumulator(rows, classes.means)
             classes = classes._replace(prior=classes.shares(wide, slice(first, stop)))

@@ -6,13 +6,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from student_ext import torch_private
 from student_ext.backends.passes import Passes
 from student_ext.head.temperature import fit_temperature
-from student_ext.loss import checks, density, logits, precision, sampling
+from student_ext.loss import checks, density, logits, precision
 from student_ext.loss.classes import Classes
 from student_ext.loss.options import FORMS, Options
 from student_ext.loss.targets import MixedTarget, Target
@@ -84,34 +83,25 @@ class Head(nn.Module):
     @property
     def options(self) -> Options:
         # accelerate loads by replacing buffers, which is why the extra state is also one.
-        if not torch_private.is_traced() and self._buffers["_extra_state"] is not self._record:
-            self._read_replaced_record()
+        if not torch_private.is_traced():
+            record: Any = self._buffers["_extra_state"]
+            if not (record is self._record or record.is_meta or torch_private.in_functorch()):
+                self.set_extra_state(record)
         return self._options
-
-    def _read_replaced_record(self) -> None:
-        record = self._buffers["_extra_state"]
-        if record is not None and not (record.is_meta or torch_private.in_functorch()):
-            self.set_extra_state(record)
 
     def _set_form(self, form: str) -> None:
         if form != self._options.form or self.tally.is_meta:
             self._options = dataclasses.replace(self._options, form=form)
             self._begin_form()
-        self._buffers["_extra_state"] = self._record = self._record_of(
-            form, self.temperature.device
-        )
+        self._buffers["_extra_state"] = self._record = _record(form, self.temperature.device)
 
     def _begin_form(self) -> None:
         stored = self._options.form == "tempered"
         for name, shape in (("tally", (self.num_classes + 1,)), ("seed", ())):
             self.register_buffer(name, self.temperature.new_zeros(shape, dtype=torch.int64), stored)
 
-    @staticmethod
-    def _record_of(form: str, device: torch.device | str) -> Tensor:
-        return torch.tensor([FORMAT_VERSION, FORMS.index(form)], dtype=torch.float32, device=device)
-
     def get_extra_state(self) -> Tensor:
-        return self._record_of(self.form, "cpu")
+        return _record(self.form, "cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
         version, form = (round(number) for number in state.tolist()[:2])
@@ -169,7 +159,7 @@ class Head(nn.Module):
         counts = counts.round().long() if counts.is_floating_point() else counts.long()
         self.tally.copy_(torch.cat([counts, counts.sum()[None]]))
 
-    # Predictions, and starts. A sharded head overrides the last four methods.
+    # Predictions, and starts. A sharded head overrides the last four.
 
     @torch.no_grad()
     def topk(self, features: Tensor, k: int = 1) -> tuple[Tensor, Tensor]:
@@ -254,34 +244,6 @@ class Head(nn.Module):
             classes.check(len(self.classes))
         return classes
 
-    def _sample(self, classes: Classes, target: Target) -> tuple[Tensor, Classes, Target] | None:
-        """The classes that a step scores, all but their means and dof, and the target among them.
-        None if that is all classes."""
-        options, total = self.options, self.num_classes
-        if options.negatives is None or not self.training:
-            return None
-        options.check_sampled(dense=target.labels is None)
-        assert target.labels is not None
-        if (count := max(options.negatives, target.labels.numel() + 1)) >= total:
-            return None
-        key = sampling.key(self.seed, self.tally[-1])
-        chosen, stands_for, target = sampling.draw(target, total, count, options.ignore_index, key)
-        prior = stands_for * classes.shares(precision.accumulator(classes.means), chosen)
-        weight = None if classes.weight is None else classes.weight[chosen]
-        return chosen, classes._replace(weight=weight, prior=prior), target
-
-    def _rows_of(self, classes: Classes, index: Tensor | None) -> Classes:
-        """`classes` with these rows of the means and dof, or all; their gradient may be sparse."""
-        means, dof, sparse = classes.means, classes.dof, self.options.sparse
-        if index is None and not sparse:
-            return classes
-        index = torch.arange(means.shape[0], device=means.device) if index is None else index
-        means, dof = (
-            F.embedding(index, means, sparse=sparse),
-            dof.gather(0, index, sparse_grad=sparse),
-        )
-        return classes._replace(means=means, dof=dof)
-
     def _predictor(self, rows: Tensor, half: bool = False) -> Passes:
         return Passes(rows, self._classes(self.use_prior), self.options, half)
 
@@ -300,6 +262,10 @@ class Head(nn.Module):
 
     def _generator(self) -> torch.Generator | None:
         return None
+
+
+def _record(form: str, device: torch.device | str) -> Tensor:
+    return torch.tensor([FORMAT_VERSION, FORMS.index(form)], dtype=torch.float32, device=device)
 
 
 def _option(name: str) -> property:

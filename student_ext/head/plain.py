@@ -1,6 +1,5 @@
 """The Student loss as a module, which replaces a linear layer and its cross-entropy."""
 
-import dataclasses
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from student_ext.backends import direct
 from student_ext.backends.counting import Counting
 from student_ext.backends.passes import Passes
 from student_ext.head.base import Head
-from student_ext.loss import bases, checks, logits, precision
+from student_ext.loss import bases, checks, logits, precision, sampling
 from student_ext.loss.options import WORKSPACE, Options
 from student_ext.loss.regularizers import Regularizer
 from student_ext.loss.targets import MixedTarget, Target
@@ -20,21 +19,7 @@ from student_ext.loss.targets import MixedTarget, Target
 class StudentLoss(Head):
     """Class means with Student-t densities around them, and the loss that trains them.
 
-    Args:
-        num_classes: K, at least 2.
-        dim: D, the width of the features.
-        base: a name in `bases.NAMES`, for weights that suit K and the form; a `bases` object; or
-            a function from log-probabilities [B, K] to losses [B, K], which runs eagerly.
-        margin: how much the distance to the labelled class is stretched, in the loss only.
-        center_weight: the weight of that distance as a term of its own.
-        form: "tempered"; "bounded", as in the authors' code; or "paper", as they print it.
-        weight, label_smoothing, ignore_index, reduction: as in `F.cross_entropy`.
-        backend: "eager", "triton", "native", or "auto" for the fastest one present.
-        negatives: how many classes a training step scores, the batch's own among them.
-        sparse: whether the gradients of the parameters are sparse, as in `nn.Embedding`.
-        use_prior: whether predictions favour the classes that were common in training.
-        workspace: the bytes that a fused backend may spend on [B, classes] tiles.
-        regularizer: `regularizers.Confidence()` or `regularizers.WarmupConfidence()`.
+    It replaces Linear(dim, num_classes) and cross-entropy. docs/reference.md has every argument.
     """
 
     _fsdp_groups = _last_groups = ""  # the names of the process groups that count together
@@ -87,20 +72,19 @@ class StudentLoss(Head):
 
     def _sampled_loss(self, passes: Passes, target: Target, counting: Counting | None) -> Tensor:
         options, chosen, among = passes.options, None, target
-        if (
-            options.sparse
-            and not torch_private.is_traced()
-            and torch_private.ddp_manages(self.means)
-        ):
+        compiling = torch.compiler.is_dynamo_compiling()
+        if options.sparse and not compiling and torch_private.ddp_manages(self.means):
             raise RuntimeError(
                 "DistributedDataParallel cannot average this head's sparse gradients. Use "
                 "ShardedStudentLoss, or sparse=False"
             )
-        if sample := self._sample(passes.classes, target):
-            chosen, passes.classes, among = sample
-            passes.options = dataclasses.replace(options, ignore_index=-1)
-        rows_of = torch.compiler.disable(self._rows_of) if options.sparse else self._rows_of
-        passes.classes = rows_of(passes.classes, chosen)
+        if self.training:
+            drawn = sampling.sample(passes.classes, target, options, self.seed)
+            chosen, passes.classes, among, passes.options = drawn
+        gather = sampling.gather
+        if options.sparse and compiling:  # a graph has dense tensors only
+            gather = torch.compiler.disable(gather)
+        passes.classes = gather(passes.classes, chosen, options.sparse)
         loss = passes.loss(among)
         return counting.after(loss, target, options.ignore_index) if counting else loss
 

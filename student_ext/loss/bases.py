@@ -3,7 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -22,13 +23,24 @@ class Base(ABC):
         """[B, 1]: what the row adds whatever its label. `log_p` is the posterior, in every form."""
         return 0.0
 
+
+@dataclass(frozen=True)
+class Fused(Base):
+    """One with kernels: its fields are numbers from 0 up, within `LIMITS`."""
+
+    LIMITS: ClassVar[dict[str, Any]] = {}
+
+    def __post_init__(self) -> None:
+        for number in fields(self):
+            check_number(number.name, getattr(self, number.name), **self.LIMITS)
+
     def weights(self) -> tuple[float, float]:
         """The two numbers that the kernels take for this loss."""
-        return 0.0, 0.0
+        return (*(getattr(self, number.name) for number in fields(self)), 0.0, 0.0)[:2]
 
 
 @dataclass(frozen=True)
-class CE(Base):
+class CE(Fused):
     """Cross-entropy."""
 
     def loss(self, log_p: Tensor, t: Tensor) -> Tensor:
@@ -36,29 +48,20 @@ class CE(Base):
 
 
 @dataclass(frozen=True)
-class GCE(Base):
+class GCE(Fused):
     """Generalised cross-entropy (Zhang and Sabuncu 2018)."""
 
     q: float = 0.7
-
-    def __post_init__(self) -> None:
-        check_number("q", self.q, high=1, open_low=True)
+    LIMITS = {"high": 1, "open_low": True}
 
     def loss(self, log_p: Tensor, t: Tensor) -> Tensor:
         return one_minus_exp(self.q * log_p) / self.q
 
-    def weights(self) -> tuple[float, float]:
-        return self.q, 0.0
-
 
 @dataclass(frozen=True)
-class _ActivePassive(Base):
+class _ActivePassive(Fused):
     alpha: float
     beta: float
-
-    def __post_init__(self) -> None:
-        check_number("alpha", self.alpha)
-        check_number("beta", self.beta)
 
     def weights(self) -> tuple[float, float]:
         return self.alpha, self.beta * A
@@ -77,51 +80,36 @@ class APL(_ActivePassive):
     """Normalised cross-entropy plus reverse cross-entropy (Ma et al. 2020)."""
 
     def loss(self, log_p: Tensor, t: Tensor) -> Tensor:
-        return self.alpha * log_p / log_p.sum(1, keepdim=True) + self.beta * A * one_minus_exp(
-            log_p
-        )
+        active = log_p / log_p.sum(1, keepdim=True)
+        return self.alpha * active + self.beta * A * one_minus_exp(log_p)
 
 
 @dataclass(frozen=True)
-class MAE(Base):
+class MAE(Fused):
     """Mean absolute error (Ghosh et al. 2017)."""
 
     scale: float = 2.0
 
-    def __post_init__(self) -> None:
-        check_number("scale", self.scale)
-
     def loss(self, log_p: Tensor, t: Tensor) -> Tensor:
         return self.scale * one_minus_exp(log_p)
 
-    def weights(self) -> tuple[float, float]:
-        return self.scale, 0.0
-
 
 @dataclass(frozen=True)
-class Focal(Base):
+class Focal(Fused):
     """Focal loss (Lin et al. 2017)."""
 
     gamma: float = 0.5
 
-    def __post_init__(self) -> None:
-        check_number("gamma", self.gamma)
-
     def loss(self, log_p: Tensor, t: Tensor) -> Tensor:
         return -(_above_zero(one_minus_exp(log_p)) ** self.gamma) * log_p
 
-    def weights(self) -> tuple[float, float]:
-        return self.gamma, 0.0
-
 
 @dataclass(frozen=True)
-class JS(Base):
+class JS(Fused):
     """Scaled Jensen-Shannon divergence (Englesson and Azizpour 2021)."""
 
     pi: float = 0.1
-
-    def __post_init__(self) -> None:
-        check_number("pi", self.pi, high=1, open_low=True, open_high=True)
+    LIMITS = {"high": 1, "open_low": True, "open_high": True}
 
     def loss(self, log_p: Tensor, t: Tensor) -> Tensor:
         # Written so that each term is of the order of pi, which may be as small as 1 / K.
@@ -136,15 +124,12 @@ class JS(Base):
 
 
 @dataclass(frozen=True)
-class JNPL(Base):
+class JNPL(Fused):
     """Joint negative and positive learning (Kim et al. 2021)."""
 
     weight: float = 1.0
     # The negative terms of all other classes together have the gradient of 1 - p_y.
     all_negatives: float = field(default=0.0, repr=False)  # its weight, which `resolve` sets
-
-    def __post_init__(self) -> None:
-        check_number("weight", self.weight)
 
     @staticmethod
     def uniforms(like: Tensor) -> Tensor:
@@ -171,9 +156,6 @@ class JNPL(Base):
         # ln(1 - p): log1p is exact for a small p, and the log of 1 - p for a large one.
         log_miss = torch.where(miss > 0.5, torch.log1p(-log_pc.exp().clamp(max=0.6)), miss.log())
         return positive - miss.detach() * log_miss
-
-    def weights(self) -> tuple[float, float]:
-        return self.weight, self.all_negatives
 
 
 @dataclass(frozen=True)
@@ -204,31 +186,17 @@ def default(name: str, num_classes: int, form: str) -> Base:
     check_choice("base", name, NAMES)
     check_choice("form", form, ("tempered", "bounded", "paper", "linear"))
     k = num_classes
-    # Each pulls about as hard as CE. At chance the tempered p is 1 / e. The bounded p stays between
-    # about 1 / K and e / K, so terms whose gradient is proportional to it are scaled by K.
-    tempered, bounded, softmax = {
-        "ce": lambda: (CE(),) * 3,
-        "gce": lambda: (
-            GCE(0.7),
-            GCE(0.01 if k < 100 else 0.001),
-            GCE(min(0.7, 1.62 / math.log(k))),
-        ),
-        "sce": lambda: (
-            SCE(0.5, 1 / A),
-            SCE(0.5, k / (4 * A)),
-            SCE(0.1, 1.0) if k < 100 else SCE(6.0, 0.1),
-        ),
-        "mae": lambda: (MAE(2.0), MAE(k / 2), MAE(max(2.0, k / 10))),
-        "focal": lambda: (Focal(0.5),) * 3,
-        "apl": lambda: (
-            APL(k / 4, 1.5 / A),
-            APL(k * math.log(k) / 2, k / (4 * A)),
-            APL(max(1.0, k / 10), 1.0),
-        ),
-        "js": lambda: (JS(0.1), JS(min(0.1, 1 / k)), JS(min(0.1, 1 / k))),
-        "jnpl": lambda: (JNPL(0.01), JNPL(0.1), JNPL(0.01)),  # at 1, it merges classes
-    }[name]()
-    return {"tempered": tempered, "bounded": bounded}.get(form, softmax)
+    table: list[Base] = [CE(), Focal(0.5)]
+    # Each pulls about as hard as CE. At 1, JNPL's positive term would merge classes.
+    if form == "tempered":  # p is 1 / e at chance
+        table += GCE(0.7), SCE(0.5, 1 / A), MAE(2.0), APL(k / 4, 1.5 / A), JS(0.1), JNPL(0.01)
+    elif form == "bounded":  # p stays near 1 / K, so terms whose gradient follows it grow with K
+        table += GCE(0.01 if k < 100 else 0.001), SCE(0.5, k / (4 * A)), MAE(k / 2)
+        table += APL(k * math.log(k) / 2, k / (4 * A)), JS(min(0.1, 1 / k)), JNPL(0.1)
+    else:
+        table += GCE(min(0.7, 1.62 / math.log(k))), SCE(0.1, 1.0) if k < 100 else SCE(6.0, 0.1)
+        table += MAE(max(2.0, k / 10)), APL(max(1.0, k / 10), 1.0), JS(min(0.1, 1 / k)), JNPL(0.01)
+    return {type(base).__name__.lower(): base for base in table}[name]
 
 
 def resolve(base: BaseLike, num_classes: int, form: str) -> Base:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +14,17 @@ from student_ext.loss.options import Options
 _ROWS = 4096  # rows at a time, so that a tile stays wide however many rows there are
 _TEMPORARIES = 6  # what callers hold beside a tile, in tiles
 _PER_CLASS = 16  # what a class costs beside its column and its mean, in rows
+
+
+class Best(NamedTuple):
+    z: Tensor  # [B, k]: the largest logits over the temperature
+    classes: Tensor  # [B, k]
+    log_sum: Tensor  # [B]: the logsumexp of all
+
+    def merged(self, other: "Best", k: int) -> "Best":
+        z, classes = (torch.cat(pair, 1) for pair in zip(self[:2], other[:2], strict=True))
+        z, order = z.topk(min(k, z.shape[1]), dim=1)
+        return Best(z, classes.gather(1, order), torch.logaddexp(self.log_sum, other.log_sum))
 
 
 def terms(
@@ -59,24 +71,17 @@ def tiles(features: Tensor, classes: Classes, options: Options) -> Iterator[tupl
         yield first, cos.sub_(1).mul_(-rate).clamp_(min=0).log1p_().mul_(-power).add_(peak)
 
 
-def best(
-    features: Tensor, classes: Classes, options: Options, temperature: Tensor, k: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The k largest logits / temperature [B, k], their classes [B, k], and the logsumexp [B]."""
+def best(features: Tensor, classes: Classes, options: Options, temperature: Tensor, k: int) -> Best:
     if not torch.compiler.is_compiling() and features.shape[0] > _ROWS:
         blocks = [best(x, classes, options, temperature, k) for x in features.split(_ROWS)]
-        z, top, log_sum = (torch.cat(parts) for parts in zip(*blocks, strict=True))
-        return z, top, log_sum
-    rows = features.shape[0]
-    z = features.new_empty(rows, 0, dtype=precision.accumulator(features, *classes[:2]))
-    top, log_sum = torch.empty_like(z, dtype=torch.int64), z.new_full((rows,), -math.inf)
+        return Best(*map(torch.cat, zip(*blocks, strict=True)))
+    found = None
     for first, tile in tiles(features, classes, options):
-        log_sum = torch.logaddexp(log_sum, tile.div_(temperature).logsumexp(1))
-        values, columns = tile.topk(min(k, tile.shape[1]), dim=1)
-        z, top = torch.cat([z, values], 1), torch.cat([top, columns + first], 1)
-        z, order = z.topk(min(k, z.shape[1]), dim=1)
-        top = top.gather(1, order)
-    return z, top, log_sum
+        z, columns = tile.div_(temperature).topk(min(k, tile.shape[1]), dim=1)
+        more = Best(z, columns + first, tile.logsumexp(1))
+        found = more if found is None else found.merged(more, k)
+    assert found is not None
+    return found
 
 
 def label_rank(features: Tensor, classes: Classes, options: Options, labels: Tensor) -> Tensor:

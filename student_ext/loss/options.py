@@ -53,18 +53,6 @@ class Options:
                 f"but is {self.regularizer!r}"
             )
 
-    def check_sampled(self, dense: bool) -> None:
-        """A sample estimates the tempered form's two sums, and no other sum over the classes."""
-        others = {
-            f"form={self.form!r}": self.form != "tempered",
-            "label_smoothing": self.label_smoothing > 0,
-            "a regularizer": self.regularizer is not None,
-            "a dense target; pass labels or a MixedTarget": dense,
-        }
-        for name, present in others.items():
-            if present:
-                raise ValueError(f"negatives does not work with {name}")
-
     @property
     def scale(self) -> float:
         """s in d = s (1 - cos)."""

@@ -31,8 +31,7 @@ def test_a_draw_has_the_batchs_classes_and_stands_for_all(labels, count, key):
 
 def test_every_class_weighs_one_on_average():
     weights, target = torch.zeros(60), Target(torch.tensor([0, 7, 7, 8, 59]), None)
-    for counted in range(0, 2000 * 256, 256):
-        key = sampling.key(torch.tensor(0), torch.tensor(counted))
+    for key in torch.randint(2**32, (2000,)):
         chosen, stands_for, _ = sampling.draw(target, 60, 14, -100, key)
         weights[chosen] += stands_for / 2000
     assert (weights - 1).abs().max() < 0.18  # 3.5 standard errors
