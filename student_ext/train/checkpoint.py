@@ -22,7 +22,7 @@ from .trainer import Trainer
 def save(directory: Path, about: dict[str, Any], trainer: Trainer) -> None:
     """Every rank calls this. Whenever it is interrupted, the earlier checkpoint stays whole."""
     network, optimiser, world = trainer.network, trainer.optimiser, trainer.world
-    state = about | {
+    state: dict[str, Any] = about | {
         "format": rundir.FORMAT,
         "history": trainer.history,
         "optimisers": {"backbone": optimiser.backbone.state_dict()},

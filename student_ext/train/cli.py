@@ -119,9 +119,14 @@ def train(output: Path, resume: bool, **options: Any) -> None:
     metrics = run.train(_given(options), output, runtime)
     # Only rank 0 has the metrics.
     for name in ("test", "held_out", "imagenet"):
-        if metrics and metrics.get(f"{name}_accuracy") is not None:
+        if metrics.get(f"{name}_accuracy") is not None:
             top1, top5 = metrics[f"{name}_accuracy"], metrics[f"{name}_top5"]
             click.echo(f"{name.replace('_', '-')} accuracy {top1:.2f}%, top-5 {top5:.2f}%")
+    if metrics.get("estimated_accuracy", 0) > metrics.get("held_out_accuracy", 0) + 5:
+        estimate = metrics["estimated_accuracy"]
+        click.echo(
+            f"wrong labels count as misses; against right ones, expect about {estimate:.0f}%"
+        )
     if metrics:
         click.echo(f"model and figures are in {output}")
 

@@ -15,7 +15,7 @@ from .models import default_size
 from .preprocessing import SMALL, look_at
 from .settings import Settings
 
-_TESTED = 0.15  # samples tested for each one trained on; a test takes a third of the work
+_TESTED = 0.1  # samples tested for each one trained on; a test takes a third of the work
 _MOST_HELD = 10_000  # samples
 _FINE_TUNED = 100_000  # samples from which an encoder is fine-tuned unasked
 
@@ -36,7 +36,7 @@ def frozen_start(settings: Settings, data: Data) -> Settings:
     names = [option.name for option in fields(Settings) if option.metadata.get("group") == "Head"]
     names += ["seed", "encoder", "feature_dim", "amp"]
     kept = {name: getattr(settings, name) for name in names}
-    return resolve(Settings(fine_tune=False, **kept | {"paper_epochs": 0.0}), data)
+    return resolve(replace(Settings(fine_tune=False, **kept), paper_epochs=0.0), data)
 
 
 def _model(settings: Settings, data: Data) -> dict[str, Any]:
@@ -98,10 +98,12 @@ def _testing(settings: Settings, data: Data) -> dict[str, Any]:
     tested = sum(map(len, data.tests.values())) + held * count + probe_size(count)
     # A look scores all classes, however few a step does.
     sampled = min(1, settings.negatives / len(data.classes)) or 1
+    tests = max(1, int(_TESTED * sampled * settings.epochs * count / tested))
     return {
         "hold_out": held,
         "select_after": max(1, settings.epochs // 5),
-        "val_interval": math.ceil(tested / (_TESTED * sampled * count)),
+        "select_interval": min(4, max(2, settings.epochs // 5)),  # in the audit's own passes
+        "val_interval": math.ceil(settings.epochs / tests),
         "audit_passes": min(10, math.ceil(sampled * settings.epochs / 4)),
     }
 

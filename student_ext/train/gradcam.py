@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -54,12 +52,3 @@ def _border(backbone: nn.Module, side: int, cells: int) -> int:
         return 0
     stride = 2 ** (max(1, side // cells).bit_length() - 1)
     return max(0, side - cells * stride) // 2
-
-
-def draw_grad_cam(network: Network, x: Tensor, classes: Sequence[str], path: Path) -> None:
-    from .plots import heat_maps
-
-    heat, predicted = grad_cam(network, x)
-    low, high = x.amin((1, 2, 3), keepdim=True), x.amax((1, 2, 3), keepdim=True)
-    pictures = (x - low) / (high - low).clamp_min(1e-6)
-    heat_maps(pictures, heat, [classes[index] for index in predicted.tolist()], path)

@@ -15,6 +15,9 @@ from torch import Tensor
 
 from student_ext.data import replacing
 
+from .gradcam import grad_cam
+from .network import Network
+
 if TYPE_CHECKING:
     from .start import Run
 
@@ -31,8 +34,6 @@ _SELECTION = {f"selection_{name.lower()}": name for name in ("precision", "recal
 @torch.no_grad()
 def draw_run(run: Run) -> None:
     """Every rank calls this, and rank 0 draws."""
-    from .gradcam import draw_grad_cam
-
     trainer, output, classes = run.trainer, run.output, run.data.classes
     split, world, network = trainer.split, trainer.world, trainer.network
     truth = split.labels if split.clean_labels is None else split.clean_labels
@@ -133,8 +134,14 @@ def distances(values: np.ndarray, wrong: np.ndarray, path: Path) -> None:
     _save(figure, path)
 
 
-def heat_maps(images: Tensor, heat: Tensor, names: Sequence[str], path: Path) -> None:
-    """Each image [C, H, W], in [0, 1], under its predicted class and above its heat map."""
+def draw_grad_cam(network: Network, x: Tensor, classes: Sequence[str], path: Path) -> None:
+    """Each image under its predicted class and above its heat map."""
+    heat, predicted = grad_cam(network, x)
+    low, high = x.amin((1, 2, 3), keepdim=True), x.amax((1, 2, 3), keepdim=True)
+    images, names = (
+        (x - low) / (high - low).clamp_min(1e-6),
+        [classes[k] for k in predicted.tolist()],
+    )
     columns = min(8, len(images))
     rows = 2 * -(-len(images) // columns)
     figure = Figure((1.5 * columns, 1.65 * rows), layout="constrained")

@@ -10,7 +10,6 @@ import torch
 
 from student_ext.data import InputError, Split
 
-from .gradcam import draw_grad_cam
 from .model import Model
 from .progress import console
 
@@ -34,6 +33,8 @@ def table(
 
 
 def explain(model: Model, splits: Sequence[Split], path: Path) -> None:
+    from .plots import draw_grad_cam  # slow to import
+
     if (kind := model.preprocessing.kind) != "images":
         raise InputError(f"--gradcam needs a model of images; this one takes {kind}")
     if (count := sum(map(len, splits))) > _MOST_PICTURES:

@@ -77,7 +77,7 @@ def base_of(settings: Settings) -> bases.BaseLike:
         raise InputError(f"--base {spec}: {error}") from error
 
 
-def _for_noise(preset: str, given: dict[str, Any]) -> dict[str, float]:
+def _for_noise(preset: str, given: dict[str, Any]) -> dict[str, Any]:
     """The paper lowers the margin and the center weight under its heaviest noise."""
     kind, rate = noise.parse(given.get("noise", "none"))
     if kind == "symmetric":

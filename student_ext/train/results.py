@@ -97,6 +97,8 @@ def _calibrate(run: Run, verdicts: dict[str, Verdicts]) -> dict[str, Any]:
     temperature = temperature_for(accuracy, fitted, classes)
     trainer.network.head.temperature.fill_(temperature)
     metrics: dict[str, Any] = {"temperature": temperature}
+    if HELD_OUT in unseen[:1] and not trusted:
+        metrics["estimated_accuracy"] = 100 * accuracy
     if test:
         right = torch.from_numpy(test.right)
         metrics["calibration_error"] = {

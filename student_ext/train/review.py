@@ -43,7 +43,7 @@ def judge(
     """Of every rank's batches of rows and their features, in the order of the rows."""
     k, temperature = min(_BEST, head.num_classes), head.temperature.clone()
     head.temperature.fill_(1)
-    found = [(rows, *head.topk(features, k)) for rows, features in batches]
+    found: list[tuple] = [(rows, *head.topk(features, k)) for rows, features in batches]
     head.temperature.copy_(temperature)
     rows = np.concatenate([part[0] for part in found])
     best, classes = (torch.cat([part[i] for part in found]).cpu().numpy() for i in (1, 2))

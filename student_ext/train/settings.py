@@ -53,7 +53,7 @@ class Settings:
     noise: str = _data("none", "Add label noise: symmetric|pair|instance|asymmetric:RATE.")
     seed: int = _data(0, "Seeds the subset, noise, weights and order.", _FROM_0)
 
-    model: str = _model(None, "cnn2, cnn3, cnn6, cifar-resnet18|34, mlp, or a timm model.")
+    model: str = _model(None, "mlp, cnn2|3|6, cifar-resnet18|34, a preset's, or timm's.")
     encoder: str = _model("", "A pretrained --model: its name, hub repository or folder.")
     pretrained: bool = _model(None, "Fine-tune published weights, or train from scratch.")
     fine_tune: bool = _model(None, "Train a pretrained encoder too, or only on its embeddings.")
@@ -87,7 +87,7 @@ class Settings:
 
     select: bool = _select(False, "Self-Filtering: train on the samples that look clean.")
     select_after: int = _select(None, "Warm-up epochs.  [default: a fifth]", _FROM_1)
-    select_interval: int = _select(2, "Epochs from one selection to the next.", _FROM_1)
+    select_interval: int = _select(None, "Epochs between selections.  [default: 2 to 4]", _FROM_1)
     window: int = _select(3, "Selections in which a sample must not fluctuate.", (1, 8))
     semi: bool = _select(False, "Use dropped samples without their labels; implies --select.")
     semi_term: str = _select("student_ext.train.semi:fixmatch", "That term, as MODULE:FUNCTION.")

@@ -31,6 +31,7 @@ from .world import World
 Figures = dict[str, float]
 HELD_OUT = "held_out"
 PROBE = 2000  # training samples behind a temperature
+_LOOK = 512  # rows that the head judges at once: each call is also a pass over all means
 
 
 class Trainer:
@@ -142,14 +143,19 @@ class Trainer:
 
         All ranks get as many batches, since a sharded head answers them together.
         """
-        network, parts = self.network.eval(), self.world.parts(rows, self.settings.batch_size)
-        filled = [part for part in parts if len(part)]
-        for part, (x, readable) in zip(filled, self.feeds[split].batches(filled), strict=True):
-            with torch.no_grad():
-                features = network.features(x)
-            yield (part, features) if readable.all() else (part[readable], features[readable])
-        if len(filled) < len(parts):
-            yield parts[-1], torch.zeros(0, network.dim, device=network.device)
+        network, feed = self.network.eval(), self.feeds[split]
+        size = _LOOK if feed.preprocessing.kind == "vectors" else self.settings.batch_size
+        parts, group = self.world.parts(rows, size), -(-_LOOK // size)
+        batches = feed.batches([part for part in parts if len(part)])
+        for first in range(0, len(parts), group):
+            seen, found = [rows[:0]], [torch.zeros(0, network.dim, device=network.device)]
+            for part in filter(len, parts[first : first + group]):
+                x, readable = next(batches)
+                with torch.no_grad():
+                    features = network.features(x)
+                seen.append(part[readable])
+                found.append(features if readable.all() else features[readable])
+            yield np.concatenate(seen), torch.cat(found)
 
     def judge(self, split: str, rows: np.ndarray, labels: np.ndarray | None = None) -> Verdicts:
         """The verdicts on these rows, against `labels` or else the split's own."""

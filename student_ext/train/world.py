@@ -99,7 +99,7 @@ def joined(device_name: str) -> Iterator[World]:
     ours = not dist.is_initialized()
     if ours:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    hosts = dist.new_group(backend="gloo", timeout=_PATIENCE)
+    hosts: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)
     yield World(device, dist.get_rank(), dist.get_world_size(), hosts)
     # Not after an error: the other ranks may be inside a collective.
     dist.destroy_process_group(None if ours else hosts)

@@ -57,23 +57,25 @@ def same_start(settings, classes, dim, device):
 
 
 def memory():
-    """This rank's peak memory in a run and its resumption, above a tiny run's, in whole means."""
+    """This rank's peak memory above a tiny run's, in whole means, after each of some runs."""
 
-    def peaks(name, classes):
+    def peak(name, classes, **given):
         split = Split(np.arange(17), np.arange(17), array=np.eye(17, dtype=np.float32))
-        given = {"sharded": True, "epochs": 1, "feature_dim": 1024, "plots": False}
+        given |= {"sharded": True, "epochs": 1, "feature_dim": 1024, "plots": False}
         whole = Data(split, [str(k) for k in range(classes)], "npz", {"test": split})
-        for _ in range(2):
-            run.train(given, output / name, Runtime(resume=True, device="cpu"), whole)
-            gc.collect()
-            yield resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        run.train(given, output / name, Runtime(resume=True, device="cpu"), whole)
+        gc.collect()
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
-    before = max(peaks("few", 20))
-    growth = [(peak - before) / (65_536 * 1024 * 4) for peak in peaks("many", 65_536)]
+    before, many = max(peak("few", 20) for _ in range(2)), 65_536
+    peaks = [peak("sampled", many, negatives=many // 10)] if "sampled" in jobs else []
+    peaks += [peak("exact", many), peak("exact", many)]
+    growth = [(after - before) / (many * 1024 * 4) for after in peaks]
     (output / f"memory.{rank}").write_text(json.dumps(growth))
     dist.barrier()
     if rank == 0:
-        shutil.rmtree(output / "many")
+        shutil.rmtree(output / "sampled", ignore_errors=True)
+        shutil.rmtree(output / "exact")
 
 
 common = "--noise symmetric:0.4 --epochs 4 -b 16 --clip-grad 0.5"

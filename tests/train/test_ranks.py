@@ -1,4 +1,4 @@
-"""`train` under torchrun: two real processes, on gloo over loopback."""
+"""`train` under torchrun: real processes, on gloo over loopback."""
 
 import json
 import os
@@ -18,19 +18,22 @@ SHARDS = not backends.why_missing("native", "cpu")
 needs_native = pytest.mark.skipif(not SHARDS, reason="the sharded head needs a fused backend")
 
 
+def torchrun(ranks, *arguments):
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(ranks)]
+    command += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+    command += ["--local-addr", "127.0.0.1", Path(__file__).with_name("ranks.py"), *arguments]
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+
+
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory, blobs):
     output = tmp_path_factory.mktemp("ranks")
     rng, y = np.random.default_rng(0), np.arange(600) % 100
     x = rng.normal(size=(100, 16))[y] + 0.1 * rng.normal(size=(600, 16))
     np.savez(output / "many.npz", x_train=x[:500], y_train=y[:500], x_test=x[500:], y_test=y[500:])
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-    command += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
-    command += ["--local-addr", "127.0.0.1", Path(__file__).with_name("ranks.py")]
-    command += [blobs, output, "ddp", *["memory", "sharded"] * SHARDS]
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr
+    torchrun(2, blobs, output, "ddp", *["memory", "sharded"] * SHARDS)
     return output
 
 
@@ -82,3 +85,13 @@ def test_no_rank_has_room_for_all_the_means(runs):
     for rank in range(2):
         run, resumed = json.loads((runs / f"memory.{rank}").read_text())
         assert 1.5 < run < 2.4 and resumed < 3
+
+
+@pytest.mark.long
+@needs_native
+@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss is in Linux's units")
+def test_twice_the_ranks_need_about_half_the_memory(blobs, tmp_path):
+    """A quarter of the means and of two moments make 0.75; with all the means, 1.5."""
+    torchrun(4, blobs, tmp_path, "memory", "sampled")
+    for rank in range(4):
+        assert 0.75 < max(json.loads((tmp_path / f"memory.{rank}").read_text())) < 1.5

@@ -65,12 +65,15 @@ def test_probabilities_are_calibrated_on_a_hard_task_with_wrong_labels(train, tm
     given = np.where(rng.random(10_000) < 0.3, rng.integers(30, size=10_000), y[:10_000])
     tests = {"x_test": x[10_000:], "y_test": y[10_000:]} if test_set else {}
     np.savez(tmp_path / "hard.npz", x_train=x[:10_000], y_train=given, **tests)
-    train(
+    metrics = train(
         tmp_path / "hard.npz", "--epochs 3 -b 256 --lr 0.01 --hold-out", str(0.4 * (not test_set))
     )
     labels, sure = zip(*load(tmp_path / "run").predict(x[10_000:]), strict=True)
     right = torch.tensor(np.array(labels, int) == y[10_000:])
-    assert right.float().mean() < 0.85
+    assert (accuracy := 100 * float(right.float().mean())) < 85
+    assert metrics["test_accuracy" if test_set else "estimated_accuracy"] == pytest.approx(
+        accuracy, abs=5
+    )
     assert calibration_error(torch.tensor(sure), right) < 0.05
 
 
@@ -109,11 +112,11 @@ def test_selection_takes_no_steps_from_a_run(train, blobs, monkeypatch):
 
 @pytest.mark.parametrize("flags", ["", "--select"])
 def test_a_default_run_looks_at_few_samples_beside_those_it_trains_on(train, tmp_path, flags):
-    """A look takes a third of a step's work at most, so 0.75 looks are a quarter of the time."""
+    """A look takes up to half of a step's time, so 0.5 looks are a quarter of the time."""
     data = layouts.npz(tmp_path / "data.npz", train=4000, test=2000, vectors=True)
     with mock.patch.object(Network, "features", autospec=True, side_effect=Network.features) as spy:
         train(data, "-b 2000 --head student", flags)
-    assert 0 < sum(len(call.args[1]) for call in spy.call_args_list) < 0.75 * 20 * 4000
+    assert 0 < sum(len(call.args[1]) for call in spy.call_args_list) < 0.5 * 20 * 4000
 
 
 def test_a_tie_between_all_classes_is_no_right_answer(train, blobs, monkeypatch):
@@ -207,7 +210,7 @@ def test_a_column_in_large_units_costs_nothing(train, blobs, tmp_path):
 
 def test_all_zero_features_never_agree_with_a_label():
     labels = np.arange(40) % 2
-    options = Settings(select=True, select_after=1, epochs=3, relabel=True, threshold=0)
+    options = Settings(select_after=1, select_interval=1, epochs=3, relabel=True, threshold=0)
     cleaner = Cleaner(options, Split(np.arange(40), labels), 2, np.zeros(40, bool))
     head, features = StudentLoss(2, 2), torch.eye(2)[labels]
     head.init_from_linear(torch.eye(2))
