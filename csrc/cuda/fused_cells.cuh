@@ -19,6 +19,9 @@ STUDENT_DEVICE bool needs_series(float inv_dof) { return inv_dof < 1 / kMostPlai
 // d / s. Rounding can make it negative. Its size is then no worse than 0, and costs no instruction.
 STUDENT_DEVICE float gap_of(float cos) { return fabsf(1 - cos); }
 
+// After a vote ptxas knows that the lanes branch together, and keeps no second copy of the code.
+STUDENT_DEVICE bool whole_warp(bool holds) { return __all_sync(kAllLanes, holds); }
+
 // Over the lanes that share a row of the square.
 template <class T, class Combine = Add>
 STUDENT_DEVICE T across_row(T value, Combine combine = {}) {

@@ -23,7 +23,7 @@ struct Classes {
 
   STUDENT_DEVICE void fill(const Problem<float>& p, const Chunk& chunk, int left) {
     const int c = fresh_thread();
-    if (uniform_warp() >= kSide / kWarp) return;
+    if (whole_warp(c >= kSide)) return;
     ClassTerms<float> terms{kOutside<float>, 0, 1, 0, 0};
     if (left + c < chunk.width) terms = p.terms(chunk.first + left + c);
     curve[c] = {p.spec.scale * terms.inv_dof, terms.power * kLn2, terms.peak, 0};
@@ -129,7 +129,7 @@ STUDENT_SQUARES_KERNEL fused_sweep_kernel(Problem<float> p, Chunk chunk, Split s
 
   const auto before = [&](int left) { shared.classes.fill(p, chunk, left); };
   const auto after = [&](int left, Square& z) {
-    if (top + uniform_warp() * 16 >= int(p.batch)) return;
+    if (whole_warp(top + z.row(0) >= int(p.batch))) return;
     const int64_t first = p.offset + chunk.first + left;
     shared.classes.cosines_to_z(z);
     STUDENT_ROWS(r) {

@@ -60,7 +60,7 @@ struct Rows {
   STUDENT_DEVICE void fill(const Problem<float>& p, const Gradients<float>& g,
                            const Backward<float>& backward, int64_t top, int left) {
     const int c = fresh_thread();
-    if (uniform_warp() >= kSide / kWarp) return;
+    if (whole_warp(c >= kSide)) return;
     const int64_t i = left + packed_order(c), first = p.offset + top;
     RowTerms<kTempered> own;
     Boost boost;
@@ -208,7 +208,7 @@ STUDENT_SQUARES_KERNEL fused_tile_kernel(Problem<float> p, Gradients<float> g, C
     shared.rows.fill(p, g, backward, chunk.first + fresh(top), left);
   };
   const auto after = [&](int left, Square& cosines) {
-    if (top + uniform_warp() * 16 >= int(chunk.width)) return;
+    if (whole_warp(top + cosines.row(0) >= int(chunk.width))) return;
     STUDENT_ROWS(r) {
       const int c = top + cosines.row(r);
       __half* to = wide_at<__half>(g.tile, c, left);
