@@ -16,63 +16,70 @@ from student_ext.loss.checks import checked_labels
 from student_ext.triton_kernels import close, problem, sums
 from student_ext.triton_kernels.best import best as sweep_for_best
 from student_ext.triton_kernels.finish import finish
-from student_ext.triton_kernels.launch import Launcher, on
+from student_ext.triton_kernels.launch import Group, Launcher, on
 from student_ext.triton_kernels.plan import Plan, Sweep, chip_of, planned
 from student_ext.triton_kernels.prepare import prepare
-from student_ext.triton_kernels.problem import Problem
 from student_ext.triton_kernels.products import products
-from student_ext.triton_kernels.signature import HEAD, buffers, numbers, sign
+from student_ext.triton_kernels.signature import HEAD, Signature, numbers, sign
 from student_ext.triton_kernels.slots import sum_runs
 from student_ext.triton_kernels.support import why_missing as why_missing
 from student_ext.triton_kernels.sweep import sweep, weigh
 from student_ext.triton_kernels.tile import find_largest, tile
 
 MOST_BEST = 16
-# Without `debug` Triton drops the label's assert; with that alone, it adds asserts of its own.
-_WITH_ASSERTS = {"debug": True, "sanitize_overflow": False}
-_known_buffers = functools.lru_cache(256)(buffers)
+Place = tuple[int, int, int]  # B, the K held here, and the first of those
+
+
+def _state_size(signature: tuple[Any, ...]) -> int:
+    return Signature._make(signature).state().size
+
+
+_known_state_size = functools.lru_cache(256)(_state_size)
 
 
 def allocate(inputs: Inputs, spec: Spec) -> list[Tensor]:
-    features = inputs.features
-    shapes = _known_buffers if type(features) is Tensor else buffers  # a fake's may be symbolic
-    return [features.new_empty(shape, dtype=dtype) for shape, dtype in shapes(sign(inputs, spec))]
+    """The loss, and the arena of Problem's buffers."""
+    dof, signature = inputs.dof, sign(inputs, spec)
+    size = _known_state_size if type(inputs.features) is Tensor else _state_size  # or symbolic
+    loss = dof.new_empty(() if spec.reduction else signature[0])
+    return [loss, dof.new_empty(size(signature), dtype=torch.uint8)]
 
 
 def forward(inputs: Inputs, outputs: list[Tensor], spec: Spec, shard: Shard | None) -> None:
+    loss, state = outputs
     if inputs.features.shape[0] == 0:
-        for output in outputs:
-            output.zero_()
+        loss.zero_()
+        state.zero_()
         return
-    p, plan = _describe(inputs, outputs[1:], spec, shard)
-    s, config, rows = plan.signature, plan.config, plan.row_programs
+    p, plan, place = _describe(inputs, state, spec, shard)
+    config, rows = plan.config, plan.row_programs
     if inputs.labels is not None and inputs.labels.is_cpu:
         checked_labels(inputs.labels, plan.total, spec.ignore_index)
-    place = (s.batch, s.classes, shard.offset if shard else 0)
 
-    with on(s.device):
-        launch = _prepare(p, plan, inputs, spec, place, None, outputs[0])
-        parts, count = p.terms, 0
+    with on(plan.device):
+        launch = _prepare(p, plan, place, inputs, spec)
+        parts, count = loss, 0
         if spec.term != interface.RANK:
-            parts, count = _sweep(launch, sweep, plan.first_sweep, p, place, config)
+            parts, count = _sweep(launch, sweep, plan.first_sweep, plan, place, loss)
         if shard:
-            fields = plan.first_sweep.parts[1] + int(close.FOUND) * config.slots
-            message = p.terms.new_zeros((fields, s.batch))
-            launch(close.summarise, rows, p, message, parts, count, *place, config)
+            fields = plan.first_sweep.fields + int(close.FOUND) * config.slots
+            message = loss.new_zeros((fields, place[0]))
+            launch(close.summarise, rows, message, parts, count, *place, config)
             parts = shard.gather(message)
             count = len(parts)
 
         dense, dense_count = None, 0
         if config.weighs:
-            launch(close.settle, rows, p, parts, count, *place, config)
-            dense, dense_count = _sweep(launch, weigh, plan.second_sweep, p, place, config)
+            launch(close.settle, rows, parts, count, *place, config)
+            dense, dense_count = _sweep(launch, weigh, plan.second_sweep, plan, place, loss)
             if shard:
+                dense = dense.view(dense_count, -1, place[0])
                 message, largest = dense.sum(0), int(sums.LARGEST)
                 message[largest] = dense[:, largest].amax(0)
                 dense, dense_count = shard.gather(message), count
 
-        found = (parts, count, dense, dense_count, p.terms.new_empty(3 * rows))
-        launch(close.close, rows + plan.sort_programs, p, outputs[0], *found, *place, config)
+        programs = rows + plan.sort_programs
+        launch(close.close, programs, loss, parts, count, dense, dense_count, *place, config)
 
 
 def backward(
@@ -93,35 +100,25 @@ def backward(
     )
     if empty:
         return gradients
-    p, plan = _describe(inputs, saved, spec, shard)
-    s, config, work = plan.signature, plan.config, plan.backward(tuple(needs), tally is not None)
-    place, new = (s.batch, s.classes, shard.offset if shard else 0), p.terms.new_empty
+    p, plan, place = _describe(inputs, saved[0], spec, shard)
+    config, work, by_class = plan.config, plan.backward(*needs, tally is not None), None
+    if work.run_programs:
+        index: Any = plan.state.views(saved[0])[1]
+        by_class = index[HEAD : HEAD + plan.slots].argsort(stable=True)
+    scratch = saved[0].new_empty(work.scratch.size)
+    g = (problem.Gradients, (grad, *gradients, tally, by_class), scratch, work.scratch, ())
 
-    with on(s.device):
-        g = problem.Gradients(
-            grad,
-            new(1) if config.half and config.reduction == "none" else None,
-            *gradients,
-            p.unit_means.new_empty(s.batch * work.width),
-            new(work.row_blocks * 2 * work.width) if needs[1] or needs[2] else None,
-            new(work.splits * s.batch * config.pitch) if needs[0] else None,
-            p.index[HEAD : HEAD + plan.slots].argsort(stable=True) if work.runs else None,
-            new(work.runs * (s.dim + 1)) if work.runs else None,
-            tally,
-        )
-        launch = Launcher((*p[:-1], grad, *gradients, g.runs, tally), s.device, config)
-        if g.largest is not None:
-            launch(find_largest, 1, p, g, s.batch, config)
-        sizes = (work.splits, work.row_blocks, s.batch, s.classes)
-        for chunk in work.chunks:
-            launch(tile, chunk.tile_programs, p, g, *chunk.place, *place, config, work.tile)
-            launch(
-                products, chunk.product_programs, p, g, *chunk.place, *sizes, config, work.product
-            )
-        if work.runs:
-            launch(sum_runs, work.run_programs, p, g, *place, config, num_warps=8)
-        sizes = (work.splits, *place)
-        launch(finish, work.finish_programs, p, g, *sizes, config, num_warps=8, maxnreg=128)
+    with on(plan.device):
+        launch = Launcher(work.kernels, plan.device, None, p, g)
+        if config.half and config.reduction == "none":
+            launch(find_largest, 1, place[0], config)
+        sizes = (work.splits, work.row_blocks, place[0], place[1])
+        for first, width, tile_programs, product_programs in work.chunks:
+            launch(tile, tile_programs, first, width, *place, config, work.tile)
+            launch(products, product_programs, first, width, *sizes, config, work.product)
+        if work.run_programs:
+            launch(sum_runs, work.run_programs, *place, config, num_warps=8)
+        launch(finish, work.finish_programs, work.splits, *place, config, num_warps=8, maxnreg=128)
     return gradients
 
 
@@ -130,58 +127,53 @@ def best(
 ) -> tuple[Tensor, Tensor, Tensor] | None:
     if k > MOST_BEST or inputs.features.shape[0] == 0:
         return None
-    p, plan = _describe(inputs, allocate(inputs, spec)[1:], spec, None)
-    s, places = plan.signature, max(1 << (k - 1).bit_length(), 2)
-    shape, (count, _, _), programs = plan.sweep("best", 3 * places + 1)
-    z, logs = p.terms.new_empty(s.batch, count * places), p.terms.new_empty(s.batch, count)
+    p, plan, place = _describe(inputs, allocate(inputs, spec)[1], spec, None)
+    batch, places = place[0], max(1 << (k - 1).bit_length(), 2)
+    shape, count, _, programs = plan.sweep("best", 3 * places + 1)
+    z, logs = inputs.dof.new_empty(batch, count * places), inputs.dof.new_empty(batch, count)
     classes = torch.empty_like(z, dtype=torch.int64)
-    with on(s.device):
-        launch = _prepare(p, plan, inputs, spec, (s.batch, s.classes, 0), temperature, None, places)
-        sizes = (count, s.batch, s.classes, places)
-        launch(sweep_for_best, programs, p, (z, classes, logs), *sizes, plan.config, shape)
+    with on(plan.device):
+        launch = _prepare(p, plan, place, inputs, spec, temperature, (places, shape))
+        sizes = (count, batch, place[1], places)
+        launch(sweep_for_best, programs, (z, classes, logs), *sizes, plan.config, shape)
     z, chosen = z.topk(k)
     return z, classes.gather(1, chosen), logs.logsumexp(1)
 
 
 def _describe(
-    inputs: Inputs, saved: list[Tensor], spec: Spec, shard: Shard | None
-) -> tuple[Problem, Plan]:
-    signature = sign(inputs, spec)
-    plan = planned(signature, chip_of(signature.device), shard.total if shard else None)
-    p = (
-        *inputs[:3],
-        inputs.weights if inputs.labels is None else None,
-        inputs.uniforms,
-        *saved[:-1],
-        saved[-1] if plan.keeps else None,
-        numbers(spec, plan.total, signature.wide == torch.float64),
-    )
-    return Problem._make(p), plan
+    inputs: Inputs, state: Tensor, spec: Spec, shard: Shard | None
+) -> tuple[Group, Plan, Place]:
+    features, means, dof, labels, weights, _, uniforms, _ = inputs
+    plan = planned(sign(inputs, spec), chip_of(features.device), shard and shard.total)
+    tensors = (features, means, dof, weights if labels is None else None, uniforms)
+    p = (problem.Problem, tensors, state, plan.state, (numbers(spec, plan.total, plan.double),))
+    return p, plan, (plan.batch, plan.classes, shard.offset if shard else 0)
 
 
 def _prepare(
-    p: Problem,
+    p: Group,
     plan: Plan,
+    place: Place,
     inputs: Inputs,
     spec: Spec,
-    place: tuple[int, int, int],
-    temperature: Tensor | None,
-    loss: Tensor | None,
-    *choices: int,
+    temperature: Tensor | None = None,
+    choices: tuple[Any, ...] = (),
 ) -> Launcher:
     """Starts a forward pass."""
-    weights = None if inputs.labels is None else inputs.weights
-    vectors = (inputs.labels, weights, inputs.class_weight, inputs.prior, temperature)
-    dtypes = [None if vector is None else vector.dtype for vector in vectors]
-    launch = Launcher((*p[:-1], loss), plan.signature.device, plan.config, *dtypes, *choices)
-    sizes = (*place, plan.total, spec.ignore_index)
-    launch(prepare, plan.prepare_programs, p, *vectors, *sizes, plan.config, **_WITH_ASSERTS)
+    _, _, _, labels, weights, class_weight, _, prior = inputs
+    choices += (class_weight is None, prior is None or prior.dtype)
+    launch = Launcher(plan.kernels, plan.device, choices, p)
+    vectors = (labels, None if labels is None else weights, class_weight, prior, temperature)
+    given = (*vectors, *place, plan.total, spec.ignore_index, plan.config)
+    # Without `debug` Triton drops the label's assert; with that alone, it adds asserts of its own.
+    launch(prepare, plan.prepare_programs, *given, debug=True, sanitize_overflow=False)
     return launch
 
 
 def _sweep(
-    launch: Launcher, kernel: Any, work: Sweep, p: Problem, place: tuple[int, ...], config: Any
+    launch: Launcher, kernel: Any, work: Sweep, plan: Plan, place: Place, like: Tensor
 ) -> tuple[Tensor, int]:
-    parts, count = p.terms.new_empty(work.parts), work.parts[0]
-    launch(kernel, work.programs, p, parts, count, *place, config, work.tile)
+    shape, count, fields, programs = work
+    parts = like.new_empty(count * fields * place[0])
+    launch(kernel, programs, parts, count, *place, plan.config, shape)
     return parts, count

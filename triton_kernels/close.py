@@ -50,9 +50,7 @@ def settle(p, parts, count, batch, classes, offset, C: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=SIZES)
-def close(
-    p, loss, parts, count, dense, dense_count, totals, batch, classes, offset, C: tl.constexpr
-):
+def close(p, loss, parts, count, dense, dense_count, batch, classes, offset, C: tl.constexpr):
     """The loss, and all that the backward pass needs. Programs past the rows sort the slots."""
     batch = batch.to(tl.int64)
     program = tl.program_id(0).to(tl.int64)
@@ -90,13 +88,13 @@ def close(
         if C.reduction == "none":
             tl.store(loss + rows, losses, valid)
         share = first_slot(slots.class_weight, C) if C.target == "plain" else 1.0
-        tl.store(totals + program, add_up(losses, 0))
-        tl.store(totals + programs + program, add_up(tl.where(counted, share, 0.0), 0))
-        tl.store(totals + 2 * programs + program, greatest(bound, 0))
+        tl.store(p.subtotals + program, add_up(losses, 0))
+        tl.store(p.subtotals + programs + program, add_up(tl.where(counted, share, 0.0), 0))
+        tl.store(p.subtotals + 2 * programs + program, greatest(bound, 0))
         # Whichever program ends last adds up all of them, always in the same order.
         tl.debug_barrier()
         if tl.atomic_add(p.index, 1, sem="acq_rel") == programs - 1:
-            reduce_rows(p, loss, totals, programs, classes, spec, C)
+            reduce_rows(p, loss, programs, classes, spec, C)
 
 
 @device
@@ -191,14 +189,14 @@ def store_gradient(p, rows, valid, counted, dz, C: tl.constexpr):
 
 
 @device
-def reduce_rows(p, loss, totals, programs, classes, spec, C: tl.constexpr):
+def reduce_rows(p, loss, programs, classes, spec, C: tl.constexpr):
     losses = tl.full((1, AT_ONCE), 0, C.wide)
     shares, bound, steepest = losses, losses, losses
     for first in span(0, programs, AT_ONCE):
         i = at.columns_from(first, AT_ONCE)
-        losses += tl.load(totals + i, i < programs, 0.0, volatile=True)
-        shares += tl.load(totals + programs + i, i < programs, 0.0, volatile=True)
-        more = tl.load(totals + 2 * programs + i, i < programs, 0.0, volatile=True)
+        losses += tl.load(p.subtotals + i, i < programs, 0.0, volatile=True)
+        shares += tl.load(p.subtotals + programs + i, i < programs, 0.0, volatile=True)
+        more = tl.load(p.subtotals + 2 * programs + i, i < programs, 0.0, volatile=True)
         bound = tl.maximum(bound, more)
     factor = tl.full((), 1, C.wide)
     if C.reduction == "mean":

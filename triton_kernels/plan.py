@@ -5,12 +5,13 @@ The kept gaps take at most a quarter of the workspace, partial sums an eighth, a
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from student_ext.backends.interface import Needs
 from student_ext.triton_kernels import close, finish, prepare, slots, sums
+from student_ext.triton_kernels.arena import Layout
+from student_ext.triton_kernels.launch import Kernels, kernels_for
 from student_ext.triton_kernels.signature import (
     CLASS_BLOCK,
     GRAIN,
@@ -49,12 +50,14 @@ def chip_of(device: torch.device) -> Chip:
 
 class Sweep(NamedTuple):
     tile: Tile
-    parts: tuple[int, int, int]  # the shape of what it leaves: [count, fields, B]
+    parts: int  # it leaves [parts, fields, B]
+    fields: int
     programs: int
 
 
 class Chunk(NamedTuple):
-    place: tuple[int, int]  # its first class and its width, in units of GRAIN
+    first: int  # class, in units of GRAIN
+    width: int  # likewise
     tile_programs: int
     product_programs: int
 
@@ -64,20 +67,21 @@ class Backward(NamedTuple):
     product: Tile
     row_blocks: int
     splits: int
-    width: int  # of the widest chunk
     chunks: list[Chunk]
-    runs: int  # of slots.RUN slots; 0 if `close` has sorted them
-    run_programs: int
+    run_programs: int  # 0 if `close` has sorted the slots
     finish_programs: int
+    scratch: Layout  # the buffers of Gradients
+    kernels: Kernels
 
 
 class Plan:
-    def __init__(self, signature: Signature, chip: Chip, total: int | None) -> None:
+    def __init__(self, signature: tuple[Any, ...], chip: Chip, total: int | None) -> None:
         """`total` is the number of classes on all ranks, if they are sharded."""
-        s = self.signature = signature
+        s = self.signature = Signature._make(signature)
         self.config = config = configure(s, total is not None)
-        self.chip, self.total, self.keeps = chip, total or s.classes, s.kept > 0
-        self.slots = s.batch * s.slots
+        self.batch, self.classes, self.total = s.batch, s.classes, total or s.classes
+        self.chip, self.device, self.double = chip, s.device, s.wide == torch.float64
+        self.slots, self.state = s.batch * s.slots, s.state()
         if max(self.total, self.slots, s.pitch * 256) > _MOST:
             raise ValueError(
                 f"backend 'triton' takes up to {_MOST} classes and labels and {_MOST // 256} "
@@ -93,6 +97,8 @@ class Plan:
         self.sort_programs = ceil_div(self.slots, int(close.ROWS)) * (self.slots <= COUNTING_SORT)
         self.first_sweep = self.sweep("sweep", int(sums.MOMENT) + s.moments)
         self.second_sweep = self.sweep("weigh", int(sums.DENSE_FIELDS))
+        self._choices = (config, s.features, s.means, s.dense, s.device, s.kept > 0)
+        self.kernels = kernels_for(*self._choices, self.first_sweep.tile, self.second_sweep.tile)
         self.backward = functools.cache(self._backward)
 
     def tile(self, kernel: str) -> Tile:
@@ -116,7 +122,7 @@ class Plan:
         wave, row_blocks = tile.resident * self.chip.processors, ceil_div(s.batch, tile.rows)
         room = s.workspace // 8 // (s.batch * fields * s.wide.itemsize)
         count = max(min(4 * wave // row_blocks, wave, room, ceil_div(s.classes, tile.columns)), 1)
-        return Sweep(tile, (count, fields, s.batch), count * row_blocks)
+        return Sweep(tile, count, fields, count * row_blocks)
 
     def splits(self, tile: Tile) -> int:
         """Into how many the features' product cuts a chunk: one wave, of at least 4 steps each."""
@@ -137,8 +143,8 @@ class Plan:
         width = ceil_div(steps, ceil_div(steps, max(fits // step, 1))) * step
         return min(width, round_up(s.classes, GRAIN))
 
-    def _backward(self, needs: Needs, tallies: bool) -> Backward:
-        s, (features, means, dof) = self.signature, needs
+    def _backward(self, features: bool, means: bool, dof: bool, tallies: bool) -> Backward:
+        s = self.signature
         tile, product = self.tile("weighted tile" if s.weighs else "tile"), self.tile("products")
         while product.columns >= 2 * max(s.pitch, 64):
             product = dataclasses.replace(product, columns=product.columns // 2)
@@ -149,16 +155,25 @@ class Plan:
             own = round_up(min(width, s.classes - first), GRAIN)
             programs = splits * ceil_div(s.batch, product.rows) * across
             programs += ceil_div(own, product.rows) * (across if means else dof)
-            place = (first // GRAIN, own // GRAIN)
-            chunks.append(Chunk(place, row_blocks * ceil_div(own, tile.columns), programs))
+            tile_programs = row_blocks * ceil_div(own, tile.columns)
+            chunks.append(Chunk(first // GRAIN, own // GRAIN, tile_programs, programs))
 
         across = ceil_div(s.dim, int(slots.COLUMNS)) if means else dof
         runs = ceil_div(self.slots, int(slots.RUN)) if across and not self.sort_programs else 0
         programs = ceil_div(s.batch, self.config.whole_rows) * features
         programs += ceil_div(s.batch, int(finish.TALLIED)) * tallies
         programs += ceil_div(self.slots, int(slots.SLOTS)) * across
+        scratch = Layout.of(
+            (int(s.half and self.config.reduction == "none"), s.wide),
+            (s.batch * width, s.operand),
+            (row_blocks * 2 * width * (means or dof), s.wide),
+            (splits * s.batch * s.pitch, s.wide),
+            (runs * (s.dim + 1), s.wide),
+        )
+        needs = (features, means, dof, tallies)
+        kernels = kernels_for(*self._choices, *needs, runs > 0, tile, product)
         return Backward(
-            tile, product, row_blocks, splits, width, chunks, runs, runs * across, programs
+            tile, product, row_blocks, splits, chunks, runs * across, programs, scratch, kernels
         )
 
 

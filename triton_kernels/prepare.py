@@ -145,7 +145,7 @@ def write_slots(p, labels, weights, rows, batch, total, ignore_index, C: tl.cons
     target = tl.where(label >= 0, at.smoothed(target, spec), 0.0)
     tl.store(at.slot_labels(p) + rows[:, None] * C.slots + slot, label.to(tl.int32), exists)
     copy = at.integers(at.slot_field(p, rows[:, None], slot, at.LABEL, C))
-    tl.store(copy, tl.where(label >= 0, label, -(2**31)).to(tl.int32), exists)  # -1 would be a NaN
+    tl.store(copy, label.to(tl.int32), exists)
     tl.store(at.slot_field(p, rows[:, None], slot, at.TARGET, C), target, exists)
     return label, counted
 

@@ -71,9 +71,10 @@ class Problem(NamedTuple):
     record: Any  # wide [B + SPARE, Config.record]
     index: Any  # int32: the ticket; each slot's label; the slots by class
     terms: Any  # wide: the totals; CLASS_FIELDS vectors of classes; each block's BLOCK_FIELDS
+    subtotals: Any  # wide [3, programs of `close`]: their loss, share of the mean, and bound
     unit_features: Any  # [B + SPARE, pitch]
     unit_means: Any  # [K + SPARE, pitch]
-    kept: Any  # 1 - cos, [B, K rounded up to GRAIN], in the operands' dtype
+    kept: Any  # the gaps cos - 1, [B, K rounded up to GRAIN], in the operands' dtype
     numbers: Any  # Numbers in fp32; for fp64 three of them, which add up to the 64-bit values
 
 
@@ -81,16 +82,16 @@ class Gradients(NamedTuple):
     """The backward pass. A gradient that is not needed is None, as is what only it would use."""
 
     upstream: Any
-    largest: Any  # max |upstream| * bound, for half-precision tiles under reduction="none"
     features: Any
     means: Any
     dof: Any
+    tally: Any
+    by_class: Any  # the slots in the order of their classes, if `close` has not listed them
+    largest: Any  # max |upstream| * bound, for half-precision tiles under reduction="none"
     tile: Any  # G, [B, chunk]: scaled d(loss)/d(cos) in the rest, and 0 in the slots
     column_sums: Any  # [row blocks, 2, chunk]: of tile * cos, and of d(loss)/dn
     feature_sums: Any  # [splits, B, pitch]: tile * unit_means over the chunks so far
-    by_class: Any  # the slots in the order of their classes, if `close` has not listed them
     runs: Any  # with `by_class`: see slots.py
-    tally: Any
 
 
 GRAIN = constant(32)  # chunks start at, and tiles are padded to, multiples of this

@@ -11,9 +11,10 @@ import triton.language as tl
 from student_ext.backends import interface
 from student_ext.backends.interface import Inputs, Spec
 from student_ext.loss.options import REDUCTIONS
-from student_ext.triton_kernels import problem
+from student_ext.triton_kernels import close, problem
+from student_ext.triton_kernels.arena import Layout
 from student_ext.triton_kernels.elementary import Q16, Q32, Q64
-from student_ext.triton_kernels.problem import Config, Numbers
+from student_ext.triton_kernels.problem import Config
 
 GRAIN, HEAD, SPARE = int(problem.GRAIN), int(problem.HEAD), int(problem.SPARE)
 CLASS_BLOCK = int(problem.CLASS_BLOCK)
@@ -42,13 +43,18 @@ class Signature(NamedTuple):
     classes: int
     given: int
     target: str
+    features: torch.dtype
+    means: torch.dtype
+    dense: torch.dtype | None
     wide: torch.dtype
     device: torch.device
     smooths: bool
+    # Spec's integers.
     term: int
     link: int
     dof_rule: int
     reduction: int
+    ignore_index: int
     half: int
     keep: int
     workspace: int
@@ -98,45 +104,32 @@ class Signature(NamedTuple):
         room = self.workspace // (4 * self.operand.itemsize)
         return gaps * torch.sym_min(room // torch.sym_max(gaps, 1), 1)
 
-
-def sign(inputs: Inputs, spec: Spec) -> Signature:
-    features, labels = inputs.features, inputs.labels
-    if labels is None or inputs.weights is None or spec.term == interface.BEST:
-        given, target = 1, "dense" if labels is None else "plain"
-    else:
-        given, target = labels.shape[1], "mixed"
-    return Signature._make(
-        (
-            *features.shape,
-            inputs.means.shape[0],
-            given,
-            target,
-            inputs.dof.dtype,
-            features.device,
-            spec.smoothing > 0,
-            spec.term,
-            spec.link,
-            spec.dof_rule,
-            spec.reduction,
-            spec.half,
-            spec.keep,
-            spec.workspace,
+    def state(self) -> Layout:
+        """Problem's buffers."""
+        block = int(problem.CLASS_FIELDS) * CLASS_BLOCK + int(problem.BLOCK_FIELDS)
+        return Layout.of(
+            ((self.batch + SPARE) * self.record, self.wide),
+            (HEAD + 2 * self.batch * self.slots, torch.int32),
+            (HEAD + ceil_div(self.classes, CLASS_BLOCK) * block, self.wide),
+            (3 * ceil_div(self.batch, int(close.ROWS)), self.wide),
+            ((self.batch + SPARE) * self.pitch, self.operand),
+            ((self.classes + SPARE) * self.pitch, self.operand),
+            (self.kept, self.operand),
         )
-    )
 
 
-def buffers(s: Signature) -> list[tuple[tuple[int, ...], torch.dtype]]:
-    """The loss, then Problem's record, index, terms, unit features, unit means and kept gaps."""
-    block = int(problem.CLASS_FIELDS) * CLASS_BLOCK + int(problem.BLOCK_FIELDS)
-    return [
-        (() if s.reduction else (s.batch,), s.wide),
-        ((s.batch + SPARE, s.record), s.wide),
-        ((HEAD + 2 * s.batch * s.slots,), torch.int32),
-        ((HEAD + ceil_div(s.classes, CLASS_BLOCK) * block,), s.wide),
-        ((s.batch + SPARE, s.pitch), s.operand),
-        ((s.classes + SPARE, s.pitch), s.operand),
-        ((s.kept,), s.operand),
-    ]
+def sign(inputs: Inputs, spec: Spec) -> tuple[Any, ...]:
+    """The fields of a Signature. A plain tuple is quicker to make, and serves as its key."""
+    features, means, dof, labels, weights, _, _, _ = inputs
+    if weights is None or spec.term == interface.BEST:
+        given, target, dense = 1, "plain", None
+    elif labels is None:
+        given, target, dense = 1, "dense", weights.dtype
+    else:
+        given, target, dense = labels.shape[1], "mixed", None
+    sizes = (*features.shape, means.shape[0], given, target)
+    kinds = (features.dtype, means.dtype, dense, dof.dtype, dof.device, spec.smoothing > 0)
+    return sizes + kinds + spec[: interface.INTEGERS]
 
 
 def configure(s: Signature, sharded: bool) -> Config:
@@ -171,14 +164,14 @@ def configure(s: Signature, sharded: bool) -> Config:
     )
 
 
-def numbers(spec: Spec, total: int, double: bool) -> tuple[Numbers, ...]:
-    """Triton passes a float as fp32, and three of those hold the 53 bits of an fp64."""
-    values = Numbers._make((*spec[interface.INTEGERS :], 1 / spec.order, float(total)))
+def numbers(spec: Spec, total: int, double: bool) -> tuple[tuple[float, ...], ...]:
+    """Problem.numbers. Triton passes a float as fp32, and three of those hold an fp64's 53 bits."""
+    values: Any = (*spec[interface.INTEGERS :], 1 / spec.order, float(total))
     if not double:
         return (values,)
     pieces, rest = [], np.array(values)
     for _ in range(3):
         piece = rest.astype(np.float32)
-        pieces.append(Numbers(*piece.tolist()))
+        pieces.append(tuple(piece.tolist()))
         rest = rest - piece
     return tuple(pieces)

@@ -51,7 +51,9 @@ def sweep(p, parts, count, batch, classes, offset, C: tl.constexpr, T: tl.conste
     part, start, rows = own_part(p, batch, C, T)
     own = start + tl.arange(0, T.rows)
     sums = empty_sums(own, C)
-    for number in span(part, at.round_up(classes, T.columns) // T.columns, count):
+    tiles = at.round_up(classes, T.columns) // T.columns
+    tl.assume(part < tiles)  # a path around the loop would cost registers inside it
+    for number in span(part, tiles, count):
         column = tl.cast(number, tl.int64) * T.columns
         lean = C.lean and strips.is_lean(p, column, classes, T)
         cos = cosines(p, start, column, C, T)
@@ -67,13 +69,15 @@ def sweep(p, parts, count, batch, classes, offset, C: tl.constexpr, T: tl.conste
 
 @device
 def keep(p, cos, start, column, batch, classes, T: tl.constexpr):
-    """1 - cos is stored, since that keeps its digits next to a mean."""
+    """cos - 1 keeps its digits next to a mean. 1 - cos would stay in registers for `density`."""
     pitch = at.round_up(classes, at.GRAIN)
-    rows, columns = strips.lanes(column, T.rows)[:, None], tl.arange(0, T.columns)[None, :]
-    exists = (rows < (batch - start).to(tl.int32)) & (columns < (pitch - column).to(tl.int32))
-    corner = p.kept + (start * pitch + column)
-    gaps = (1 - cos).to(p.kept.dtype.element_ty)
-    tl.store(corner + rows.to(tl.int64) * pitch + columns, gaps, exists)
+    rows = strips.lanes(column, T.rows)[:, None]
+    out = p.kept + (start * pitch + column) + (rows * pitch + tl.arange(0, at.GRAIN)[None, :])
+    valid = rows < (batch - start).to(tl.int32)
+    pieces = strips.cut(cos, at.GRAIN)
+    for j in tl.static_range(len(pieces)):
+        gaps = (pieces[j] - 1).to(p.kept.dtype.element_ty)
+        tl.store(out + j * at.GRAIN, gaps, valid & (column + j * at.GRAIN < pitch))
 
 
 @device
@@ -119,7 +123,7 @@ def weigh(p, parts, count, batch, classes, offset, C: tl.constexpr, T: tl.conste
                 cos = pieces[j]
             else:
                 kept = p.kept + rows.index * pitch + columns.k
-                cos = 1 - tl.load(kept, columns.k < pitch, 1.0).to(C.wide)
+                cos = 1 + tl.load(kept, columns.k < pitch, 0.0).to(C.wide)
             found = strips.density(p, cos, rows, columns, classes, spec, C, False, False)
             slotted = strips.is_slot(rows, columns, C)
             z = tl.where(slotted, LOWEST, found.z)

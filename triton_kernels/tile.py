@@ -71,20 +71,23 @@ def write_strips(p, g, cos, columns, place, C: tl.constexpr, T: tl.constexpr, LE
     spec = at.read_numbers(p, C)
     per_unit = 1 / tile_unit(p, g, C)
     zero = tl.full((T.columns, T.strip), 0, C.wide)
-    sums = (zero, zero)
+    sums, height = (zero, zero), (batch - start).to(tl.int32)
     if p.kept is None:
         pieces = strips.cut(cos, constant(T.strip))
         for j in tl.static_range(len(pieces)):
-            sums = write_strip(
-                sums, p, g, pieces[j], j * T.strip, columns, place, per_unit, spec, C, LEAN
-            )
+            # The branch also keeps the compiler from mixing strips, which would spill. The first
+            # strip has none, so that the others can use the classes' terms as it has laid them out.
+            if j == 0 or j * T.strip < height:
+                sums = write_strip(
+                    sums, p, g, pieces[j], j * T.strip, columns, place, per_unit, spec, C, LEAN
+                )
     else:
-        pitch, height = at.round_up(classes, at.GRAIN), (batch - start).to(tl.int32)
+        pitch = at.round_up(classes, at.GRAIN)
         for done in span(0, tl.minimum(height, T.rows), T.strip):
             local = (tl.arange(0, T.strip) + done)[None, :]
             kept = p.kept + (start + local) * pitch + columns.k
             exists = (local < height) & (tl.arange(0, T.columns)[:, None] < room)
-            piece = 1 - tl.load(kept, exists, 0.0).to(C.wide)
+            piece = 1 + tl.load(kept, exists, 0.0).to(C.wide)
             sums = write_strip(sums, p, g, piece, done, columns, place, per_unit, spec, C, LEAN)
     return add_up(sums[0], 1), add_up(sums[1], 1)
 

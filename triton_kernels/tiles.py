@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Tile:
-    """All sizes are powers of two. `rows` and `columns` go from 32 to 256."""
+    """All sizes are powers of two. `rows` and `columns` go from 32 to 128; in `products`, 256."""
 
     rows: int  # of a program's result
     columns: int
@@ -23,13 +23,13 @@ class Tile:
 
 # By kernel and bucket. "weighted tile" is `tile` for a loss that has a second sweep. A bucket has
 # fp16 operands unless it names a dtype; "small" serves while large tiles would leave processors
-# idle. Two "large" programs fit on an H100's processor, so that one's epilogue can run beside the
-# other's product. The settings that a consumer card takes fit its 99 KB.
+# idle. Two "large" programs of `sweep` or `tile` fit on an H100's processor, so that one's epilogue
+# can run beside the other's product. The settings that a consumer card takes fit its 99 KB.
 #
-# The compiler's choice of layouts is fragile: `tile` needs fewer columns than threads, and `sweep`
-# must take a dense target in one strip. After a change, read the compiled code (docs/triton.md).
+# The compiler's choice of layouts is fragile, and the large tiles use all 255 registers. After a
+# change, look for spills: python -m tests.triton_backend.compiled
 TILES: dict[tuple[str, str], Tile] = {
-    ("sweep", "large"): Tile(128, 128, 64, 4, 3, strip=8),
+    ("sweep", "large"): Tile(128, 128, 64, 4, 3, strip=16),
     ("weigh", "large"): Tile(64, 128, 64, 4, 3, strip=16),
     ("tile", "large"): Tile(128, 128, 64, 4, 3, strip=8),
     ("weighted tile", "large"): Tile(128, 64, 64, 4, 3, strip=16),
@@ -38,7 +38,7 @@ TILES: dict[tuple[str, str], Tile] = {
     ("weigh", "large, other GPUs"): Tile(128, 64, 64, 8, 3, strip=16),
     ("tile", "large, other GPUs"): Tile(128, 128, 64, 8, 3, strip=16),
     ("weighted tile", "large, other GPUs"): Tile(128, 64, 64, 4, 3, strip=16),
-    ("products", "large, other GPUs"): Tile(128, 128, 64, 8, 3),
+    ("products", "large, other GPUs"): Tile(128, 256, 32, 8, 4),
     ("sweep", "small"): Tile(64, 32, 128, 4, 4),
     ("weigh", "small"): Tile(64, 32, 128, 4, 4),
     ("tile", "small"): Tile(32, 64, 64, 4, 3),
@@ -64,13 +64,13 @@ TILES: dict[tuple[str, str], Tile] = {
 # What a sweep on a real GPU should try in their place. Some need more than 99 KB.
 CANDIDATES: dict[tuple[str, str], list[Tile]] = {
     ("sweep", "large"): [
-        Tile(128, 128, 32, 4, 5, strip=8),
-        Tile(128, 128, 64, 8, 3, strip=8, registers=128),
-        Tile(64, 128, 64, 4, 3, strip=8, registers=168),
+        Tile(128, 128, 32, 4, 5, strip=16),
+        Tile(128, 128, 64, 8, 3, strip=16, registers=128),
+        Tile(64, 128, 64, 4, 3, strip=16, registers=168),
     ],
     ("tile", "large"): [
-        Tile(128, 128, 32, 4, 5, strip=8),
         Tile(128, 128, 64, 4, 3, strip=16),
+        Tile(128, 128, 32, 4, 5, strip=16),
         Tile(128, 128, 64, 8, 3, strip=16, registers=128),
         Tile(64, 128, 64, 4, 3, strip=16, registers=168),
     ],

@@ -1,10 +1,12 @@
 """The Triton backend's compiled code, through Triton's launcher and our cache, against float64."""
 
 import itertools
+from unittest import mock
 
 import pytest
 import torch
 
+from student_ext import StudentLoss
 from tests import cases
 from tests.cases import make_case
 from tests.ptx import device, triton_gpu
@@ -17,11 +19,32 @@ def large():
     return make_case(150, 300, 136, ignored=1).cast(BF16)
 
 
+def extreme_dof():
+    """Three blocks of classes, of which only the first takes the lean epilogues."""
+    case = make_case(70, 600, 72, ignored=1)
+    case.dof[256:512], case.dof[512:], case.dof[-1] = 3000, 40, 1e-3
+    return case.cast(BF16)
+
+
+def one_large_class():
+    """More slots than `close` sorts, and more runs of one class than `finish` takes at once."""
+    case = make_case(5300, 5, 8, ignored=3)
+    case.target[700:] = 3
+    return case
+
+
 # The GPU's processors (with few, small inputs take the large tiles), the inputs, and the options.
 CASES = {
     "small tiles": (132, lambda: make_case(70, 200, 136, ignored=1).cast(BF16), {}),
     "large tiles": (1, large, {}),
     "chunks": (2, lambda: make_case(150, 700, 136, ignored=1).cast(BF16), {"workspace": 100_000}),
+    "extreme dof": (1, extreme_dof, {"workspace": 200_000}),
+    "one large class": (132, one_large_class, {"reduction": "none"}),
+    "bounded jnpl": (
+        1,
+        lambda: make_case(150, 300, 72, "mixed", ignored=1).cast(FP16),
+        {"base": "jnpl", "form": "bounded", "workspace": 1},
+    ),
     "fp32": (132, lambda: make_case(70, 150, 72), {}),
     "fp64 mixed": (
         132,
@@ -36,6 +59,10 @@ CASES = {
 }
 
 
+def no_dispatch():
+    return mock.patch("triton.JITFunction.run", side_effect=AssertionError("dispatched"))
+
+
 @pytest.mark.parametrize(
     ("name", "arch"),
     [
@@ -48,8 +75,11 @@ def test_the_loss_and_its_gradients(name, arch):
     processors, make, options = CASES[name]
     engine = triton_gpu.engine()
     with device.using(processors=processors):
-        first = cases.check(engine, make(), **options)
-        with device.using(reverse=True):  # and now through the cache of launches
+        with triton_gpu.apart():
+            first = cases.check(engine, make(), **options)
+        with device.using(execute=False):  # fills the cache of launches
+            cases.run(engine, make(), **options)
+        with device.using(reverse=True), no_dispatch():
             second = cases.run(engine, make(), **options)
     assert all(map(torch.equal, first, second))
 
@@ -59,8 +89,31 @@ def test_the_loss_and_its_gradients(name, arch):
 @pytest.mark.parametrize("shape", [(1, 2), (33, 33), (700, 40), (129, 129)], ids=str)
 @on_mock_gpu
 def test_sizes_at_the_edges_of_tiles(shape, arch):
-    with device.using(processors=1 if shape == (129, 129) else 132):
+    with device.using(processors=1 if shape == (129, 129) else 132), triton_gpu.apart():
         cases.check(triton_gpu.engine(), make_case(*shape, 136).cast(BF16))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+@on_mock_gpu
+def test_a_head_counts_its_labels_and_predicts(arch):
+    case, launches = make_case(300, 200, 136, ignored=2).cast(BF16), triton_gpu.engine().calls
+    heads = [StudentLoss(200, 136, backend=name, use_prior=True) for name in ("triton", "eager")]
+    found = []
+    for head in heads:
+        head.means.data, head.raw_dof.data = case.means, case.dof
+        with triton_gpu.apart():
+            head(case.features, case.target).backward()
+            found.append((head(case.features, case.target), *head.topk(case.features[:70], 5)))
+        assert head.tally[-1] == 298
+    assert torch.equal(heads[0].counts, heads[1].counts)
+    assert cases.error(found[0][0], found[1][0]) < 1e-2
+    assert cases.error(found[0][1], found[1][1]) < 1e-4
+    assert torch.equal(found[0][2], found[1][2])
+    heads[0].topk(case.features[:70], 5)
+    with no_dispatch(), device.using(reverse=True):
+        assert all(map(torch.equal, heads[0].topk(case.features[:70], 5), found[0][1:]))
+    assert launches[-1].name == "best"
 
 
 @on_mock_gpu
@@ -89,6 +142,7 @@ def test_a_label_out_of_range_asserts():
 def test_a_broken_kernel_faults(pattern, replacement, fault, arch):
     with (
         device.using(processors=1),
+        triton_gpu.apart(),
         device.sabotaged(pattern, replacement),
         pytest.raises(RuntimeError, match=rf": ({fault}): "),
     ):

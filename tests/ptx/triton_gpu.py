@@ -1,9 +1,12 @@
 """Triton's own compiler, dispatch and C launcher on the mock GPU."""
 
+import contextlib
 import functools
 import os
+from unittest import mock
 
 import pytest
+import torch
 
 from tests.ptx import build, device
 
@@ -42,9 +45,28 @@ def backend():
 
     settings = device.settings()
     backend.why_missing = lambda device_type: ""
-    backend.chip_of = lambda _: plan.Chip(settings.processors, settings.arch == 90)
+    chip = functools.cache(lambda processors: plan.Chip(processors, settings.arch == 90))
+    backend.chip_of = lambda _: chip(settings.processors)
     backend.checked_labels = lambda *_: None  # on a GPU, a kernel checks them
     return backend
+
+
+@contextlib.contextmanager
+def apart():
+    """Each buffer of an arena gets a tensor of its own, so that the mock knows its bounds."""
+    from student_ext.triton_kernels import arena, launch
+
+    made = {}
+
+    def views(layout, whole):
+        fresh = [torch.empty(n, dtype=dtype) if n else None for n, dtype in layout.buffers]
+        return made.setdefault(whole.data_ptr(), (whole, fresh))[1]
+
+    with (
+        mock.patch.object(arena.Layout, "views", views),
+        mock.patch.object(launch, "REMEMBERS", False),
+    ):
+        yield
 
 
 def engine():

@@ -30,7 +30,7 @@ from student_ext.loss import bases
 from student_ext.loss.classes import Classes
 from student_ext.loss.options import Options
 from student_ext.loss.targets import Target
-from student_ext.triton_kernels import backend, launch
+from student_ext.triton_kernels import backend, launch, plan
 from student_ext.triton_kernels.plan import Chip
 
 PROCESSORS = 132  # an H100's
@@ -131,6 +131,7 @@ def launches(call, arch=90, compiles=None, mode=None):
     with (
         mock.patch.multiple(triton.JITFunction, run=record, _do_compile=maybe_build),
         mock.patch.object(backend, "chip_of", lambda device: Chip(PROCESSORS, arch == 90)),
+        mock.patch.object(launch, "REMEMBERS", False),
         mode or contextlib.nullcontext(),
     ):
         call.run(*described)
@@ -139,30 +140,35 @@ def launches(call, arch=90, compiles=None, mode=None):
 
 def reuse(calls, remembers=True):
     """For each launch that skips Triton's dispatch: the kernel's key, and the right one."""
-    pairs = []
+    pairs, running, start = [], [], launch.Launcher.__call__
 
-    class Compiled:
-        def __init__(self, function, options, key):
-            self.function, self.options, self.key = function, options, key
-
-        def __getitem__(self, grid):
-            _, _, _ = grid
-            return lambda *arguments: pairs.append((self.key, key_of(self, arguments)))
-
-    def key_of(compiled, arguments):
-        binder = compiled.function.device_caches[90][-1]
-        return str(binder(*arguments, **compiled.options)[1])
+    def key_of(function, arguments, options):
+        return str(function.device_caches[90][-1](*arguments, **options)[1])
 
     def run(function, *arguments, grid, warmup, **options):
-        compiled = Compiled(function, options, None)
-        compiled.key = key_of(compiled, arguments)
-        return compiled
+        return function, options, key_of(function, arguments, options)
+
+    def bind(compiled):
+        function, options, key = compiled
+
+        def skip(programs, stream, given):
+            groups = running[-1].tensors()
+            pairs.append((key, key_of(function, (*groups, *given[len(groups) :]), options)))
+
+        return skip
+
+    def watched(launcher, *arguments, **options):
+        running.append(launcher)
+        start(launcher, *arguments, **options)
 
     launches(calls[0], compiles=())  # sets the driver
+    plan.planned.cache_clear()
+    launch.kernels_for.cache_clear()
     with (
         mock.patch.object(triton.JITFunction, "run", run),
-        mock.patch.dict(launch._COMPILED, clear=True),
-        mock.patch.object(launch, "REMEMBERS", remembers),
+        mock.patch.object(launch.Launcher, "__call__", watched),
+        mock.patch.object(backend, "chip_of", lambda device: Chip(PROCESSORS, True)),
+        mock.patch.multiple(launch, REMEMBERS=remembers, _bind=bind),
     ):
         for call in calls:
             call.run(*call.describe())

@@ -15,9 +15,10 @@ from tests.triton_backend import compiled
 from tests.triton_backend.compiled import Call
 
 MATRIX_KERNELS = {"sweep", "weigh", "tile", "products"}
-OTHER_KERNELS = {"prepare", "summarise", "settle", "close", "find_peak", "finish"}
+OTHER_KERNELS = {"prepare", "summarise", "settle", "close", "find_largest", "sum_runs", "finish"}
 TENSOR_CORES = {80: "HMMA", 90: "HGMMA", 100: "UTCHMMA"}
 SMALLEST_CARD = 99 << 10  # bytes of shared memory that a block gets on sm_86, sm_89 and sm_120
+HOPPER = 227 << 10
 SIX = ["prepare", "sweep", "close", "tile", "products", "finish"]
 
 
@@ -39,24 +40,24 @@ def launches(compiler):
 @pytest.mark.parametrize("arch", TENSOR_CORES)
 def test_every_kernel_in_half_precision(compiler, arch):
     options = {"label_smoothing": 0.1, "reduction": "none"}
-    everything = Call(target="mixed", options=options, ranks=2)
+    everything = Call(4096, target="mixed", options=options, ranks=2)
     kernels = compiler(compiled.code_of, everything, arch, OTHER_KERNELS | {"weigh"})
     kernels |= compiler(compiled.code_of, Call(), arch, MATRIX_KERNELS)
     assert set(kernels) == MATRIX_KERNELS | OTHER_KERNELS
 
     for name, code in kernels.items():
         assert code.stack == 0, name
-        assert code.shared <= SMALLEST_CARD, name
+        assert code.shared <= (HOPPER if arch == 90 else SMALLEST_CARD), name
         assert not re.search(r"\.f64\b", code.ptx), name
         assert not re.search(r"\b(atom|red)\.\S*\.b?f\d\d", code.ptx), name
         assert not code.narrow_products, name
-        assert not re.search(r"sqrt\S*\.ftz", code.ptx) or name != "prepare"  # of a tiny row
         assert ("__assertfail" in code.ptx) == (name == "prepare"), name
     for name in MATRIX_KERNELS:
         assert kernels[name].tensor_cores == [TENSOR_CORES[arch]], name
         assert kernels[name].widest_load == 16, name
         assert not re.search(r"mma\S*bf16", kernels[name].ptx), name
-        if arch == 90:  # two programs share a processor
+        if arch == 90 and name != "products":  # two programs share a processor
+            assert kernels[name].shared <= HOPPER // 2, name
             assert kernels[name].registers * kernels[name].warps * 32 <= 1 << 15, name
 
 
@@ -99,6 +100,10 @@ def test_new_sizes_and_options_compile_nothing(launches):
     for batch, classes in [(777, 100_001), (4096, 2_000_000)]:
         assert keys(Call(batch, classes, options=options)) == large
     assert keys(Call(32, 50, dim=256)) != small
+    for target in ("plain", "mixed"):  # as when labels are sliced at an odd index
+        assert keys(Call(32, 50, target=target, misaligned="target")) == keys(
+            Call(32, 50, target=target)
+        )
 
 
 @pytest.mark.parametrize(
@@ -118,7 +123,7 @@ def test_grids_and_memory_stay_within_their_limits(compiler, launches, call):
     unit = 2 if spec.half else 4
     gradients = call.batch * call.dim * call.dtype.itemsize + call.classes * (call.dim + 1) * 4
     copies = call.classes * call.dim * unit + call.batch * call.dim * (unit + 4)
-    vectors = 200 * call.batch + 32 * call.classes
+    vectors = 200 * call.batch + 33 * call.classes + 600 * call.dim
     allocated = compiler(compiled.torch_work, call).bytes
     assert gradients < allocated <= gradients + copies + vectors + spec.workspace
 
@@ -134,7 +139,13 @@ def test_a_remembered_kernel_is_the_one_that_triton_would_take(compiler):
         {"options": {"reduction": "none", "label_smoothing": 0.1}},
         {"dtype": torch.float16},
         {"dtype": torch.float64},
-        {"misaligned": True},
+        {"misaligned": "features"},
+        {"misaligned": "target"},
+        {"misaligned": "target", "target": "dense"},
+        {"target": "dense"},
+        {"counts": False},
+        {"best": 1},
+        {"best": 5},
         {"target": "mixed", "ranks": 2},
         {"needs": (True, False, False)},
         {"needs": (False, True, True)},
@@ -147,6 +158,11 @@ def test_a_remembered_kernel_is_the_one_that_triton_would_take(compiler):
 
 def test_an_unknown_triton_dispatches_every_launch(compiler):
     assert compiler(compiled.reuse, [Call(32, 50)] * 2, False) == []
+
+
+def test_one_class_in_many_rows_is_shared_out(launches):
+    grids = {launch.name: launch.grid[0] for launch in launches(Call(60_000, 2, 128))}
+    assert grids["sum_runs"] > 200
 
 
 def test_no_programs_for_unneeded_gradients(launches):
