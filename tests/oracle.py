@@ -108,7 +108,7 @@ def named(name, k, form):
 
 def tempered(z, t, base, counts, center, d, uniforms):
     classes = z.shape[1]
-    a, pi = max(2, math.log(classes) / 2.2), prior(counts)
+    a, pi = max(2, 1.5 * (math.log10(classes) - 1)), prior(counts)
     f = z.exp()
     r = f / (pi * f**a).sum(1, keepdim=True) ** (1 / a)
     p = (pi ** (1 / a) * (r - (pi * r).sum(1, keepdim=True)) - 1).exp()

@@ -11,8 +11,8 @@ EVEN = 0.01
 
 
 def order(classes: int) -> float:
-    """a. Growing as ln K, it keeps v at chance, K^(-1/a), the same for any large K."""
-    return max(2.0, math.log(classes) / 2.2)
+    """a. It grows as ln K, or the far classes would fill the mean and look-alikes get no push."""
+    return max(2.0, 1.5 * math.log10(classes / 10))
 
 
 def sharpness(classes: int) -> float:
