@@ -23,7 +23,7 @@ from student_ext.data import UnreadableImage, replacing
 from student_ext.data.files import FORMULA
 
 from .decisions import DROP, spare_copies, written
-from .issues import LabelIssues
+from .findings import Findings
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -44,7 +44,7 @@ _TITLES = {
 
 
 def write_report(
-    issues: LabelIssues,
+    issues: Findings,
     path: Path,
     table: str,
     image: Callable[[int], Image] | None,
@@ -103,12 +103,12 @@ def write_report(
         file.write(page)
 
 
-def _groups(issues: LabelIssues) -> np.ndarray:
+def _groups(issues: Findings) -> np.ndarray:
     groups = issues.near_duplicate_group
     return np.full(len(issues.ids), -1) if groups is None else groups
 
 
-def _kinds(issues: LabelIssues) -> dict[str, list[int]]:
+def _kinds(issues: Findings) -> dict[str, list[int]]:
     """The positions of each kind's samples, the most pressing first."""
     order, groups = issues.worst_first(), _groups(issues)
 
@@ -138,7 +138,7 @@ def _within_limit(kinds: dict[str, list[int]]) -> dict[str, list[int]]:
 
 
 def _samples(
-    issues: LabelIssues, rows: list[int], kinds: dict[str, list[int]]
+    issues: Findings, rows: list[int], kinds: dict[str, list[int]]
 ) -> list[dict[str, Any]]:
     given, predicted, groups = issues.given_label, issues.predicted_label, _groups(issues)
     advice = np.where(issues.is_label_issue | (given < 0), predicted, given)
@@ -170,7 +170,7 @@ def _samples(
     ]
 
 
-def _fingerprint(issues: LabelIssues) -> str:
+def _fingerprint(issues: Findings) -> str:
     """Stored decisions belong to these samples and labels, whichever audit shows them."""
     digest = hashlib.sha256(issues.given_label.tobytes())
     for name in chain(issues.classes, issues.ids):
@@ -178,7 +178,7 @@ def _fingerprint(issues: LabelIssues) -> str:
     return digest.hexdigest()[:24]
 
 
-def _noise_by_class(issues: LabelIssues) -> list[dict[str, Any]]:
+def _noise_by_class(issues: Findings) -> list[dict[str, Any]]:
     sizes = np.bincount(issues.given_label[issues.given_label >= 0])
     flagged = np.bincount(issues.given_label[issues.is_label_issue], minlength=len(sizes))
     shares = flagged / np.maximum(sizes, 1)
@@ -189,7 +189,7 @@ def _noise_by_class(issues: LabelIssues) -> list[dict[str, Any]]:
     ]
 
 
-def _confused_pairs(issues: LabelIssues) -> list[dict[str, Any]]:
+def _confused_pairs(issues: Findings) -> list[dict[str, Any]]:
     rows = issues.is_label_issue
     pairs = Counter(zip(issues.given_label[rows], issues.predicted_label[rows], strict=True))
     return [
