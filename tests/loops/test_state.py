@@ -168,7 +168,8 @@ def test_to(engine, dtype):
     loss = head(case.features.to(dtype), case.target)
     loss.backward()
     assert head.form == "paper" and head.means.grad.dtype == head.weight.dtype == dtype
-    assert cases.error(loss, trained()(CASE.features, CASE.target)) < 3e-2 and engine.calls
+    want = trained().to(dtype).double()(CASE.features.to(dtype).double(), CASE.target)
+    assert cases.error(loss, want) < cases.TOLERANCE[dtype] and engine.calls
 
 
 @pytest.mark.parametrize("by_context", [False, True])
