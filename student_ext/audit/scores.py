@@ -14,16 +14,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from student_ext import StudentLoss
 from student_ext.data.strings import Strings
 
 from .flags import flag
 from .issues import LabelIssues
 
 if TYPE_CHECKING:
-    from student_ext import StudentLoss
     from student_ext.distributed import ShardedStudentLoss
 
 FORMAT = 1
@@ -59,12 +60,9 @@ class LabelScores:
             raise ValueError(f"rows has shape {tuple(rows.shape)}, for {len(features)} features")
         given = labels[rows]
         first, second = head.topk(features, 2)[1].unbind(1)
-        d_given, d_first, d_second = (
-            head.center_distance(features, classes).float() / head.options.scale
-            for classes in (given.clamp(min=0), first, second)
-        )
-        margin = torch.where(first == given, d_second, d_first) - d_given
-        found = torch.stack([margin, d_second - d_first, torch.ones_like(margin)], 1)
+        own, best, next_best = _cosines(features, head, (given.clamp(min=0), first, second))
+        margin = own - torch.where(first == given, next_best, best)
+        found = torch.stack([margin, best - next_best, torch.ones_like(margin)], 1)
         # A step that overflowed in half precision counts as not seen.
         values[rows] = torch.where(margin.isfinite()[:, None], found, 0)
         rivals[rows] = torch.where(first == given, second, first)
@@ -117,6 +115,18 @@ class LabelScores:
             )
         self._sums.copy_(state["sums"])
         self._rivals.copy_(state["rivals"])
+
+
+def _cosines(
+    features: Tensor, head: StudentLoss | ShardedStudentLoss, columns: Sequence[Tensor]
+) -> list[Tensor]:
+    """Each row's cosine to the mean of its class in each of `columns` [B]."""
+    if not isinstance(head, StudentLoss):  # other ranks hold the means
+        return [1 - head.center_distance(features, c).float() / head.options.scale for c in columns]
+    # The head's distance keeps its digits near 0, which costs as much as a sweep of 200 classes.
+    rows = F.normalize(features.float())
+    means = (head.means.index_select(0, classes).float() for classes in columns)
+    return [(rows * mean).sum(1) / mean.norm(dim=1).clamp(min=1e-30) for mean in means]
 
 
 def _quality(margin: np.ndarray, judged: np.ndarray) -> np.ndarray:
