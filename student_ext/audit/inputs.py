@@ -11,11 +11,13 @@ from torch import Tensor
 from student_ext.data import Data, InputError, Split
 from student_ext.data.checks import checked
 from student_ext.data.labels import from_array
+from student_ext.data.names import plain
 from student_ext.data.npz import checked_vectors, read_npy
 from student_ext.data.strings import Strings
 from student_ext.data.tables import Options, Table, read_table
 
 _TENSOR_NAMES = ("features", "embeddings")
+_ROW_NUMBERS = ("", "unnamed:0", "index", "idx", "row", "rowid")  # as `plain` spells them
 
 
 def load_features(
@@ -63,20 +65,21 @@ def _table(path: Path, columns: Options, rows: int) -> Table:
 
 
 def _ids(table: Table, columns: Options) -> Strings | None:
-    if not (roles := [role for role in ("id", "path") if role in table.columns]):
-        return None
-    ids = table.keys(roles[0])
-    if not columns.get("id_column") and all(map(str.isdecimal, ids)):
-        numbers = np.array([float(name) for name in ids])
-        in_order = np.arange(len(ids)) + min(numbers.min(), 1)
-        if np.array_equal(np.sort(numbers), in_order):
+    import pandas as pd
+
+    for name, cells in () if columns.get("id_column") else table.frame.items():
+        if name != table.columns.get("id") and plain(name) not in _ROW_NUMBERS:
+            continue
+        numbers = pd.to_numeric(cells, errors="coerce").to_numpy(float)
+        in_order = np.arange(len(numbers)) + min(numbers.min(), 1)
+        if name != table.columns["label"] and np.array_equal(np.sort(numbers), in_order):
             table.refuse(
                 numbers != in_order,
                 "the ids are row numbers in another order. If they are the features' rows, sort"
                 " the table by them; if the features are in the table's order, add"
-                f" --id-column {table.columns[roles[0]]!r}",
+                f" --id-column {name!r}",
             )
-    return ids
+    return next((table.keys(role) for role in ("id", "path") if role in table.columns), None)
 
 
 def _unmatched(rows: int, labels: int, table: Table | None) -> str:

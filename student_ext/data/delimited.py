@@ -13,7 +13,7 @@ from typing import Any
 
 from .errors import InputError
 from .files import FORMULA, IMAGE_SUFFIXES, is_image_name
-from .names import KNOWN_COLUMNS, LABEL_COLUMNS, SPLIT_WORD, plain
+from .names import ID_COLUMNS, KNOWN_COLUMNS, LABEL_COLUMNS, SPLIT_WORD, plain
 
 _HEAD = 200  # lines that decide the separator, and hold the header
 _LONGEST_CELL = 1 << 24
@@ -25,6 +25,9 @@ _LISTED = re.compile(
     rf"([^\t]+(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})) +([^,;|\s].*?)", re.IGNORECASE
 )
 _WITH_SPLIT = re.compile(rf"{_LISTED.pattern} +({SPLIT_WORD})", re.IGNORECASE)
+# A word that may be a column of its own, at either end of a listed label. "train" is a usual noun.
+_CELL = rf"(-?[\d.]+|(?!train$)({SPLIT_WORD}))"
+_SEVERAL = re.compile(rf"{_CELL}\s.*|.*\s{_CELL}", re.IGNORECASE)
 
 
 def read_csv(path: str | Path, named: Collection[str] = ()) -> Any:
@@ -35,8 +38,10 @@ def read_csv(path: str | Path, named: Collection[str] = ()) -> Any:
     path, named = Path(path), set(map(plain, named))
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
     lines = _lines(path)
-    if re.match(r'\s*(\[\s*)?\{\s*"', "".join(lines[:3])):
+    if {".json", ".jsonl"} & {*path.suffixes} or re.match(r'[\s[]*\{\s*"', "".join(lines[:3])):
         return _json_lines(path, lines)
+    if column := re.match(r'"[^"]*"\n"1"([ \t,;])', "\n".join(lines[:2])):
+        lines[0] = '""' + column[1] + lines[0]  # R's vector, or the heading would pass for a title
     separator = _separator(path, lines[:_HEAD], named)
     rows = {n: row for n, row in _rows(path, lines, separator) if any(row) or row == ("",)}
     at, count = _header(rows, named), len(rows)
@@ -47,12 +52,20 @@ def read_csv(path: str | Path, named: Collection[str] = ()) -> Any:
     if not rows:
         raise InputError(f"{path} holds no rows of data")
     width = Counter(map(len, rows.values())).most_common(1)[0][0]
-    if width == len(header) + 1 and at and lines[at - 1].startswith('"'):
-        header = ("", *header)  # R's write.table has no heading for its row names
+    if at and width == len(header) + 1 and any(row[-1] for row in rows.values()):
+        bare = separator == "\t" and plain(header[0]) not in ID_COLUMNS
+        if lines[at - 1][0] == '"' or (bare and all(row[0].isdecimal() for row in rows.values())):
+            header = ("", *header)  # R's write.table has no heading for its row names
     names = list(header) or [f"column{n + 1}" for n in range(width)]
     while not names[-1]:
         names.pop()
+    headings = {"", *KNOWN_COLUMNS, *(name.lower() for name in header if not name.isdecimal())}
     for line, row in rows.items():
+        if headings.issuperset(map(str.lower, row)) and len({*row} - {""}) > 1:
+            raise InputError(
+                f"{path}, line {line} looks like a header amid the rows; leave one header, at the"
+                " top, and the columns in one order"
+            )
         if any(row[len(names) :]):
             raise InputError(
                 f"{path}, line {line}: {len(row)} fields where {len(names)} are expected;"
@@ -123,7 +136,12 @@ def _rows(path: Path, lines: list[str], separator: Any) -> Iterator[tuple[int, A
     if isinstance(separator, re.Pattern):
         for number, line in enumerate(map(str.strip, lines), 1):
             words = [line] if is_image_name(line) else line.split()
-            yield number, m.groups() if (m := separator.fullmatch(line)) else tuple(words)
+            if (cells := separator.fullmatch(line)) and _SEVERAL.fullmatch(cells[2]):
+                raise InputError(
+                    f"{path}, line {number}: {cells[2]!r} is a list, several columns or one label;"
+                    " put tabs or commas between the columns"
+                )
+            yield number, cells.groups() if cells else tuple(words)
         return
     # pandas's own parser pads short rows, passes over stray quotes and knows no line numbers.
     ended, number = (line + "\n" for line in lines), 1
@@ -142,17 +160,25 @@ def _rows(path: Path, lines: list[str], separator: Any) -> Iterator[tuple[int, A
 def _header(rows: dict[int, tuple], named: set[str]) -> int:
     """The line of a row with two known names, else of a first row unlike the others, else 0."""
     top = list(takewhile(lambda n: not any(map(is_image_name, rows[n])), islice(rows, _HEAD)))
-    if known := [n for n in top if len({*KNOWN_COLUMNS, *named} & {*map(plain, rows[n])}) > 1]:
-        return known[0]
     wide = any(sum(map(bool, row)) > 1 for row in islice(rows.values(), _HEAD))
+
+    def recurs(line: int) -> bool:
+        row = rows[line]
+        below = (other for n, other in rows.items() if n > line and (other != row or not wide))
+        return any(a and a == b for other in below for a, b in zip(row, other, strict=False))
+
+    known = [n for n in top if len({*KNOWN_COLUMNS, *named} & {*map(plain, rows[n])}) > 1]
+    # What stands above a header is a title, unless its cells come again as those of data do.
+    if known and not any(recurs(n) for n in top if n < known[0] and any(rows[n][1:])):
+        return known[0]
     for line in top:
         row, names = rows[line], set(map(plain, filter(None, rows[line])))
         if row[0].startswith(_COMMENT) or (wide and row[0] and not any(row[1:])):
             continue  # a title
         if names & named or (names and not row[0]) or (names & {*LABEL_COLUMNS} and len(row) != 2):
             return line
-        below = (other for n, other in rows.items() if n > line and (other != row or not wide))
-        recurs = any(a and a == b for other in below for a, b in zip(row, other, strict=False))
+        if top == [line] and len(rows) > 1 and row == tuple(map(str, range(len(row)))):
+            return line  # as pandas heads columns that have no names
         number = any(re.fullmatch(r"[+-]?[\d.]+(e[+-]\d+)?", cell) for cell in row)
-        return 0 if recurs or number or not names else line
+        return 0 if number or not names or recurs(line) else line
     return 0

@@ -10,6 +10,7 @@ from . import cifar_n, folders, lists, npz, published, shards, vision, webvision
 from .checks import checked
 from .errors import InputError
 from .files import contents
+from .labels import gaps
 from .options import COLUMN_OPTIONS
 from .split import Data, joined
 from .tables import Options
@@ -53,7 +54,7 @@ def load(
     # A stored run has settled what is ambiguous.
     if classes and kind == "folder" and set(classes) <= set(contents(source)[0]):
         kind = "classes"
-    if classes and {"-1", "NA", "NULL"} & set(classes):
+    if classes and gaps(classes):
         columns["unlabelled"] = columns.get("unlabelled") or "\0"  # no label is this
     noisy = {"label_column": labels} if labels and not kind.startswith("cifar") else {}
     for key, name in (columns | noisy).items():

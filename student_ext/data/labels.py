@@ -18,8 +18,10 @@ _INTEGER = re.compile(r"[+-]?[0-9]{1,99}")
 _FLOAT = re.compile(r"(?!.*\.\d{3}$)-?(0|[1-9]\d{0,29})([.,]0+|(\.\d+)?[eE]\+\d\d)")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}([.,\s]\d{3})+")
 _EMPTY = re.compile(r"|#N/A|#[A-Z/0]+[!?]")  # the last two are a spreadsheet's errors
-_PERHAPS_EMPTY = {"NA", "N/A", "n/a", "nan", "NaN", "NULL", "<NA>", "\\N"}
-_LIST = re.compile(r"""\[(['"\d].*)?\]|\(['"\d].*\)|\{['"\d].*\}""")
+_PERHAPS_EMPTY = {"NA", "N/A", "n/a", "nan", "NaN", "NULL", "null", "<NA>", "\\N"}
+_ODD_AMONG_NUMBERS = {"None", "?", "-99", "-100", "-999"}
+_ROUNDED = re.compile(r"\d[.,]\d{1,5}E\+[1-9]\d")  # Excel's form of a long number
+_LIST = re.compile(r"""\[(['"\d].*)?\]|c?\(['"\d].*\)|\{['"\d].*\}""")
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +45,17 @@ def ordered(names: Iterable[str]) -> list[str]:
     return sorted(names, key=int) if all(map(_INTEGER.fullmatch, names)) else names
 
 
+def gaps(names: Iterable[str]) -> set[str]:
+    """Those of `names` that are no class unless the user says so."""
+    whole = {name: _whole(name) for name in names}
+    marks, rest = {*_PERHAPS_EMPTY}, {*whole.values()} - _PERHAPS_EMPTY - _ODD_AMONG_NUMBERS
+    if all(map(_INTEGER.fullmatch, rest)):
+        marks |= _ODD_AMONG_NUMBERS
+    if "-2" not in rest and rest != {"-1", "1"}:  # else a scale, or signs
+        marks.add("-1")
+    return {name for name in whole if whole[name] in marks}
+
+
 def encode(
     codes: np.ndarray, spellings: list[str], where: Callable[[int], str], unlabelled: str | None
 ) -> Labels:
@@ -55,24 +68,26 @@ def encode(
     typed = [unicodedata.normalize("NFC", text).strip() for text in spellings]
     whole = {name: _whole(name) for name in typed}
     names = {n for n in typed if unlabelled not in (n, whole[n]) and not _EMPTY.fullmatch(n)}
-    doubtful = set() if unlabelled else names & _PERHAPS_EMPTY
-    names -= doubtful
+    names -= (missing := set() if unlabelled else gaps(names))
     numeric = all(_INTEGER.fullmatch(whole[name]) for name in names)
-    if doubtful and not numeric:
+    unsure = _ODD_AMONG_NUMBERS if numeric else _PERHAPS_EMPTY
+    if doubtful := {name for name in missing if whole[name] in unsure}:
         flags = f"--unlabelled {min(doubtful)!r} if so, or --unlabelled none if it is a class"
         raise refuse(min(doubtful), f"may mean that there is none: add {flags}")
-    values = {whole[name] for name in names}
-    if not unlabelled and "-2" not in values and values != {"-1", "1"}:  # else a scale, or signs
-        names = {name for name in names if whole[name] != "-1"}
     lists, among_numbers = all(map(_LIST.fullmatch, names)), any(map(_INTEGER.fullmatch, names))
     for name in sorted(names):
         parts = set(map(str.strip, re.split("[,;|]", name)))
-        if lists or (len(parts) > 1 and parts <= names) or re.fullmatch(r"\d+( +[\d.]+)+", name):
+        # Names hold commas more often than the other two.
+        joined = len(parts) > 1 and (parts <= names if "," in name else parts & names)
+        bracketed = lists or ("," in name and _LIST.fullmatch(name))
+        if joined or bracketed or re.fullmatch(r"\d+( +[\d.]+)+", name):
             raise refuse(name, "is a list; give each sample one label")
         if "\n" in name:
             raise refuse(name, "holds a line break; is a quote left open?")
         if _THOUSANDS.fullmatch(name) and among_numbers:
             raise refuse(name, "may have a thousands separator; write it without")
+        if _ROUNDED.fullmatch(name):
+            raise refuse(name, "has lost digits in a spreadsheet; format the column as text")
         if not numeric and whole[name] != name and whole[name] in names:
             raise refuse(name, f"is spelled {whole[name]!r} elsewhere; correct or rename it")
     final = {name: whole[name] if numeric else name for name in names}
@@ -122,7 +137,7 @@ def reject_slips(labels: Labels, where: Callable[[int], str]) -> None:
     commonest: dict[str, int] = {}
     for index in np.argsort(-counts, kind="stable").tolist():
         name = labels.classes[index]
-        folded = unicodedata.normalize("NFKC", name).casefold().rstrip(".\0")
+        folded = unicodedata.normalize("NFKC", name).casefold().rstrip(".\0\u200b")
         twin = commonest.setdefault(folded, index)
         if lone_text and not numeric[index]:
             problem = "is not a whole number, as the other labels are"

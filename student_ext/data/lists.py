@@ -13,7 +13,7 @@ import numpy as np
 
 from .errors import InputError
 from .files import is_image_name
-from .names import plain, split_name
+from .names import flagged_split, split_name
 from .split import Data, Split
 from .strings import Strings
 from .tables import Options, Table, read_table
@@ -43,9 +43,9 @@ def samples(table: Table) -> Split:
     if root is None:
         first = table.source.absolute().parent / paths[0]
         raise InputError(f"no image was found: {table.where(0)} points to {first}")
-    for row in (0, -1):  # where a spreadsheet has its units and its notes
-        if not is_image_name(paths[row]) and not os.path.isfile(root / paths[row]):
-            raise InputError(f"{table.where(row)}: {paths[row]!r} is no image; delete the row")
+    for row, path in enumerate(paths):  # a spreadsheet has units, headings and notes too
+        if not is_image_name(path) and not os.path.isfile(root / path):
+            raise InputError(f"{table.where(row)}: {path!r} is no image; delete the row")
     return Split(paths, np.full_like(rows, -1), root=root, rows=rows)
 
 
@@ -64,7 +64,7 @@ def _splits(table: Table) -> np.ndarray:
         return np.full(len(table.frame), "train", object)
     codes, words = table["split"].factorize()
     meanings = {}
-    if flagged := split_name(plain(table.columns["split"]).removeprefix("is")):
+    if flagged := flagged_split(table.columns["split"]):
         other = "test" if flagged == "train" else "train"
         meanings = dict.fromkeys(_YES, flagged) | dict.fromkeys(_NO, other)
     names = [split_name(word, within=True) or meanings.get(word.lower()) for word in words]

@@ -8,7 +8,7 @@ PATH_COLUMNS = ("path", "filepath", "imagepath", "filename", "file", "image", "i
 ID_COLUMNS = ("id", "sampleid", "imageid")
 KNOWN_COLUMNS = (*LABEL_COLUMNS, *PATH_COLUMNS, *ID_COLUMNS, "text", "sentence", "split", "class")
 SPLIT_WORD = "train(?:ing)?|test(?:ing)?|val(?:id(?:ation)?)?|dev|eval(?:uation)?|holdout"
-_SPLIT = re.compile(rf"(?<![a-z])({SPLIT_WORD})(?:set|data|images)?(?![a-z])")
+_SPLIT = re.compile(rf"(?<![a-z])({SPLIT_WORD})(?:set|data|images?|img|\d+)?(?![a-z])")
 
 
 def plain(name: str) -> str:
@@ -19,3 +19,8 @@ def split_name(text: str, within: bool = False) -> str | None:
     """The split that `text` names, or with `within` that it mentions, as seg_train does."""
     match = _SPLIT.search(text.lower()) if within else _SPLIT.fullmatch(plain(text))
     return match[1].removesuffix("ing") if match else None
+
+
+def flagged_split(column: str) -> str | None:
+    """The split whose rows a column such as is_valid marks."""
+    return split_name(plain(column).removeprefix("is"))

@@ -12,11 +12,12 @@ from .delimited import read_csv
 from .errors import InputError
 from .files import is_image_name
 from .labels import Labels, encode, reject_slips
-from .names import ID_COLUMNS, LABEL_COLUMNS, PATH_COLUMNS, plain, split_name
+from .names import ID_COLUMNS, LABEL_COLUMNS, PATH_COLUMNS, flagged_split, plain, split_name
 from .strings import Strings
 
 Options = Mapping[str, str | None]  # keyed as COLUMN_OPTIONS
 _ROLES = ("label", "path", "text", "id", "split")
+_ROW_NAMES = re.compile(r"|Unnamed: 0(\.\d+)?|\.\.\.1")  # as pandas and R save theirs, and again
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,9 +106,9 @@ def choose_columns(
         # Beside "bus", "train" is a class. A column such as is_valid may mean a split, or not.
         held = {n: {split_name(c) for c in set(frame[n]) if c} for n in left if len({*top[n]}) < 9}
         classes = [{None}, set()] + [{"train", None}] * ("label" not in found)
-        take("split", called("split") or [name for name in held if held[name] not in classes])
-        take("split", [], samples and any(split_name(plain(n).removeprefix("is")) for n in left))
-    index = called("", "unnamed:0")  # as pandas and R write their own row numbers
+        take("split", called("split", "partition") or [n for n in held if held[n] not in classes])
+        take("split", [], samples and any(map(flagged_split, left)))
+    index = [name for name in left if _ROW_NAMES.fullmatch(name)]
     take("id", [] if "path" in found else index[:1])
     left[:] = [name for name in left if name not in index]
     take("text", [], needed=samples and "path" not in found)

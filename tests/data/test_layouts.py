@@ -179,9 +179,10 @@ def test_list_whose_images_are_elsewhere(tmp_path):
         load(tmp_path / "train.txt")
 
 
-def test_a_note_below_a_list_is_no_sample(tmp_path):
+@pytest.mark.parametrize("below", ["", "images/1.jpg,cat,train\n"])
+def test_a_note_in_a_list_is_no_sample(tmp_path, below):
     source = layouts.image_list(tmp_path, per_class=1, test=0)
-    source.write_text(source.read_text() + "Checked in May,,train\n")
+    source.write_text(source.read_text() + "Checked in May,,train\n" + below)
     with pytest.raises(InputError, match="line 5: 'Checked in May' is no image"):
         load(source)
 

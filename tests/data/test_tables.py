@@ -54,6 +54,10 @@ def read(folder, text, name="labels.csv", **options):
         "café,a 1.jpg\nbig dog,b.jpg\ncafé,c.jpg\n",
         ",file,kind\n0,a 1.jpg,café\n1,b.jpg,big dog\n2,c.jpg,café\n",
         '"path" "label"\n"1" "a 1.jpg" "café"\n"2" "b.jpg" "big dog"\n"3" "c.jpg" "café"\n',
+        "path\tlabel\n1\ta 1.jpg\tcafé\n2\tb.jpg\tbig dog\n5\tc.jpg\tcafé\n",
+        '"path","label"\n' + BODY.replace("\n", ",\n"),
+        "0,1\n" + BODY,
+        ",Unnamed: 0,file,kind\n0,0,a 1.jpg,café\n1,1,b.jpg,big dog\n2,2,c.jpg,café\n",
         pd.DataFrame({"path": PATHS, "label": NAMES}).to_json(orient="records", lines=True),
     ],
 )
@@ -80,6 +84,7 @@ def test_tables_as_people_save_them(tmp_path, text):
         ("label\n007\n07\n7\n+7\n", None, ["007", "07", "7", "+7"]),
         ("label\n1.1\n1.10\n2.0\n", None, ["1.1", "1.10", "2.0"]),
         ("a\nA\na\nNa\nnone\n", None, ["a", "A", "a", "Na", "none"]),
+        ('"x"\n"1" "cat"\n"2" "dog"\n', ["1", "2"], ["cat", "dog"]),
         ("digit\n3\n4\n", None, ["3", "4"]),
         ("# made today\ncat\ndog\ncat\n", None, ["cat", "dog", "cat"]),
         (",0\n0,5\n1,7\n", ["0", "1"], ["5", "7"]),
@@ -120,6 +125,17 @@ def test_flags_settle_what_is_ambiguous(tmp_path):
         ('id,label\n1,"[1, 2]"\n2,[1]\n', "line 2: .* is a list"),
         ("id,label\n1,cat\n2,dog\n3,cat|dog\n", "line 4: .* is a list"),
         ("a.jpg 0 1\nb.jpg 1 1\n", "line 1: .* is a list"),
+        ("a.jpg cat 0\nb.jpg dog 1\n", "line 1: 'cat 0' is a list, several columns"),
+        ("a.jpg cat\nb.jpg dog\nc.jpg cat test\n", "line 3: 'cat test' is a list, several columns"),
+        ("id,label\n1,cat;dog\n2,dog\n", "line 2: .* is a list"),
+        ('id,label\n1,1\n2,"c(1, 2)"\n3,"c(1, 2)"\n', "line 3: .* is a list"),
+        ("id,label\n1,0\n2,None\n3,None\n4,1\n", "line 3: the label 'None' .* --unlabelled"),
+        ("id,label\n1,0\n2,-100.0\n3,1\n", "line 3: the label '-100.0' .* --unlabelled"),
+        ("id,label\n1,1.23457E+11\n2,5\n", "line 2: .* has lost digits"),
+        ("text,label\nhi,cat\nlabel,text\ndog,ho\n", "line 3 looks like a header"),
+        ("a.jpg,cat\nFile,Class\nb.jpg,dog\n", "line 2 looks like a header"),
+        ("hi,cat\nho,dog\ntext,label\nhu,cat\nha,dog\n", "line 3 looks like a header"),
+        ("id\tlabel\n1\tcat\t0.9\n2\tdog\t0.8\n", "line 2: 3 fields"),
         ("id,label\n1,cat, big\n", "line 2: 3 fields"),
         ('id,label,note\n1,a,\n2,b,"dim\n3,a,\n', "line 3: a stray quote"),
         ('id,label,note\n1,a,"dim\n2,b,\n3,a,"dark\n4,b,\n', "line 2: a stray quote"),
@@ -212,6 +228,19 @@ def test_an_unknown_split_is_not_trained_on(tmp_path):
         load(saved(tmp_path, "text,label,part\na,x,query\nb,y,query\nc,x,train\n"))
 
 
+def test_other_names_of_splits(tmp_path):
+    path = saved(tmp_path, "text,label,from\na,x,train2017\nb,y,train2017\nc,x,val2017\n")
+    assert load(path).tests["test"].texts.tolist() == ["c"]
+    for column in ("partition", "is_training_img"):
+        with pytest.raises(InputError, match="--split-column"):
+            load(saved(tmp_path, f"text,label,{column}\na,x,1\nb,y,1\nc,x,0\n"))
+
+
+def test_json_that_is_not_a_table(tmp_path):
+    with pytest.raises(InputError, match="line 1: expected one JSON object"):
+        read(tmp_path, '["a", 1]\n["b", 2]\n', "labels.jsonl")
+
+
 def test_real_texts(shared_data):
     path = shared_data("agnews_train.csv.gz")
     data, want = load(path), pd.read_csv(path)
@@ -227,7 +256,18 @@ def test_a_stored_run_keeps_its_classes(tmp_path):
         load(path, classes=["-1", "2"])
 
 
+@pytest.mark.parametrize(
+    ("labels", "classes", "want"),
+    [("1 NaN -1", ["-1", "1"], [1, 0]), ("0 -100 1", ["-100", "0", "1"], [1, 0, 2])],
+)
+def test_a_stored_run_has_settled_what_is_unlabelled(tmp_path, labels, classes, want):
+    path = saved(tmp_path, "text,label\n" + "".join(f"a,{label}\n" for label in labels.split()))
+    assert load(path, classes=classes).train.labels.tolist() == want
+
+
 def test_ids_that_are_row_numbers_in_another_order(tmp_path):
+    with pytest.raises(InputError, match=r"line 3: .* another order.* --id-column 'idx'"):
+        load_features(np.eye(3), saved(tmp_path, "idx,label,note\n0.0,a,\n2.0,b,\n1.0,a,\n"))
     path = saved(tmp_path, "id,label\n0,a\n2,b\n1,a\n")
     with pytest.raises(InputError, match="line 3: the ids are row numbers in another order"):
         load_features(np.eye(3), path)
