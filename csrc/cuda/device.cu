@@ -63,10 +63,15 @@ std::string why_unusable() {
     cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
     cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device);
     if (has_machine_code(10 * major + minor)) continue;
+    const std::string gpu = "GPU " + std::to_string(device);
+    const std::string version = std::to_string(major) + "." + std::to_string(minor);
+    if (10 * major + minor < 75) {  // setup.py builds nothing for it
+      return "the CUDA kernels need compute capability 7.5, and " + gpu + " has " + version +
+             "; hide it with CUDA_VISIBLE_DEVICES to use the others";
+    }
     if (const cudaError_t error = probe(device)) {
-      return "GPU " + std::to_string(device) + ": " + cudaGetErrorString(error) +
-             "; install again with TORCH_CUDA_ARCH_LIST=" + std::to_string(major) + "." +
-             std::to_string(minor);
+      return gpu + ": " + cudaGetErrorString(error) +
+             "; install again with TORCH_CUDA_ARCH_LIST=" + version;
     }
   }
   return "";

@@ -6,7 +6,6 @@ import inspect
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 
 import torch
 
@@ -38,23 +37,16 @@ def kernels(launches):
     return [re.search(r"\d([a-z_]+)_kernel", launch.name)[1] for launch in launches]
 
 
-class LeftToTorch(NamedTuple):
-    products: list  # the shapes of their two operands
-    allocated: list  # bytes
-
-
 @contextlib.contextmanager
-def left_to_torch():
-    """What the block asks of torch. The lists fill when it ends."""
-    work = LeftToTorch([], [])
+def products_by_torch():
+    """The shapes of each product's two operands. The list fills when the block ends."""
+    products = []
     with torch.profiler.profile(record_shapes=True) as trace:
-        yield work
+        yield products
     for event in trace.events():
         ours = event.cpu_parent and event.cpu_parent.name.startswith("student_ext_native")
         if ours and event.name == "aten::mm":
-            work.products.append(event.input_shapes[:2])
-        elif ours and event.name == "aten::empty":
-            work.allocated.append(event.concrete_inputs[0][0])
+            products.append(event.input_shapes[:2])
 
 
 def run_twice(run):

@@ -1,5 +1,6 @@
 """The kernels whose cosines pass through memory, and what all the CUDA kernels share."""
 
+import sys
 from unittest import mock
 
 import pytest
@@ -7,7 +8,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from bench.measure import footprint
 from student_ext import StudentLoss, bases, regularizers, student_loss
+from student_ext.backends.passes import Passes
+from student_ext.loss.classes import Classes
+from student_ext.loss.options import Options
+from student_ext.loss.targets import Target
 from tests import oracle
 from tests.cases import (
     FORMS,
@@ -21,7 +27,7 @@ from tests.cases import (
     make_case,
     run,
 )
-from tests.cuda_backend.mock import kernels, left_to_torch, on_cuda, run_ranks, run_twice
+from tests.cuda_backend.mock import kernels, on_cuda, products_by_torch, run_ranks, run_twice
 from tests.ptx import device
 
 pytestmark = pytest.mark.long
@@ -83,11 +89,11 @@ def test_a_row_in_several_parts(engine, target, base, form, dtype, workspace):
 @on_cuda
 def test_chunks_kept_and_computed_again(engine, target, base):
     case, counts = make_case(classes=150, target=target).cast(torch.float64), torch.arange(150) ** 2
-    with left_to_torch() as work:
+    with products_by_torch() as products:
         check(engine, case, base=base, workspace=24_000, counts=counts)
     chunks = kernels(engine.calls).count("tile")
     passes = 3 if target == "dense" else 2
-    assert 3 * chunks < len(work.products) < (2 + passes) * chunks
+    assert 3 * chunks < len(products) < (2 + passes) * chunks
 
 
 @on_cuda
@@ -155,6 +161,25 @@ def test_the_fp16_tile_saturates(engine, smoothing):
     case = case.but(dof=torch.full((8,), 1e-7), target=torch.tensor([2, 3]))
     got = run(engine, case, form="paper", label_smoothing=smoothing)
     assert all(value.isfinite().all() for value in got)
+
+
+@pytest.mark.parametrize("arch", [75, 90])
+@on_cuda
+def test_rare_classes_among_a_million_keep_their_digits(engine, arch):
+    """A hundred of them. A class's entries in the fp16 tile are as small as its prior."""
+    total, case = 10**6, make_case(16, 100, 128, spread=0.6, wrong=0.5).cast(HALF)
+    prior = torch.full((100,), 0.1 / total).index_fill(0, case.target, 1 / total)
+
+    def means_grad(case, backend):
+        features, means, dof = case.leaves()
+        classes = Classes(means, dof, False, None, prior.to(dof.dtype), total)
+        passes = Passes(features, classes, Options(backend=backend), backend == "native")
+        return torch.autograd.grad(passes.loss(Target(case.target, None)), means)[0]
+
+    got, want = means_grad(case, "native"), means_grad(case.cast(torch.float64), "eager")
+    assert len(engine.calls) > 0
+    found = max(map(error, got, want))
+    assert found < TOLERANCE[HALF], found
 
 
 @pytest.mark.parametrize(("target", "base"), [("plain", "jnpl"), ("dense", "ce")])
@@ -278,28 +303,36 @@ def test_a_bad_label_is_an_assertion_and_no_wild_read(engine, label):
 @on_cuda
 def test_a_small_head_with_a_dense_target_takes_six_launches(engine):
     case = make_case(32, 50, 1536, "dense").cast(torch.bfloat16)
-    with device.using(execute=False), left_to_torch() as work:
+    with device.using(execute=False), products_by_torch() as products:
         run(engine, case)
-    assert (len(engine.calls), work.products) == (6, [])
+    assert (len(engine.calls), products) == (6, [])
 
 
-@pytest.mark.parametrize(("needs", "products"), [("111", 3), ("100", 2), ("010", 2), ("001", 1)])
+@pytest.mark.parametrize(("needs", "count"), [("111", 3), ("100", 2), ("010", 2), ("001", 1)])
 @on_cuda
-def test_no_product_for_an_unneeded_gradient(engine, needs, products):
+def test_no_product_for_an_unneeded_gradient(engine, needs, count):
     case = make_case().cast(torch.float64)
     leaves = [leaf.requires_grad_(n == "1") for leaf, n in zip(case.leaves(), needs, strict=True)]
-    with left_to_torch() as work:
+    with products_by_torch() as products:
         student_loss(*leaves, case.target, backend="native").backward()
-    assert (len(engine.calls), len(work.products)) == (5, products)
+    assert (len(engine.calls), len(products)) == (5, count)
 
 
 @pytest.mark.parametrize("arch", [75])
 @on_cuda
 def test_turing_leaves_its_products_to_the_library(engine, arch):
-    with left_to_torch() as work:
+    with products_by_torch() as products:
         check(engine, make_case(9, 141, 21, "mixed").cast(HALF))
     assert kernels(engine.calls) == ["prepare", "whole_rows", "tile", "collect"]
-    assert len(work.products) == 4
+    assert len(products) == 4
+
+
+@on_cuda
+def test_a_card_that_no_build_can_serve(engine):
+    why = sys.modules["student_ext._native"].why_cuda_is_unusable
+    assert why() == ""
+    with device.using(arch=61):
+        assert "GPU 0 has 6.1; hide it with CUDA_VISIBLE_DEVICES" in why()
 
 
 @on_cuda
@@ -316,16 +349,12 @@ def test_the_workspace_is_a_limit(engine, dtype, smoothing):
     """The shape and the bound of tests/loss/test_memory.py, which needs a GPU to see them."""
     rows, classes, dim, workspace = 512, 16_000, 8, 8 << 20
     case = make_case(rows, classes, dim).cast(dtype)
-    leaves, options = case.leaves(), {"workspace": workspace, "label_smoothing": smoothing}
     with device.using(processors=132, execute=False):
-        with left_to_torch() as forward:
-            loss = student_loss(*leaves, case.target, backend="native", **options)
-        saved = [t for t in loss.grad_fn.saved_tensors if t is not None][-3:]
-        with left_to_torch() as backward:
-            held = sum(tensor.nbytes for tensor in (*saved, *torch.autograd.grad(loss, leaves)))
+        peak = footprint(
+            lambda: run(engine, case, workspace=workspace, label_smoothing=smoothing), "cpu"
+        )
     vectors = (2 * dim + 8) * 4 * classes + (4 * dim + 200) * 4 * rows
-    scratch = max(sum(forward.allocated), sum(backward.allocated))
-    assert workspace // 4 < scratch < workspace + vectors - held
+    assert workspace // 4 + vectors < peak < workspace + vectors
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, HALF], ids=str)

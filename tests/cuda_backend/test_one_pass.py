@@ -5,7 +5,7 @@ import torch
 
 from student_ext import bases, student_loss
 from tests.cases import FORMS, check, error, errors, expect, make_case, run, upstream_for
-from tests.cuda_backend.mock import kernels, left_to_torch, on_cuda, run_twice
+from tests.cuda_backend.mock import kernels, on_cuda, products_by_torch, run_twice
 from tests.ptx import device
 from tests.ptx.worker import ARCHITECTURES
 
@@ -108,18 +108,18 @@ def test_chunks(engine, arch):
 
 @on_cuda
 def test_many_rows_leave_their_products_to_the_library(engine):
-    with device.using(processors=8), left_to_torch() as work:
+    with device.using(processors=8), products_by_torch() as products:
         check_fused(engine, make_case(4101, 5, 8).cast(HALF))
-    assert work.products == [[[4104, 8], [8, 8]], [[8, 4101], [4101, 8]]]
+    assert products == [[[4104, 8], [8, 8]], [[8, 4101], [4101, 8]]]
     assert {"merge", "segments", "collect"} <= set(kernels(engine.calls))
 
 
 @pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.1}], ids=str)
 @on_cuda
 def test_the_library_gets_whole_packs_of_classes(engine, options):
-    with left_to_torch() as work:
+    with products_by_torch() as products:
         check(engine, make_case(8, 4099, 8).cast(HALF), **options)
-    assert {side for a, b in work.products for side in (*a, *b)} == {8, 4104}
+    assert {side for a, b in products for side in (*a, *b)} == {8, 4104}
 
 
 @on_cuda
@@ -179,10 +179,10 @@ def test_nothing_to_learn_from(engine, rows, reduction):
 @on_cuda
 def test_a_small_head_takes_six_launches(engine, arch, shape):
     case = make_case(*shape).cast(torch.bfloat16)
-    with device.using(processors=132, execute=False), left_to_torch() as work:
+    with device.using(processors=132, execute=False), products_by_torch() as products:
         run(engine, case)
     expected = "prepare fused_sweep close fused_tile product fused_collect"
-    assert (kernels(engine.calls), work.products) == (expected.split(), [])
+    assert (kernels(engine.calls), products) == (expected.split(), [])
 
 
 @both_gpus

@@ -62,7 +62,7 @@ def start(arch):
 
 def _widening_product(a, b, dtype, *, out):
     """cuBLAS has it, and torch has none for the CPU."""
-    return out.copy_(a.to(dtype) @ b.to(dtype))
+    return out.copy_(a.to(dtype) @ b.to(dtype)) if settings().execute else out
 
 
 def settings():
