@@ -31,7 +31,7 @@ class Predictor(nn.Module):
             checks.check_k(k, head.num_classes)
         self.k, classes = k, head._classes(head.use_prior)
         dtype = precision.accumulator(classes.means)
-        peak, power, stretch = logits.terms(classes, head.options, dtype)
+        peak, power, stretch = logits.terms(classes, head.options, dtype, slice(None))
         self.register_buffer("unit_means", density.unit(classes.means.to(dtype)))
         self.register_buffer("peak", (peak - peak.max()) / head.temperature)
         self.register_buffer("power", power / head.temperature)

@@ -70,7 +70,7 @@ class Signature(NamedTuple):
 
     @property
     def slots(self) -> int:
-        return self.given + self.draws
+        return self.given + (1 if self.draws else 0)  # torch 2.11 cannot add a symbolic bool
 
     @property
     def fit(self) -> tuple[float, ...]:

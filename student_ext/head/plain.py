@@ -55,7 +55,10 @@ class StudentLoss(Head):
 
     def forward(self, features: Tensor, target: Tensor | MixedTarget) -> Tensor:
         """The loss of `features` [..., D] for labels [...], weights [..., K] or a MixedTarget."""
-        options, classes = self.options, self._classes(True, check=False)
+        options = self.options
+        if options.sparse and torch.compiler.is_dynamo_compiling():  # a graph's tensors are dense
+            return torch.compiler.disable(StudentLoss.forward)(self, features, target)
+        classes = self._classes(True, check=False)
         tally = classes.prior if self.training else None
         counting = None if tally is None else Counting(tally, self._groups())
         if (loss := direct.loss(features, classes, target, options, counting)) is not None:
@@ -72,8 +75,7 @@ class StudentLoss(Head):
 
     def _sampled_loss(self, passes: Passes, target: Target, counting: Counting | None) -> Tensor:
         options, chosen, among = passes.options, None, target
-        compiling = torch.compiler.is_dynamo_compiling()
-        if options.sparse and not compiling and torch_private.ddp_manages(self.means):
+        if options.sparse and torch_private.ddp_manages(self.means):
             raise RuntimeError(
                 "DistributedDataParallel cannot average this head's sparse gradients. Use "
                 "ShardedStudentLoss, or sparse=False"
@@ -81,10 +83,7 @@ class StudentLoss(Head):
         if self.training:
             drawn = sampling.sample(passes.classes, target, options, self.seed)
             chosen, passes.classes, among, passes.options = drawn
-        gather = sampling.gather
-        if options.sparse and compiling:  # a graph has dense tensors only
-            gather = torch.compiler.disable(gather)
-        passes.classes = gather(passes.classes, chosen, options.sparse)
+        passes.classes = sampling.gather(passes.classes, chosen, options.sparse)
         loss = passes.loss(among)
         return counting.after(loss, target, options.ignore_index) if counting else loss
 

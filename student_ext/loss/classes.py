@@ -37,8 +37,9 @@ class Classes(NamedTuple):
             return self.dof
         return options.dof_from(self.dof.to(precision.accumulator(self.dof)))
 
-    def shares(self, dtype: torch.dtype, of: Tensor | slice = slice(None)) -> Tensor:
+    def shares(self, dtype: torch.dtype, of: Tensor | slice | None = None) -> Tensor:
         """pi, of some or all classes."""
+        of = slice(None) if of is None else of  # torch 2.11 cannot compile a slice as a default
         if self.prior is None:
             return torch.full_like(self.dof, 1 / self.total, dtype=dtype)[of]
         if self.prior.is_floating_point():

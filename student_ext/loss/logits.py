@@ -28,7 +28,7 @@ class Best(NamedTuple):
 
 
 def terms(
-    classes: Classes, options: Options, dtype: torch.dtype, of: Tensor | slice = slice(None)
+    classes: Classes, options: Options, dtype: torch.dtype, of: Tensor | slice
 ) -> tuple[Tensor, Tensor, Tensor]:
     """peak, power and rate of some classes, whose logit is peak - power log1p(rate (1 - cos))."""
     n, dim = classes._replace(dof=classes.dof[of]).n(options).to(dtype), classes.means.shape[1]
