@@ -1,4 +1,4 @@
-"""How a call divides its work and its workspace. Each signature is planned once.
+"""A call's launches, and how they share the workspace. Inputs of one outline are planned once.
 
 The kept gaps take at most a quarter of the workspace, partial sums an eighth, and a chunk the rest.
 """
@@ -9,18 +9,21 @@ from typing import Any, NamedTuple
 
 import torch
 
-from student_ext.triton_kernels import close, finish, prepare, slots, sums
+from student_ext.triton_kernels import arguments, close, finish, prepare, problem, slots, sums
+from student_ext.triton_kernels import tile as tile_kernels
 from student_ext.triton_kernels.arena import Layout
-from student_ext.triton_kernels.launch import Kernels, kernels_for
+from student_ext.triton_kernels.best import best
+from student_ext.triton_kernels.launch import Launch, Pass, kernels_for
+from student_ext.triton_kernels.products import products
 from student_ext.triton_kernels.signature import (
     CLASS_BLOCK,
     GRAIN,
     SPARE,
-    Signature,
     ceil_div,
     configure,
     round_up,
 )
+from student_ext.triton_kernels.sweep import sweep, weigh
 from student_ext.triton_kernels.tiles import TILES, Tile
 
 # Up to this many slots, `close` sorts them by counting, which costs their square but no launch.
@@ -48,58 +51,79 @@ def chip_of(device: torch.device) -> Chip:
     return Chip(properties.multi_processor_count, properties.major == 9)
 
 
-class Sweep(NamedTuple):
-    tile: Tile
-    parts: int  # it leaves [parts, fields, B]
-    fields: int
-    programs: int
-
-
-class Chunk(NamedTuple):
-    first: int  # class, in units of GRAIN
-    width: int  # likewise
-    tile_programs: int
-    product_programs: int
-
-
 class Backward(NamedTuple):
-    tile: Tile
-    product: Tile
-    row_blocks: int
-    splits: int
-    chunks: list[Chunk]
-    run_programs: int  # 0 if `close` has sorted the slots
-    finish_programs: int
-    scratch: Layout  # the buffers of Gradients
-    kernels: Kernels
+    work: Pass
+    scratch: int  # bytes, for the buffers of Gradients
+    sorts: bool  # the slots are too many for `close` to have sorted them
 
 
 class Plan:
-    def __init__(self, signature: tuple[Any, ...], chip: Chip, total: int | None) -> None:
-        """`total` is the number of classes on all ranks, if they are sharded."""
-        s = self.signature = Signature._make(signature)
-        self.config = config = configure(s, total is not None)
-        self.batch, self.classes, self.total = s.batch, s.classes, total or s.classes
-        self.chip, self.device, self.double = chip, s.device, s.wide == torch.float64
+    def __init__(
+        self,
+        outlines: tuple[Any, ...],
+        integers: tuple[int, ...],
+        smooths: bool,
+        shard: tuple[int, int] | None,
+    ) -> None:
+        """`outlines` are those of Inputs, `integers` Spec's, and `shard` its offset and total."""
+        s = self.signature = arguments.checked(outlines, integers, smooths, shard is not None)
+        self.config = config = configure(s, shard is not None)
+        offset, self.total = shard or (0, s.classes)
+        self.batch, self.place = s.batch, (s.batch, s.classes, offset)
+        self.chip, self.double = chip_of(s.device), s.wide == torch.float64
         self.slots, self.state = s.batch * s.slots, s.state()
         if max(self.total, self.slots, s.pitch * 256) > _MOST:
             raise ValueError(
                 f"backend 'triton' takes up to {_MOST} classes and labels and {_MOST // 256} "
                 f"dimensions, but has {self.total}, {self.slots} and {s.dim}"
             )
-        self.prepare_programs = (
+        self._sort_programs = ceil_div(self.slots, int(close.ROWS)) * (self.slots <= COUNTING_SORT)
+        self._choices = (config, s.device, s.kept > 0, *(entry and entry[1] for entry in outlines))
+        self.backward, self.best = functools.cache(self._backward), functools.cache(self._best)
+        if s.batch and config.term != "best":
+            self.forward = self._forward()
+
+    def _forward(self) -> Pass:
+        """In the order of backend.py. The sweeps leave [parts, fields, B]."""
+        config, last = self.config, (*self.place, self.config)
+        rows, fields = ceil_div(self.batch, int(close.ROWS)), int(sums.MOMENT) + config.moments
+        self.part_size = fields * self.batch
+        self.message_shape = (fields + int(close.FOUND) * config.slots, self.batch)
+        launches, self.parts, self.dense_parts = [self._prepare()], 0, 0
+        if config.term != "rank":
+            tile, self.parts, programs = self.sweep("sweep", fields)
+            launches.append(Launch(sweep, programs, (self.parts, *last, tile)))
+        if config.sharded:
+            launches.append(Launch(close.summarise, rows, last))
+        if config.weighs:
+            tile, self.dense_parts, programs = self.sweep("weigh", int(sums.DENSE_FIELDS))
+            launches.append(Launch(close.settle, rows, last))
+            launches.append(Launch(weigh, programs, (self.dense_parts, *last, tile)))
+        return self._pass([*launches, Launch(close.close, rows + self._sort_programs, last)])
+
+    def _best(self, places: int) -> tuple[Pass, int]:
+        tile, count, programs = self.sweep("best", 3 * places + 1)
+        launch = Launch(best, programs, (count, *self.place[:2], places, self.config, tile))
+        return self._pass([self._prepare(), launch], (places,)), count
+
+    def _prepare(self) -> Launch:
+        s, config = self.signature, self.config
+        programs = (
             ceil_div(s.batch, config.whole_rows)
             + ceil_div(s.classes, CLASS_BLOCK)
             + ceil_div(s.classes, config.whole_rows)
             + ceil_div(SPARE * max(s.pitch, s.record), int(prepare.BLANKS))
         )
-        self.row_programs = ceil_div(s.batch, int(close.ROWS))
-        self.sort_programs = ceil_div(self.slots, int(close.ROWS)) * (self.slots <= COUNTING_SORT)
-        self.first_sweep = self.sweep("sweep", int(sums.MOMENT) + s.moments)
-        self.second_sweep = self.sweep("weigh", int(sums.DENSE_FIELDS))
-        self._choices = (config, s.features, s.means, s.dense, s.device, s.kept > 0)
-        self.kernels = kernels_for(*self._choices, self.first_sweep.tile, self.second_sweep.tile)
-        self.backward = functools.cache(self._backward)
+        # Without `debug` Triton drops the label's assert; with that alone, it adds others.
+        options = {"debug": True, "sanitize_overflow": False}
+        constants = (*self.place, self.total, s.ignore_index, config)
+        return Launch(prepare.prepare, programs, constants, options)
+
+    def _pass(self, launches: list[Launch], choices: tuple[Any, ...] = (), *kinds: Any) -> Pass:
+        """`choices` are what else decides its kernels, and `kinds` the groups after Problem."""
+        last = {launch.kernel.fn: launch.constants[-1] for launch in launches}  # Tile or Config
+        kernels = kernels_for(*self._choices, *choices, *last.items())
+        return Pass(launches, kernels, self.signature.device, (problem.Problem, self.state), *kinds)
 
     def tile(self, kernel: str) -> Tile:
         """The setting of the narrowest bucket that the table has for this call."""
@@ -116,13 +140,13 @@ class Plan:
             raise ValueError(f"a tile of {kernel} has at most {SPARE} rows and columns: {tile}")
         return tile
 
-    def sweep(self, kernel: str, fields: int) -> Sweep:
-        """It cuts the classes into parts, for up to four waves of programs."""
+    def sweep(self, kernel: str, fields: int) -> tuple[Tile, int, int]:
+        """Its tile, the parts that it cuts the classes into, and its programs: up to four waves."""
         s, tile = self.signature, self.tile(kernel)
         wave, row_blocks = tile.resident * self.chip.processors, ceil_div(s.batch, tile.rows)
         room = s.workspace // 8 // (s.batch * fields * s.wide.itemsize)
         count = max(min(4 * wave // row_blocks, wave, room, ceil_div(s.classes, tile.columns)), 1)
-        return Sweep(tile, count, fields, count * row_blocks)
+        return tile, count, count * row_blocks
 
     def splits(self, tile: Tile) -> int:
         """Into how many the features' product cuts a chunk: one wave, of at least 4 steps each."""
@@ -143,38 +167,47 @@ class Plan:
         width = ceil_div(steps, ceil_div(steps, max(fits // step, 1))) * step
         return min(width, round_up(s.classes, GRAIN))
 
-    def _backward(self, features: bool, means: bool, dof: bool, tallies: bool) -> Backward:
-        s = self.signature
+    def _backward(self, features: bool, means: bool, dof: bool, outlines: Any) -> Backward:
+        """`outlines` are those of the upstream gradient, the state and the tally."""
+        s, config, tallies = self.signature, self.config, outlines[2] is not None
+        arguments.check_backward(outlines, s)
         tile, product = self.tile("weighted tile" if s.weighs else "tile"), self.tile("products")
         while product.columns >= 2 * max(s.pitch, 64):
             product = dataclasses.replace(product, columns=product.columns // 2)
         row_blocks, across = ceil_div(s.batch, tile.rows), ceil_div(s.pitch, product.columns)
         splits = self.splits(product) if features else 0
-        width, chunks = self.width(tile, splits), []
+        width, by_row = self.width(tile, splits), s.half and config.reduction == "none"
+        launches = [Launch(tile_kernels.find_largest, 1, (s.batch, config))] if by_row else []
+        last, sizes = (*self.place, config), (splits, row_blocks, s.batch, s.classes, config)
         for first in range(0, s.classes, width):
             own = round_up(min(width, s.classes - first), GRAIN)
+            chunk, programs = (
+                (first // GRAIN, own // GRAIN),
+                row_blocks * ceil_div(own, tile.columns),
+            )
+            launches.append(Launch(tile_kernels.tile, programs, (*chunk, *last, tile)))
             programs = splits * ceil_div(s.batch, product.rows) * across
             programs += ceil_div(own, product.rows) * (across if means else dof)
-            tile_programs = row_blocks * ceil_div(own, tile.columns)
-            chunks.append(Chunk(first // GRAIN, own // GRAIN, tile_programs, programs))
+            launches.append(Launch(products, programs, (*chunk, *sizes, product)))
 
         across = ceil_div(s.dim, int(slots.COLUMNS)) if means else dof
-        runs = ceil_div(self.slots, int(slots.RUN)) if across and not self.sort_programs else 0
-        programs = ceil_div(s.batch, self.config.whole_rows) * features
+        runs = ceil_div(self.slots, int(slots.RUN)) if across and not self._sort_programs else 0
+        if runs:
+            launches.append(Launch(slots.sum_runs, runs * across, last, {"num_warps": 8}))
+        programs = ceil_div(s.batch, config.whole_rows) * features
         programs += ceil_div(s.batch, int(finish.TALLIED)) * tallies
         programs += ceil_div(self.slots, int(slots.SLOTS)) * across
+        options = {"num_warps": 8, "maxnreg": 128}
+        launches.append(Launch(finish.finish, programs, (splits, *last), options))
         scratch = Layout.of(
-            (int(s.half and self.config.reduction == "none"), s.wide),
+            (int(by_row), s.wide),
             (s.batch * width, s.operand),
             (row_blocks * 2 * width * (means or dof), s.wide),
             (splits * s.batch * s.pitch, s.wide),
             (runs * (s.dim + 1), s.wide),
         )
-        needs = (features, means, dof, tallies)
-        kernels = kernels_for(*self._choices, *needs, runs > 0, tile, product)
-        return Backward(
-            tile, product, row_blocks, splits, chunks, runs * across, programs, scratch, kernels
-        )
+        work = self._pass(launches, (features, means, dof, tallies), (problem.Gradients, scratch))
+        return Backward(work, scratch.size, runs > 0)
 
 
 planned = functools.lru_cache(256)(Plan)

@@ -44,6 +44,7 @@ class Config:
     record: int  # numbers in a row's record
     whole_rows: int  # the block of the kernels that read whole rows
     whole_columns: int
+    constants: int  # a digest of those below: Triton's cache on disk does not see `at.NAME`
 
 
 class Numbers(NamedTuple):

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import zlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 import triton.language as tl
 
 from student_ext.backends import interface
-from student_ext.backends.interface import Inputs, Spec
+from student_ext.backends.interface import Spec
 from student_ext.loss.options import REDUCTIONS
 from student_ext.triton_kernels import close, problem
 from student_ext.triton_kernels.arena import Layout
@@ -118,24 +119,25 @@ class Signature(NamedTuple):
         )
 
 
-def sign(inputs: Inputs, spec: Spec) -> tuple[Any, ...]:
-    """The fields of a Signature. A plain tuple is quicker to make, and serves as its key."""
+def sign(inputs: Any, integers: tuple[int, ...], smooths: bool) -> Signature:
+    """`inputs` are Inputs, of tensors or of their outlines, and `integers` are Spec's."""
     features, means, dof, labels, weights, _, _, _ = inputs
-    if weights is None or spec.term == interface.BEST:
+    if weights is None or integers[0] == interface.BEST:
         given, target, dense = 1, "plain", None
     elif labels is None:
         given, target, dense = 1, "dense", weights.dtype
     else:
         given, target, dense = labels.shape[1], "mixed", None
     sizes = (*features.shape, means.shape[0], given, target)
-    kinds = (features.dtype, means.dtype, dense, dof.dtype, dof.device, spec.smoothing > 0)
-    return sizes + kinds + spec[: interface.INTEGERS]
+    kinds = (features.dtype, means.dtype, dense, dof.dtype, dof.device, smooths)
+    return Signature._make(sizes + kinds + integers)
 
 
 def configure(s: Signature, sharded: bool) -> Config:
     double = s.wide == torch.float64
     # A dense target's rows are read in the same blocks, so those must not be narrow.
     columns = min(max(1 << (s.dim - 1).bit_length(), 64), _WHOLE_BLOCK)
+    constants = {name: value for name, value in vars(problem).items() if name.isupper()}
     return _once(
         term=interface.TERMS[s.term],
         bounded=s.link == interface.BOUNDED,
@@ -161,17 +163,19 @@ def configure(s: Signature, sharded: bool) -> Config:
         record=s.record,
         whole_rows=_WHOLE_BLOCK // columns,
         whole_columns=columns,
+        constants=zlib.crc32(repr(constants).encode()),
     )
 
 
-def numbers(spec: Spec, total: int, double: bool) -> tuple[tuple[float, ...], ...]:
-    """Problem.numbers. Triton passes a float as fp32, and three of those hold an fp64's 53 bits."""
-    values: Any = (*spec[interface.INTEGERS :], 1 / spec.order, float(total))
+@functools.lru_cache(256)
+def numbers(spec: Spec, total: int, double: bool) -> tuple[Any]:
+    """Problem's last field. Triton passes a float as fp32; three of those hold an fp64's bits."""
+    values = tuple(map(float, (*spec[interface.INTEGERS :], 1 / spec.order, total)))
     if not double:
-        return (values,)
+        return ((values,),)
     pieces, rest = [], np.array(values)
     for _ in range(3):
         piece = rest.astype(np.float32)
         pieces.append(tuple(piece.tolist()))
         rest = rest - piece
-    return tuple(pieces)
+    return (tuple(pieces),)

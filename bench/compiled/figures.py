@@ -112,9 +112,8 @@ class Figures:
     def _watch(self, step: Callable[[], None]) -> tuple[list[device.Launch], list[int]]:
         """The step's own launches, and the bytes of those that it leaves to torch."""
         work, launches = TorchWork(), device.Launches()
-        methods = {
-            name: getattr(self.kernels, name) for name in ("allocate", "forward", "backward")
-        }
+        names = ("allocate", "forward", "step", "backward")
+        methods = {name: getattr(self.kernels, name) for name in names}
 
         def watched(method: Callable[..., Any]) -> Callable[..., Any]:
             def call(*arguments: Any) -> Any:

@@ -1,6 +1,6 @@
 """The autograd function of every fused call that nothing traces, plain or sharded."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from student_ext import torch_private
 from student_ext.backends import choice
 from student_ext.backends.counting import Counting
-from student_ext.backends.interface import Inputs, Shard, Spec
+from student_ext.backends.interface import Inputs, Shard, Spec, outlines
 
 
 class Call(NamedTuple):
@@ -44,27 +44,36 @@ class _Fused(torch.autograd.Function):
     def forward(ctx: Any, given: tuple[Call, Inputs, Counting | None], *_: Tensor) -> Tensor:
         call, inputs, counting = given
         kernels: Any = choice.kernels(call.backend)
+        early, known = [], []  # type: ignore[var-annotated]
+        if call.backend == "triton":  # one look at the tensors, and one plan, serve both passes
+            layout = outlines(inputs)
+            loss, state, *known = kernels.step(inputs, layout, call.spec, call.shard)
+            saved = [state]
         # A small head on the CPU gets its gradients at once, as a second call would be felt.
-        if call.backend == "native" and not call.shard and kernels.is_small(inputs, call.spec):
-            (loss, *early), saved, layout = kernels.step(inputs, call.spec), [], None
+        elif not call.shard and kernels.is_small(inputs, call.spec):
+            (loss, *early), saved, layout = kernels.step(inputs, call.spec), [], ()
         else:
-            (loss, *saved), early, layout = outputs(call, inputs), [], _layout(inputs[:7])
+            (loss, *saved), layout = outputs(call, inputs), outlines(inputs)
         ctx.save_for_backward(*inputs[:7], *saved)
-        ctx.state = call, kernels, counting, inputs.prior, early, layout
+        ctx.state = call, kernels, counting, inputs.prior, early, layout[:7], known
         return loss
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (call, kernels, counting, prior, early, layout), tensors = ctx.state, ctx.saved_tensors
-        if layout and _layout(tensors[:7]) != layout:
+        call, kernels, counting, prior, early, layout, known = ctx.state
+        tensors = ctx.saved_tensors
+        # Autograd does not notice an assignment to `.data`, as by `head.half()`.
+        inputs = tensors[:7]
+        changed = layout and outlines(inputs) != layout
+        if changed and outlines(inputs := tuple(map(plain, inputs))) != layout:
             raise RuntimeError("an input changed its shape, dtype or device after the forward pass")
         if torch.is_grad_enabled() or torch_private.is_batched(grad):
             return None, *_by_eager(call, Inputs._make((*tensors[:7], prior)), grad)
         tally = counting and counting.take()
         if layout:
-            given = plain(grad), Inputs(*map(plain, tensors[:7])), [*map(plain, tensors[7:])]
+            given = plain(grad), Inputs(*inputs), [*map(plain, tensors[7:])]
             needs = ctx.needs_input_grad[1:]
-            return None, *kernels.backward(*given, call.spec, needs, call.shard, tally)
+            return None, *kernels.backward(*given, call.spec, needs, call.shard, tally, *known)
         # They are handed over where they can be, so that autograd need not copy them.
         if torch_private.graph_is_retained():
             gradients = [gradient.clone() for gradient in early]
@@ -80,11 +89,6 @@ _apply = torch_private.bare_apply(_Fused)
 def plain(tensor: Any) -> Any:
     """A tensor whose memory holds its values in order; or None."""
     return None if tensor is None else tensor.contiguous().resolve_neg()
-
-
-def _layout(tensors: Sequence[Tensor | None]) -> list[object]:
-    """What assigning to `.data`, as `head.half()` does, can change without autograd noticing."""
-    return [(t.shape, t.dtype, t.device) for t in tensors if t is not None]
 
 
 def _by_eager(call: Call, inputs: Inputs, grad: Tensor) -> list[Tensor | None]:

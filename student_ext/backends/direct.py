@@ -1,4 +1,4 @@
-"""The usual call on a CPU, handed straight to the extension, which checks every tensor itself.
+"""The usual call, handed straight to a backend that checks every tensor itself.
 
 Python's checks take as long as a small head's step, so they run only after a refusal.
 """
@@ -12,6 +12,7 @@ from student_ext import torch_private
 from student_ext.backends import autograd, choice, interface, passes
 from student_ext.backends.autograd import Call
 from student_ext.backends.counting import Counting
+from student_ext.loss import precision
 from student_ext.loss.classes import Classes
 from student_ext.loss.options import Options
 
@@ -24,14 +25,16 @@ def loss(
     if torch_private.is_traced() or not (
         type(features) is Tensor
         and type(labels) is Tensor
-        and features.is_cpu
         and (features.ndim, labels.dtype, means.shape[:1]) == (2, torch.int64, (total,))
-        and features.dtype == means.dtype == torch.float32
+        and means.dtype == torch.float32
         and (means.requires_grad and torch.is_grad_enabled())
-        and not (torch.is_autocast_enabled("cpu") or torch_private.needs_plain_operations())
+        and not torch_private.needs_plain_operations()
         and not (counting and counting.groups)
-        and (call := choice.has_kernel(options) and _call(options, total, raw))
+        and choice.has_kernel(options)
     ):
+        return None
+    half = precision.wants_half(features)
+    if not (call := _call(options, total, raw, features.device, features.dtype, half)):
         return None
     inputs = interface.Inputs(features.contiguous(), means, dof, labels, None, weight, None, prior)
     try:
@@ -41,10 +44,16 @@ def loss(
 
 
 @functools.lru_cache(maxsize=256)
-def _call(options: Options, total: int, raw: bool) -> Call | None:
-    spec = passes.make_spec(options, total, raw, half=False, keep=True)
-    more = options.regularizer or options.negatives or options.sparse or spec.term == interface.JNPL
-    if more or options.backend not in ("auto", "native") or choice.why_missing("native", "cpu"):
+def _call(
+    options: Options, total: int, raw: bool, device: torch.device, dtype: torch.dtype, half: bool
+) -> Call | None:
+    backend = choice.fastest(device.type) if options.backend == "auto" else options.backend
+    on_cpu = (backend, device.type, dtype, half) == ("native", "cpu", torch.float32, False)
+    on_triton = backend == "triton" and dtype != torch.float64
+    if not (on_cpu or on_triton) or choice.why_missing(backend, device.type):
+        return None
+    spec = passes.make_spec(options, total, raw, half, keep=True)
+    if options.regularizer or options.negatives or options.sparse or spec.term == interface.JNPL:
         return None
     eager = functools.partial(passes.eager_loss, options, raw, total)
-    return Call("native", spec, None, eager if options.backend == "auto" else None)
+    return Call(backend, spec, None, eager if options.backend == "auto" else None)

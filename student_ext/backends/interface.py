@@ -1,7 +1,7 @@
 """What a fused backend is given and what it provides. docs/kernels.md has the algebra."""
 
-from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -53,6 +53,18 @@ class Inputs(NamedTuple):
     class_weight: Tensor | None  # [K], wide
     uniforms: Tensor | None  # [B, 2], float32, for JNPL
     prior: Tensor | None = None  # as in Classes, wide if float. The backward pass gets None
+
+
+def outlines(tensors: Iterable[Tensor | None]) -> tuple[Any, ...]:
+    """Each one's shape, dtype and device, and whether its memory holds its values in order."""
+    found: list[Any] = []
+    for t in tensors:
+        found.append(
+            None
+            if t is None
+            else (t.shape, t.dtype, t.device, t.is_contiguous() and not t.is_neg())
+        )
+    return tuple(found)
 
 
 class Shard(NamedTuple):

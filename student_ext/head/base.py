@@ -235,10 +235,12 @@ class Head(nn.Module):
         return rows[~ignored], columns[~ignored], held[~ignored]
 
     def _classes(self, with_prior: bool, check: bool = True) -> Classes:
-        buffers = self._buffers  # quicker than attributes
+        buffers, own = self._buffers, self._parameters  # quicker than attributes
         with_prior = with_prior and self._options.form == "tempered"
         weight, tally = buffers["weight"], buffers["tally"] if with_prior else None
-        means, raw_dof = _whole(self.means), _whole(self.raw_dof)
+        means, raw_dof = own.get("means"), own.get("raw_dof")
+        if not type(means) is type(raw_dof) is nn.Parameter:  # parametrized, or sharded
+            means, raw_dof = _whole(self.means), _whole(self.raw_dof)
         classes = Classes(means, raw_dof, True, weight, tally, self.num_classes)
         if check:
             classes.check(len(self.classes))

@@ -11,6 +11,8 @@ import torch
 
 from tests.ptx import build
 
+on_change = []  # functions that clear what was planned for the settings before
+
 
 class Settings(ctypes.Structure):
     """See interpreter/machine.h."""
@@ -74,12 +76,17 @@ def using(**changes):
     """Changes fields of the settings for a while."""
     before = {name: getattr(settings(), name) for name in changes}
     try:
-        for name, value in changes.items():
-            setattr(settings(), name, value)
+        _change(changes)
         yield
     finally:
-        for name, value in before.items():
-            setattr(settings(), name, value)
+        _change(before)
+
+
+def _change(fields):
+    for name, value in fields.items():
+        setattr(settings(), name, value)
+    for forget in on_change:
+        forget()
 
 
 @contextlib.contextmanager

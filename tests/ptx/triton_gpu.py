@@ -45,8 +45,8 @@ def backend():
 
     settings = device.settings()
     backend.why_missing = lambda device_type: ""
-    chip = functools.cache(lambda processors: plan.Chip(processors, settings.arch == 90))
-    backend.chip_of = lambda _: chip(settings.processors)
+    plan.chip_of = lambda _: plan.Chip(settings.processors, settings.arch == 90)
+    device.on_change.append(plan.planned.cache_clear)
     backend.checked_labels = lambda *_: None  # on a GPU, a kernel checks them
     return backend
 

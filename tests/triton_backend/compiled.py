@@ -30,7 +30,7 @@ from student_ext.loss import bases
 from student_ext.loss.classes import Classes
 from student_ext.loss.options import Options
 from student_ext.loss.targets import Target
-from student_ext.triton_kernels import backend, launch, plan
+from student_ext.triton_kernels import backend, launch, plan, problem
 from student_ext.triton_kernels.plan import Chip
 
 PROCESSORS = 132  # an H100's
@@ -115,6 +115,7 @@ def launches(call, arch=90, compiles=None, mode=None):
             get_current_target=lambda: GPUTarget("cuda", arch, 32),
         )
     )
+    plan.planned.cache_clear()
     found, keys, described = [], [], call.describe()
     run, build = triton.JITFunction.run, triton.JITFunction._do_compile
 
@@ -130,7 +131,7 @@ def launches(call, arch=90, compiles=None, mode=None):
 
     with (
         mock.patch.multiple(triton.JITFunction, run=record, _do_compile=maybe_build),
-        mock.patch.object(backend, "chip_of", lambda device: Chip(PROCESSORS, arch == 90)),
+        mock.patch.object(plan, "chip_of", lambda device: Chip(PROCESSORS, arch == 90)),
         mock.patch.object(launch, "REMEMBERS", False),
         mode or contextlib.nullcontext(),
     ):
@@ -140,7 +141,7 @@ def launches(call, arch=90, compiles=None, mode=None):
 
 def reuse(calls, remembers=True):
     """For each launch that skips Triton's dispatch: the kernel's key, and the right one."""
-    pairs, running, start = [], [], launch.Launcher.__call__
+    pairs, running, begin = [], [], launch.Pass.begin
 
     def key_of(function, arguments, options):
         return str(function.device_caches[90][-1](*arguments, **options)[1])
@@ -148,31 +149,35 @@ def reuse(calls, remembers=True):
     def run(function, *arguments, grid, warmup, **options):
         return function, options, key_of(function, arguments, options)
 
-    def bind(compiled):
+    def start(planned, compiled):
         function, options, key = compiled
 
-        def skip(programs, stream, given):
-            groups = running[-1].tensors()
-            pairs.append((key, key_of(function, (*groups, *given[len(groups) :]), options)))
+        def skip(stream, addresses, *own):
+            pairs.append((key, key_of(function, (*running[-1], *own, *planned.constants), options)))
 
         return skip
 
-    def watched(launcher, *arguments, **options):
-        running.append(launcher)
-        start(launcher, *arguments, **options)
+    def watched(work, *groups):
+        running.append(work.typed(groups))
+        return begin(work, *groups)
 
     launches(calls[0], compiles=())  # sets the driver
     plan.planned.cache_clear()
     launch.kernels_for.cache_clear()
     with (
         mock.patch.object(triton.JITFunction, "run", run),
-        mock.patch.object(launch.Launcher, "__call__", watched),
-        mock.patch.object(backend, "chip_of", lambda device: Chip(PROCESSORS, True)),
-        mock.patch.multiple(launch, REMEMBERS=remembers, _bind=bind),
+        mock.patch.object(launch.Pass, "begin", watched),
+        mock.patch.object(plan, "chip_of", lambda device: Chip(PROCESSORS, True)),
+        mock.patch.multiple(launch, REMEMBERS=remembers, _bare=lambda found: found, _start=start),
     ):
         for call in calls:
             call.run(*call.describe())
     return pairs
+
+
+def keys_with(call, constants):
+    with mock.patch.dict(vars(problem), constants):
+        return {launch.key for launch in launches(call, compiles=())}
 
 
 def torch_work(call):

@@ -156,6 +156,12 @@ def test_a_remembered_kernel_is_the_one_that_triton_would_take(compiler):
     assert all(taken == right for taken, right in pairs)
 
 
+def test_a_release_that_moves_a_field_finds_none_of_its_kernels_cached(compiler):
+    moved = {"BULK": 13, "BOUND": 8}
+    usual, changed = (compiler(compiled.keys_with, Call(32, 50), x) for x in ({}, moved))
+    assert len(usual) == 6 and not usual & changed
+
+
 def test_an_unknown_triton_dispatches_every_launch(compiler):
     assert compiler(compiled.reuse, [Call(32, 50)] * 2, False) == []
 
@@ -172,7 +178,7 @@ def test_no_programs_for_unneeded_gradients(launches):
 
     features, means = programs(True, False, False), programs(False, True, False)
     assert features + means == programs(True, True, True)
-    assert programs(False, False, True) < means / 4
+    assert 3 * programs(False, False, True) == means  # D is three blocks wide
 
 
 def test_the_rank_takes_one_product(launches):

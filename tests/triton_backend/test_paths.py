@@ -43,7 +43,7 @@ def fresh_plans():
     ],
 )
 def test_the_large_tiles(engine, monkeypatch, target, hopper, options):
-    monkeypatch.setattr(backend, "chip_of", lambda device: plan.Chip(1, hopper))
+    monkeypatch.setattr(plan, "chip_of", lambda device: plan.Chip(1, hopper))
     used, lookup = set(), plan.Plan.tile
     monkeypatch.setattr(plan.Plan, "tile", lambda *a: used.add(lookup(*a)) or lookup(*a))
     case = make_case(rows=66, classes=260, dim=40, target=target, ignored=1)
@@ -95,7 +95,12 @@ def test_rows_whose_squared_norm_is_subnormal(engine):
 def test_the_tile_sweep_runs_each_candidate_and_leaves_no_trace(engine, monkeypatch):
     sweep = pytest.importorskip("bench.tiles")
     used = []
-    monkeypatch.setattr(launch.Launcher, "__call__", lambda *given, **_: used.append(given[-1]))
+
+    def begin(work, *groups):
+        used.extend(planned.constants[-1] for planned in work.launches)
+        return [lambda *_: None] * len(work.launches), 0, ()
+
+    monkeypatch.setattr(launch.Pass, "begin", begin)
     shape, setting = sweep.Shape(4, 40, 512), sweep.Setting(engine.device, autocast=True, seconds=0)
     problem = sweep.Problem.make(shape, setting)
 
@@ -171,6 +176,9 @@ def test_the_reasons_for_being_missing(engine, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "get_device_capability", [(9, 0), (7, 5)].__getitem__)
     assert "GPU 1 has 7.5" in backend.why_missing("cuda")
+    monkeypatch.setattr(support.triton, "__version__", "3.5.1")
+    with pytest.raises(ImportError, match="3.6 or later"):
+        runpy.run_path(triton_kernels.__file__)
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(ImportError, match="pip install triton"):
         runpy.run_path(triton_kernels.__file__)
