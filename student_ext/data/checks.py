@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from .errors import InputError
+from .labels import gaps
 from .names import split_name
 from .split import Data, Split
 
@@ -16,7 +17,7 @@ _UNLABELLED = ("unlabelled", "unlabeled", "Unlabelled", "Unlabeled")
 
 def checked(data: Data, unlabelled: str | None = None, stored: Sequence[str] = ()) -> Data:
     """`data` with its unlabelled rows set aside, under the `stored` classes if there are any."""
-    marks = (unlabelled,) if unlabelled else _UNLABELLED
+    marks = {unlabelled} if unlabelled else {*_UNLABELLED, *gaps(data.classes) & {"-1"}}
     classes = list(stored) or [name for name in data.classes if name not in marks]
     position = dict.fromkeys(marks, -1) | {name: index for index, name in enumerate(classes)}
     # A stored run may know the class 007 as 7.
@@ -48,9 +49,10 @@ def _check_classes(data: Data) -> None:
     used = np.unique(train.labels)
     if len(used) < 2:
         held = f"one class, {data.classes[used[0]]!r}" if len(used) else "no labelled training rows"
-        raise InputError(f"{source} has {held}; two or more classes are needed")
-    splits = {split_name(name, within=True) for name in data.classes}
-    if None not in splits and "train" in splits and len(splits) > 1:
+        hint = "; if its folder holds the classes, give that one" * (data.kind == "folder")
+        raise InputError(f"{source} has {held}; two or more classes are needed{hint}")
+    splits = [split for name in data.classes if (split := split_name(name, within=True))]
+    if 2 * len(splits) > len(data.classes) and {"train"} < {*splits}:
         raise InputError(f"{source}: {data.classes[:4]} are splits; give the file of labels")
     if len(used) == len(train) > 100 and not data.tests and data.kind != "folder":
         raise InputError(f"{source}: no two labels are equal, so these look like ids, not classes")

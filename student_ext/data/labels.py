@@ -35,7 +35,10 @@ class Labels:
         """These labels as indices into the training set's `classes`."""
         position = {name: index for index, name in enumerate(classes)}
         if unknown := [name for name in self.classes if name not in position]:
-            raise InputError(f"{source}: the training data has no class {unknown[0]!r}")
+            known = ", ".join(map(repr, classes[:5])) + ", ..." * (len(classes) > 5)
+            raise InputError(
+                f"{source}: the training data has no class {unknown[0]!r}, only {known}"
+            )
         return np.array([*(position[name] for name in self.classes), -1], np.int64)[self.indices]
 
 

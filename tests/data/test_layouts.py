@@ -79,8 +79,9 @@ def test_test_labels_go_by_name(tmp_path):
         load(tmp_path)
 
 
-def test_flat_train_and_test_are_not_two_classes(tmp_path):
-    layouts.class_folders(tmp_path, ("train", "test"), test=0)
+@pytest.mark.parametrize("names", [("train", "test"), ("train", "test", "extra")])
+def test_flat_train_and_test_are_not_classes(tmp_path, names):
+    layouts.class_folders(tmp_path, names, test=0)
     with pytest.raises(ValueError, match="are splits"):
         load(tmp_path)
 
@@ -127,6 +128,12 @@ def test_a_folder_of_unlabelled_images(tmp_path):
     assert data.unlabelled.path(0) == tmp_path / "Unlabeled/0.png"
     assert sum(data.left_out.values()) == 2
     assert load(tmp_path, unlabelled="todo").unlabelled.ids.tolist() == ["todo/0.png"]
+
+
+def test_a_folder_called_minus_one_is_as_that_label(tmp_path):
+    data = load(tree(tmp_path, "-1", "0", "1"))
+    assert (data.classes, data.unlabelled.ids.tolist()) == (["0", "1"], ["-1/0.png"])
+    assert load(tmp_path, classes=["-1", "0", "1"]).train.labels.tolist() == [0, 1, 2]
 
 
 @pytest.mark.parametrize("rows", ["path,label,set\n{},{},{}", "{} {} {}"])
