@@ -1,4 +1,4 @@
-"""The audit against cleanlab, and its memory at scale: `python -m bench.audit`."""
+"""The audit against cleanlab, and its cost at scale: `python -m bench.audit`."""
 
 from __future__ import annotations
 
@@ -11,15 +11,18 @@ import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from timeit import timeit
 from typing import Any, TextIO
 
 import click
 import numpy as np
 import torch
 
-from student_ext.audit import find_label_issues
+from student_ext import StudentLoss
+from student_ext.audit import LabelScores, find_label_issues
 from student_ext.audit.embeddings import EPOCHS
 from student_ext.data import Data, load, noise
 
@@ -109,6 +112,22 @@ def compare_command(data: str, cases: tuple[str, ...], seed: int, output: TextIO
         rows.append(row)
     if output:
         json.dump({"versions": versions, "threads": torch.get_num_threads(), "rows": rows}, output)
+
+
+@main.command()
+def scores() -> None:
+    """`LabelScores.update` against an exact forward pass, in the median CPU time of seven runs."""
+    for batch, classes in ((512, 100_000), (4096, 1000), (4096, 100)):
+        head, x = StudentLoss(classes, 128).eval(), torch.randn(batch, 128)
+        labels = torch.randint(classes, (batch,))
+        update = partial(LabelScores(labels).update, torch.arange(batch), x, head)
+        with torch.no_grad():
+            runs = [
+                [timeit(call, timer=time.process_time, number=1) for call in calls]
+                for calls in [(partial(head, x, labels), update)] * 7
+            ]
+        forward, scored = np.median(runs, 0)
+        click.echo(f"{batch} x {classes:,} x 128: {scored / forward:.2f} x {forward * 1e3:.1f} ms")
 
 
 @main.command(context_settings={"show_default": True})

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from student_ext import StudentLoss, backends
 from student_ext.audit import LabelScores
 from student_ext.audit.flags import flag
+from student_ext.backends import choice
 from student_ext.distributed import ShardedStudentLoss
 
 CLASSES = list("abcde")
@@ -47,6 +48,17 @@ def test_quality_follows_the_mean_margin(form):
     quality = 0.5 + margin / (4 * margin**2 + usual**2).sqrt()
     np.testing.assert_allclose(issues.label_quality, quality, atol=1e-5)
     assert np.array_equal(issues.predicted_label, torch.where(margin < 0, rivals[-1], LABELS))
+
+
+def test_scores_take_one_fused_sweep(monkeypatch):
+    if reason := backends.why_missing("native", "cpu"):
+        pytest.skip(reason)
+    kernels, sweeps = choice.kernels("native"), []
+    best = kernels.best
+    monkeypatch.setattr(kernels, "best", lambda *given: sweeps.append(best(*given)) or sweeps[-1])
+    head, epochs = setup()
+    LabelScores(LABELS).update(ROWS, epochs[0], head)
+    assert len(sweeps) == 1 and sweeps[0] is not None
 
 
 def test_resuming_changes_nothing():
