@@ -51,7 +51,7 @@ def _check_classes(data: Data) -> None:
         held = f"one class, {data.classes[used[0]]!r}" if len(used) else "no labelled training rows"
         hint = "; if its folder holds the classes, give that one" * (data.kind == "folder")
         raise InputError(f"{source} has {held}; two or more classes are needed{hint}")
-    splits = [split for name in data.classes if (split := split_name(name, within=True))]
+    splits = [part for name in data.classes if (part := split_name(name, within=True))]
     if 2 * len(splits) > len(data.classes) and {"train"} < {*splits}:
         raise InputError(f"{source}: {data.classes[:4]} are splits; give the file of labels")
     if len(used) == len(train) > 100 and not data.tests and data.kind != "folder":
