@@ -118,12 +118,13 @@ def train(output: Path, resume: bool, **options: Any) -> None:
     runtime = _runtime(options, resume)
     metrics = run.train(_given(options), output, runtime)
     # Only rank 0 has the metrics.
-    for name in ("test", "held_out", "imagenet"):
+    tested = metrics.get("test_accuracy") is not None
+    for name in ("test" if tested else "held_out", "imagenet"):
         if metrics.get(f"{name}_accuracy") is not None:
             top1, top5 = metrics[f"{name}_accuracy"], metrics[f"{name}_top5"]
             click.echo(f"{name.replace('_', '-')} accuracy {top1:.2f}%, top-5 {top5:.2f}%")
-    if metrics.get("estimated_accuracy", 0) > metrics.get("held_out_accuracy", 0) + 5:
-        estimate = metrics["estimated_accuracy"]
+    estimate = metrics.get("estimated_accuracy", 0)
+    if not tested and estimate > metrics.get("held_out_accuracy", 0) + 5:
         click.echo(
             f"wrong labels count as misses; against right ones, expect about {estimate:.0f}%"
         )

@@ -94,7 +94,8 @@ def _testing(settings: Settings, data: Data) -> dict[str, Any]:
     """Tests, selections and the audit's passes, at most a quarter of the training's work in all."""
     count, held = len(data.train), settings.hold_out
     if held is None:
-        held = 0.0 if data.tests else min(0.2 if settings.frozen else 0.1, _MOST_HELD / count)
+        # A frozen run's folds cost it no samples, and give it a temperature.
+        held = min(0.2 if settings.frozen else 0.0 if data.tests else 0.1, _MOST_HELD / count)
     tested = sum(map(len, data.tests.values())) + held * count + probe_size(count)
     # A look scores all classes, however few a step does.
     sampled = min(1, settings.negatives / len(data.classes)) or 1

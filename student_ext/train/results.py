@@ -15,7 +15,14 @@ from . import holdout, pretrained, rundir
 from .published import published
 from .review import Verdicts, pooled
 from .start import Run
-from .temperature import accuracy_through_noise, confidence, plain_accuracy, temperature_for
+from .temperature import (
+    accuracy_through_noise,
+    confidence,
+    fit_through_noise,
+    natural_temperature,
+    plain_accuracy,
+    temperature_for,
+)
 from .trainer import HELD_OUT, PROBE, Figures
 
 _WORST = 12  # classes that the log names
@@ -78,27 +85,27 @@ def _cross_validate(run: Run) -> list[Verdicts]:
 
 
 def _calibrate(run: Run, verdicts: dict[str, Verdicts]) -> dict[str, Any]:
-    """Fit the temperature on samples that the model has not seen, if there are any.
+    """Set the temperature, on samples that the model has not seen if there are any.
 
-    A test or validation set's labels are taken as right, and the training data's are not.
+    The test set has no part in it. A validation set's labels are taken as right, and the training
+    data's are not.
     """
     trainer, classes, test = run.trainer, run.trainer.network.classes, verdicts.get("test")
-    # ImageNet's validation set, beside WebVision, is other data.
-    unseen = [name for name in verdicts if name not in ("test", "imagenet")]
-    if unseen:
-        fitted = verdicts[unseen[0]]
-        trusted = unseen[0] != HELD_OUT or trainer.split.clean_labels is not None
-    elif test and len(test.labels) > 1:
-        halves = np.array_split(np.random.default_rng(0).permutation(len(test.labels)), 2)
-        (fitted, test), trusted = map(test.take, halves), True
-    else:
-        fitted, trusted = trainer.judge("train", trainer.probe(PROBE)), False
-    accuracy = plain_accuracy(fitted) if trusted else accuracy_through_noise(fitted, classes)
-    temperature = temperature_for(accuracy, fitted, classes)
-    trainer.network.head.temperature.fill_(temperature)
-    metrics: dict[str, Any] = {"temperature": temperature}
-    if HELD_OUT in unseen[:1] and not trusted:
+    metrics: dict[str, Any] = {}
+    # ImageNet's validation set, beside WebVision, is a test set too.
+    name = next((name for name in verdicts if name not in ("test", "imagenet")), None)
+    if name is None:
+        temperature = natural_temperature(trainer.settings, classes) or fit_through_noise(
+            trainer.judge("train", trainer.probe(PROBE)), classes
+        )
+    elif name == HELD_OUT and trainer.split.clean_labels is None:
+        accuracy = accuracy_through_noise(verdicts[name], classes)
+        temperature = temperature_for(accuracy, verdicts[name], classes)
         metrics["estimated_accuracy"] = 100 * accuracy
+    else:
+        temperature = temperature_for(plain_accuracy(verdicts[name]), verdicts[name], classes)
+    trainer.network.head.temperature.fill_(temperature)
+    metrics["temperature"] = temperature
     if test:
         right = torch.from_numpy(test.right)
         metrics["calibration_error"] = {

@@ -98,7 +98,9 @@ class Settings:
     warmup_reg_weight: float = _select(0.0, "The one during the warm-up.", _FROM_0)
     reg_threshold: float = _select(0.2, "T of both regularisers.", _SHARE)
 
-    hold_out: float = _review(None, "Share of the training data to test on instead.", (0, 0.5))
+    hold_out: float = _review(
+        None, "Share of the training data to test and calibrate on.", (0, 0.5)
+    )
     val_interval: int = _review(None, "Test every so many epochs, and at the end.", _FROM_1)
     audit_passes: int = _review(None, "Passes that the label scores average.", _FROM_1)
 

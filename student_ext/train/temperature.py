@@ -7,8 +7,10 @@ import math
 import numpy as np
 
 from student_ext.head.temperature import HIGHEST, LOWEST
+from student_ext.loss.tempered import sharpness
 
 from .review import Verdicts
+from .settings import Settings
 
 _FEWEST = 200  # samples behind the share of right labels, if that is no more than half
 _BEST = 0.99  # a sample of a few thousand cannot vouch for a higher accuracy
@@ -59,3 +61,14 @@ def temperature_for(accuracy: float, verdicts: Verdicts, classes: int) -> float:
 
 def fit_through_noise(verdicts: Verdicts, classes: int) -> float:
     return temperature_for(accuracy_through_noise(verdicts, classes), verdicts, classes)
+
+
+def natural_temperature(settings: Settings, classes: int) -> float | None:
+    """That which needs no samples, where there is one. A fit on trained samples is biased.
+
+    The tempered and bounded forms learn the same densities, which the first sharpens by a rule
+    in K. Any other head learns a likelihood, and with it the noise.
+    """
+    if settings.head != "student":
+        return None
+    return {"tempered": 1.0, "bounded": 1 / sharpness(classes)}.get(settings.form)

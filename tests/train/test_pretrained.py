@@ -47,6 +47,14 @@ def test_a_frozen_encoder_sees_each_picture_once_and_each_is_tested_once(
     torch.testing.assert_close(model.transform(picture), model.network.encoder.transform(picture))
 
 
+def test_a_frozen_run_saves_the_same_model_with_a_test_set(train, photos, encoder, tmp_path):
+    flags = ["--encoder", encoder, "--img-size 32 --epochs 2 -b 8"]
+    tests = layouts.class_folders(tmp_path / "new", per_class=2, test=0, size=72)
+    assert train(photos, *flags, "--test-data", tests, name="tested")["temperature"] != 1
+    train(photos, *flags)
+    torch.testing.assert_close(weights(tmp_path / "tested"), weights(tmp_path / "run"))
+
+
 def test_fine_tuning_starts_from_the_frozen_fit_and_resumes_without_the_hub(
     cli, train, photos, encoder, tmp_path
 ):

@@ -77,6 +77,20 @@ def test_probabilities_are_calibrated_on_a_hard_task_with_wrong_labels(train, tm
     assert calibration_error(torch.tensor(sure), right) < 0.05
 
 
+@pytest.mark.parametrize(
+    "flags", ["", "--head linear", "--form bounded --relabel", "--hold-out 0.2"]
+)
+def test_no_test_label_affects_the_saved_model(train, blobs, tmp_path, flags):
+    arrays = dict(np.load(blobs))
+    np.savez(tmp_path / "other.npz", **arrays | {"y_test": (arrays["y_test"] + 1) % 4})
+    flags += " --noise symmetric:0.4 --epochs 2 -b 32"
+    assert train(blobs, flags)["test_accuracy"] > 90
+    assert train(tmp_path / "other.npz", flags, name="other")["test_accuracy"] < 10
+    torch.testing.assert_close(
+        checkpoint(tmp_path / "other"), checkpoint(tmp_path / "run"), rtol=0, atol=0
+    )
+
+
 def test_the_reported_accuracy_is_the_last_and_not_the_best(train, blobs, tmp_path):
     metrics = train(
         blobs, "--head linear --noise symmetric:0.55 --epochs 25 --lr 0.01 --val-interval 1"

@@ -92,7 +92,7 @@ def test_an_opened_picture_is_seen_as_its_file_is(train, tmp_path):
 def test_an_export_of_vectors_has_their_scale_and_the_temperature(
     cli, train, blobs, tmp_path, head
 ):
-    assert train(blobs, "--epochs 1 --head", head)["temperature"] != 1
+    assert train(blobs, "--epochs 1 --hold-out 0.2 --head", head)["temperature"] != 1
     run, about = shipped(cli, tmp_path / "run", tmp_path / "model.pt2")
     x = np.load(blobs)["x_test"].astype(np.float32) / 4
     assert_agrees(run(x), about, load(tmp_path / "run").predict(x))
