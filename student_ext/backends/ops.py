@@ -75,7 +75,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 
 
 def _define(prefix: str, *tags: torch.Tag) -> tuple[Any, Any]:
-    define = functools.partial(torch.library.custom_op, mutates_args=(), tags=tags)
+    define: Any = functools.partial(torch.library.custom_op, mutates_args=(), tags=tags)
     forward = define(f"student_ext::{prefix}forward", _forward, schema=_FORWARD)
     backward = define(f"student_ext::{prefix}backward", _backward, schema=_BACKWARD)
 

@@ -235,7 +235,8 @@ class Head(nn.Module):
         return rows[~ignored], columns[~ignored], held[~ignored]
 
     def _classes(self, with_prior: bool, check: bool = True) -> Classes:
-        buffers, own = self._buffers, self._parameters  # quicker than attributes
+        buffers = self._buffers  # quicker than attributes
+        own: Any = self._parameters
         with_prior = with_prior and self._options.form == "tempered"
         weight, tally = buffers["weight"], buffers["tally"] if with_prior else None
         means, raw_dof = own.get("means"), own.get("raw_dof")

@@ -36,7 +36,8 @@ class Fused(Base):
 
     def weights(self) -> tuple[float, float]:
         """The two numbers that the kernels take for this loss."""
-        return (*(getattr(self, number.name) for number in fields(self)), 0.0, 0.0)[:2]
+        first, second, *_ = (*(getattr(self, number.name) for number in fields(self)), 0.0, 0.0)
+        return first, second
 
 
 @dataclass(frozen=True)
