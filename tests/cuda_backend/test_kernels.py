@@ -308,6 +308,20 @@ def test_a_small_head_with_a_dense_target_takes_six_launches(engine):
     assert (len(engine.calls), products) == (6, [])
 
 
+@pytest.mark.parametrize(("dtype", "target"), [(HALF, "mixed"), (SINGLE, "dense")], ids=str)
+@on_cuda
+def test_every_launch_is_on_the_current_stream(engine, dtype, target):
+    """Else a CUDA graph would miss it. The mock's runtime has no call that waits or allocates."""
+    case, stream = make_case(1100, 3000, 8, target).cast(dtype), 0x7F12_3456_7890
+    with (
+        mock.patch.object(torch._C, "_cuda_getCurrentRawStream", lambda index: stream),
+        device.using(processors=132, execute=False),
+    ):
+        run(engine, case, reduction="none", workspace=4 << 20)
+    assert len(set(kernels(engine.calls))) >= 9
+    assert {launch.stream for launch in engine.calls} == {stream}
+
+
 @pytest.mark.parametrize(("needs", "count"), [("111", 3), ("100", 2), ("010", 2), ("001", 1)])
 @on_cuda
 def test_no_product_for_an_unneeded_gradient(engine, needs, count):

@@ -195,6 +195,16 @@ def test_two_blocks_fit_a_processor_and_one_fits_any_card(engine, arch):
     assert 64 << 10 < most <= {80: 81, 90: 113}[arch] << 10
 
 
+@pytest.mark.parametrize("card", [86, 90, 100, 120])
+@pytest.mark.parametrize("arch", [80])
+@on_cuda
+def test_amperes_code_on_later_cards(engine, arch, card):
+    """They differ in shared memory, and the host cannot tell which code the driver took."""
+    with device.using(arch=card, processors=2):
+        for form in ("tempered", "bounded"):
+            check_fused(engine, make_case(20, 300, 136).cast(HALF), form=form)
+
+
 @pytest.mark.parametrize(
     ("arch", "pattern", "fault"),
     [

@@ -22,7 +22,12 @@ class Settings(ctypes.Structure):
 
 
 class Config(ctypes.Structure):
-    _fields_ = [("grid", c_uint * 3), ("block", c_uint * 3), ("shared", c_uint)]
+    _fields_ = [
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared", c_uint),
+        ("stream", c_uint64),
+    ]
 
 
 class _Record(ctypes.Structure):
@@ -39,6 +44,7 @@ class Launch(NamedTuple):
     grid: tuple
     block: tuple
     shared: int  # dynamic bytes
+    stream: int
     read: int  # distinct bytes of global memory
     written: int
     ptx: str
@@ -118,9 +124,10 @@ class Launches:
 
     def __getitem__(self, index):
         record = driver().mock_launch(self.first + range(len(self))[index]).contents
-        sizes = (tuple(record.config.grid), tuple(record.config.block), record.config.shared)
+        config = record.config
+        place = (tuple(config.grid), tuple(config.block), config.shared, config.stream)
         code = (record.ptx.decode(), record.counts[: record.lines])
-        return Launch(record.name.decode(), *sizes, record.read, record.written, *code)
+        return Launch(record.name.decode(), *place, record.read, record.written, *code)
 
 
 def check(status):

@@ -32,10 +32,11 @@ def _extension():
     torch_folder, prelude = Path(torch.__file__).parent, build.HERE / "cpu_as_gpu.h"
     flags = [_STABLE_ABI, "-DSTUDENT_WITH_CUDA", "-include", prelude, "-iquote", CSRC]
     flags += [f"-I{torch_folder / 'include'}", f"-I{sysconfig.get_path('include')}"]
-    objects = [
-        build.built("host.o", [*build.CXX, *flags, "-c", s], [torch.__version__, *_headers(s)])
-        for s in sorted([*CSRC.glob("*.cpp"), *CSRC.glob("cpu/*.cpp")])
-    ]
+    objects = []
+    for source in sorted([*CSRC.glob("*.cpp"), *CSRC.glob("cpu/*.cpp")]):
+        level = "-O2" if source.parent == CSRC else "-O0"  # bench.compiled times the GPU's host
+        command = [*build.CXX, *flags, level, "-c", source]
+        objects.append(build.built("host.o", command, [torch.__version__, *_headers(source)]))
     for source in sorted(CSRC.glob("cuda/*.cu")):
         same_everywhere = CSRC / "cuda" / "tensor_cores.cuh" not in _headers(source)
         shares = same_everywhere and device.settings().arch >= 80  # one build for all of those

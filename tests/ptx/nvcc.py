@@ -13,8 +13,10 @@ from tests.ptx import build, device
 
 
 def compiler():
-    folder = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
-    return shutil.which("nvcc") or str(folder / "nvcc")
+    """The one that setup.py takes."""
+    if home := os.environ.get("CUDA_HOME"):
+        return str(Path(home, "bin", "nvcc"))
+    return shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
 
 
 def _compile(name, source, flags, depends):

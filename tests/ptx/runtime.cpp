@@ -19,6 +19,7 @@ struct Config {  // how cudaLaunchConfig_t starts
 struct DriverConfig {
   Dim3 grid, block;
   unsigned shared_bytes;
+  void* stream;
 };
 
 // By the address of its stub on the host. Kernels register before this file's statics are made.
@@ -64,12 +65,14 @@ void __cudaRegisterVar() {}
 char __cudaInitModule() { return 1; }
 
 int cudaLaunchKernelExC(const Config* config, const void* stub, void** arguments) {
-  const DriverConfig same{config->grid, config->block, unsigned(config->shared_bytes)};
+  const DriverConfig same{config->grid, config->block, unsigned(config->shared_bytes),
+                          config->stream};
   return noted(cuLaunchKernelEx(&same, function_of(stub), arguments, nullptr));
 }
 
-int cudaLaunchKernel(const void* stub, Dim3 grid, Dim3 block, void** arguments, size_t bytes) {
-  const Config config{grid, block, bytes};
+int cudaLaunchKernel(const void* stub, Dim3 grid, Dim3 block, void** arguments, size_t bytes,
+                     void* stream) {
+  const Config config{grid, block, bytes, stream};
   return cudaLaunchKernelExC(&config, stub, arguments);
 }
 
@@ -85,8 +88,9 @@ int __cudaPopCallConfiguration(Dim3* grid, Dim3* block, size_t* bytes, void** st
 
 int __cudaGetKernel(const void** kernel, const void* stub) { return *kernel = stub, 0; }
 
-int __cudaLaunchKernel(const void* stub, Dim3 grid, Dim3 block, void** arguments, size_t bytes) {
-  return cudaLaunchKernel(stub, grid, block, arguments, bytes);
+int __cudaLaunchKernel(const void* stub, Dim3 grid, Dim3 block, void** arguments, size_t bytes,
+                       void* stream) {
+  return cudaLaunchKernel(stub, grid, block, arguments, bytes, stream);
 }
 
 int cudaFuncSetAttribute(const void* stub, int attribute, int value) {

@@ -28,6 +28,7 @@ struct Function {
 struct LaunchConfig {
   Dim3 grid, block;
   u32 shared_bytes;
+  u64 stream;  // only recorded
 };
 
 // device.py has the same fields.
@@ -78,7 +79,7 @@ void check(const LaunchConfig& config, Function& function) {
 }
 
 void run(Record& record, Function& function, void** arguments) {
-  const auto& [grid, block, shared_bytes] = record.config;
+  const auto& [grid, block, shared_bytes, stream] = record.config;
   check(record.config, function);
   const Kernel& kernel = function.kernel();
   Launch launch{*function.module, kernel, grid, block, shared_bytes};
