@@ -20,8 +20,11 @@ def large():
 
 
 def extreme_dof():
-    """Three blocks of classes, of which only the first takes the lean epilogues."""
-    case = make_case(70, 600, 72, ignored=1)
+    """Three blocks of classes, of which only the first takes the lean epilogues.
+
+    With a product of one step, Triton pipelines the sweep's loop over the tiles instead.
+    """
+    case = make_case(70, 600, 64, ignored=1)
     case.dof[256:512], case.dof[512:], case.dof[-1] = 3000, 40, 1e-3
     return case.cast(BF16)
 
