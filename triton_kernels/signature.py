@@ -119,7 +119,7 @@ class Signature(NamedTuple):
         )
 
 
-def sign(inputs: Any, integers: tuple[int, ...], smooths: bool) -> Signature:
+def sign(inputs: Any, integers: tuple[Any, ...], smooths: bool) -> Signature:
     """`inputs` are Inputs, of tensors or of their outlines, and `integers` are Spec's."""
     features, means, dof, labels, weights, _, _, _ = inputs
     if weights is None or integers[0] == interface.BEST:

@@ -86,12 +86,13 @@ class Figures:
         return rows
 
     def host(self) -> dict[str, str]:
-        """Here a launch costs the driver nothing."""
+        """Here a launch costs the driver nothing, and buffers come from malloc, not a cache."""
+        shapes = (Shape(70, 200, 136), WEBVISION[0])
         with device.using(processors=_PROCESSORS, execute=False):
-            ours, linear = _least_seconds(self._step(WEBVISION[0]), _tiny_linear_step())
+            linear, *ours = _least_seconds(_tiny_linear_step(), *map(self._step, shapes))
         return {
-            "host µs of a step": f"{ours * 1e6:.0f}",
-            "the same over a tiny Linear + CE's": f"{ours / linear:.2f}",
+            f"host µs at {shape} (over a tiny Linear + CE's)": f"{t * 1e6:.0f} ({t / linear:.2f})"
+            for shape, t in zip(shapes, ours, strict=True)
         }
 
     def spills(self) -> dict[str, str]:
@@ -170,8 +171,7 @@ def _least_seconds(*steps: Callable[[], None]) -> list[float]:
             step()
         return (time.thread_time() - start) / repeats
 
-    with torch.backends.mkldnn.flags(
-        enabled=False, allow_tf32=None
-    ):  # its set-up would count against Linear
-        rounds = [list(map(seconds, steps)) for _ in range(20)]
+    # oneDNN's set-up would count against Linear.
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        rounds = [list(map(seconds, steps)) for _ in range(100)]
     return list(map(min, zip(*rounds, strict=True)))
