@@ -143,6 +143,8 @@ class Plan:
     def sweep(self, kernel: str, fields: int) -> tuple[Tile, int, int]:
         """Its tile, the parts that it cuts the classes into, and its programs: up to four waves."""
         s, tile = self.signature, self.tile(kernel)
+        if s.pitch <= tile.depth:  # the loop over the tiles would be pipelined, which fails in 3.6
+            tile = dataclasses.replace(tile, stages=1)
         wave, row_blocks = tile.resident * self.chip.processors, ceil_div(s.batch, tile.rows)
         room = s.workspace // 8 // (s.batch * fields * s.wide.itemsize)
         count = max(min(4 * wave // row_blocks, wave, room, ceil_div(s.classes, tile.columns)), 1)

@@ -22,7 +22,7 @@ def large():
 def extreme_dof():
     """Three blocks of classes, of which only the first takes the lean epilogues.
 
-    With a product of one step, Triton pipelines the sweep's loop over the tiles instead.
+    Its product has one step, so the sweep's innermost loop is that over the tiles.
     """
     case = make_case(70, 600, 64, ignored=1)
     case.dof[256:512], case.dof[512:], case.dof[-1] = 3000, 40, 1e-3
