@@ -1,5 +1,6 @@
 import io
 from itertools import combinations
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -128,6 +129,21 @@ def test_a_filter_saved_in_the_middle_of_an_epoch_goes_on_like_the_original():
     assert 0 < first.kept.sum() < 1000
     assert list(first.sampler()) == list(second.sampler())
     assert feed(first, ranks[3]) == feed(second, ranks[3])
+
+
+@pytest.mark.parametrize("config, device", [("cuda:nccl", "cuda"), ("cpu:gloo,cuda:nccl", "cpu")])
+def test_the_ranks_merge_on_a_device_that_their_group_serves(config, device):
+    selector, moves, to = unguarded([0, 0], 2, warmup=0), [], torch.Tensor.to
+
+    def move(tensor, device, dtype):
+        moves.append(device)
+        return to(tensor, dtype)
+
+    group = {"is_initialized": lambda: True, "get_backend_config": lambda _: config}
+    group["all_reduce"] = lambda *_: moves.append("reduce")
+    with mock.patch.multiple(torch.distributed, **group), mock.patch("torch.Tensor.to", move):
+        assert feed(selector, [0, 1]) == [True, False]
+    assert moves == [device, "reduce", "cpu"]
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 import shutil
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -33,12 +33,10 @@ def save(directory: Path, about: dict[str, Any], trainer: Trainer) -> None:
     }
     earlier = world.on_main(lambda: list(directory.glob("head-[0-9]*")))
     if trainer.settings.sharded:
-        from student_ext import distributed
-
         number = max((int(folder.name[5:]) for folder in earlier), default=0) + 1
         state["shards"] = f"head-{number}"
         state["network"] = network.backbone.state_dict(prefix="backbone.")
-        distributed.save(directory / state["shards"], cast(Any, network.head), optimiser.head)
+        _save_shards(directory / state["shards"], network.head, optimiser.head)
     else:
         state["network"] = network.state_dict()
         state["optimisers"]["head"] = optimiser.head.state_dict()
@@ -50,6 +48,19 @@ def save(directory: Path, about: dict[str, Any], trainer: Trainer) -> None:
             shutil.rmtree(folder)
 
     world.on_main(write)
+
+
+def _save_shards(folder: Path, head: Any, optimiser: Optimizer) -> None:
+    from torch.distributed.checkpoint import CheckpointException
+
+    from student_ext import distributed
+
+    try:
+        distributed.save(folder, head, optimiser)
+    except CheckpointException as error:  # on every rank, with tracebacks for a message
+        shutil.rmtree(folder, ignore_errors=True)
+        cause = next(iter(error.failures.values()))[0]
+        raise OSError(f"cannot write {folder}; is the disk full? {cause}") from error
 
 
 def read(directory: Path) -> dict[str, Any]:

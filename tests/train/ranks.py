@@ -5,12 +5,17 @@ import json
 import resource
 import shutil
 import sys
+import time
+from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
+import click
 import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.distributed_c10d import _set_pg_timeout
 
 from student_ext import SelfFilter, StudentLoss
 from student_ext.cli import main
@@ -18,6 +23,7 @@ from student_ext.data import Data, Split
 from student_ext.train import heads, network, run
 from student_ext.train.settings import Runtime
 from student_ext.train.trainer import Trainer
+from student_ext.train.world import joined
 
 data, output, jobs = sys.argv[1], Path(sys.argv[2]), sys.argv[3:]
 dist.init_process_group("gloo")
@@ -78,6 +84,28 @@ def memory():
         shutil.rmtree(output / "exact")
 
 
+def outwait_the_default_group():
+    """Rank 0 works for longer than the group of the gradients, on GPUs NCCL's, would wait."""
+    with joined("cpu") as world:
+        _set_pg_timeout(timedelta(seconds=0.1))
+        assert world.on_main(lambda: time.sleep(0.5) or "done") == "done"
+        world.main_first(lambda: time.sleep(0.5))
+        _set_pg_timeout(dist.default_pg_timeout)
+
+
+def fill_the_disk(flags):
+    """Rank 1's disk fills after the first epoch's checkpoint."""
+    train("full", flags, stop_after=1)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    words = ["train", data, "--output", str(output / "full"), "--device", "cpu", "--resume"]
+    if rank == 1:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    with pytest.raises(click.ClickException, match=r"^cannot write \S+; is the disk full.*$"):
+        main(words, standalone_mode=False)
+    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    train("full", "--resume")
+
+
 common = "--noise symmetric:0.4 --epochs 4 -b 16 --clip-grad 0.5"
 cleaning = f"{common} --select-after 2 --semi --relabel --mixup 0.2 --threshold 0.99"
 sampled, many = "--negatives 24 --epochs 2 -b 8", output / "many.npz"
@@ -87,6 +115,7 @@ if "ddp" in jobs:
     selector = SelfFilter([0] * 6, 10, warmup=0, quorum=0)
     selector.update_ranks([rank, 2 + rank, 4], [0, 3, 3 * rank])
     assert selector.end_epoch().tolist() == [True, True, False, False, True, True]
+    outwait_the_default_group()
     train("ddp", cleaning)
     train("sampled-ddp", sampled, data=many)
 if "sharded" in jobs:
@@ -96,6 +125,7 @@ if "sharded" in jobs:
     train("sampled-sharded", f"{sampled} --sharded", data=many)
     train("sampled-resumed", f"{sampled} --sharded", stop_after=1, data=many)
     train("sampled-resumed", "--resume", data=many)
+    fill_the_disk("--sharded --epochs 2")
     train("sharded", f"{cleaning} --sharded")
     train("resumed", f"{cleaning} --sharded", stop_after=3)
     train("resumed", f"{cleaning} --sharded --resume")

@@ -1,5 +1,6 @@
 """Heads, augmentation, the temperature and Grad-CAM, each against an independent account."""
 
+import multiprocessing
 import pickle
 
 import numpy as np
@@ -146,6 +147,16 @@ def test_a_spawned_worker_is_sent_nothing_from_the_device(tmp_path):
     sent = pickle.dumps(Feed(split, own, CPU)._loader(2)[1].dataset)
     assert b"_rebuild_meta_tensor" not in sent and b"_rebuild_meta_tensor" in pickle.dumps(own)
     assert pickle.loads(sent)[np.arange(2), 0][0].shape == (2, 1, 8, 8)
+
+
+def test_the_same_workers_serve_every_pass(tmp_path):
+    own = Preprocessing((3, 8, 8), resize=8)
+    feed, workers = Feed(load(layouts.class_folders(tmp_path)).train, own, CPU, 1), []
+    others = set(multiprocessing.active_children())
+    for _ in range(2):
+        for _ in feed.batches([np.arange(2), np.arange(2, 4)]):
+            workers.append(set(multiprocessing.active_children()) - others)
+    assert len(workers[0]) == 1 and workers == workers[:1] * 4
 
 
 def test_a_transformer_from_timm_takes_the_size_and_channels_of_the_data():

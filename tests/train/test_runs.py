@@ -5,6 +5,7 @@ import json
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -14,6 +15,7 @@ import torch
 from filelock import FileLock
 from PIL import Image
 from sklearn.datasets import load_digits
+from torch.overrides import TorchFunctionMode
 
 from student_ext import StudentLoss, bases
 from student_ext.calibration import calibration_error
@@ -243,11 +245,60 @@ def test_a_model_that_crashes_in_channels_last_is_kept_out_of_it():
     assert all(seen)
 
 
+class Reads(TorchFunctionMode):
+    """Counts the trainer's reads of a tensor's values, each of which waits for a GPU."""
+
+    count = 0
+    NAMES = ("item", "tolist", "numpy", "cpu", "nonzero", "__bool__", "__float__", "__int__")
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        caller = sys._getframe(1).f_globals["__name__"]
+        self.count += function.__name__ in self.NAMES and caller.startswith("student_ext.train")
+        return function(*args, **kwargs or {})
+
+
+def test_only_the_end_of_an_epoch_reads_from_the_device(train, tmp_path):
+    counts, steps = [], Trainer.train
+
+    def counted(*arguments):
+        with Reads() as reads:
+            figures = steps(*arguments)
+        counts.append(reads.count)
+        return figures
+
+    with mock.patch.object(Trainer, "train", counted):
+        flags = "--model cnn2 --noise symmetric:0.3 --epochs 2 -b 8 --mixup 1 --semi"
+        assert "pseudo_labelled" in train(
+            layouts.npz(tmp_path / "images.npz", train=240, size=12), flags
+        )
+    assert counts == [1, 1]
+
+
+UNGUARDED = """
+import multiprocessing, sys
+from student_ext.train.run import train
+multiprocessing.set_start_method("spawn", force=True)
+flags = {"model": "mlp", "epochs": 1, "batch_size": 4, "plots": False, "device": "cpu"}
+train({"data": sys.argv[1], **flags}, sys.argv[2])
+"""
+
+
+@pytest.mark.long
+def test_a_script_needs_no_main_guard_where_processes_are_spawned(tmp_path):
+    (tmp_path / "script.py").write_text(UNGUARDED)
+    data = layouts.class_folders(tmp_path / "data", size=12)
+    subprocess.run([sys.executable, tmp_path / "script.py", data, tmp_path / "run"], check=True)
+    assert (tmp_path / "run/metrics.json").exists()
+
+
 def test_a_full_disk_costs_one_line_and_no_checkpoint(cli, train, blobs, tmp_path):
     def save(state, file, save=torch.save):
-        if len(state["history"]) == 2:
-            raise OSError(errno.ENOSPC, "No space left on device")
-        save(state, file)
+        def write(content, write=file.write):
+            if len(state["history"]) == 2 and file.tell() > 10_000:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return write(content)
+
+        save(state, SimpleNamespace(write=write, flush=file.flush))
 
     with mock.patch.object(torch, "save", save):
         error = cli("train", blobs, "--output", tmp_path / "run", "--epochs 3", fails=True)
@@ -329,7 +380,7 @@ main(sys.argv[2:])
 
 
 def test_a_killed_run_ends_where_an_unbroken_one_does(train, tmp_path):
-    data = layouts.npz(tmp_path / "images.npz", size=12)
+    data = layouts.npz(tmp_path / "images.npz", train=180, size=12)
     flags = (
         "--model cnn2 --base jnpl --noise symmetric:0.3 --epochs 5 -b 16 --cutmix 1 "
         "--select-after 2 --semi --relabel --threshold 0.9"
@@ -339,7 +390,7 @@ def test_a_killed_run_ends_where_an_unbroken_one_does(train, tmp_path):
     assert subprocess.run(command, capture_output=True).returncode == -signal.SIGKILL
     assert not (tmp_path / "killed/metrics.json").exists()
     resumed = train(data, "--resume", name="killed")
-    assert resumed["kept"] < 60 and train(data, flags)["loss"] == resumed["loss"]
+    assert resumed["kept"] < 180 and train(data, flags)["loss"] == resumed["loss"]
     torch.testing.assert_close(
         checkpoint(tmp_path / "killed"), checkpoint(tmp_path / "run"), rtol=0, atol=0
     )
