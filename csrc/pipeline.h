@@ -64,6 +64,9 @@ class Kernels {
     close(p);
   }
 
+  // Term::kBest from `prepare` on, with no chunks. False if it has done nothing.
+  virtual bool best_in_one_pass(const Problem<T>&, int64_t /* scratch */) { return false; }
+
   virtual void tile(const Problem<T>& p, const Gradients<T>& g, const Chunk& chunk) = 0;
   // Takes in the chunk's two products.
   virtual void collect(const Problem<T>& p, const Gradients<T>& g, const Chunk& chunk) = 0;
@@ -79,7 +82,11 @@ class Pipeline {
  public:
   // `scratch` is the part of the workspace that the kept cosines may not use, in bytes.
   Pipeline(const Problem<T>& p, Kernels<T>& kernels, Runtime& runtime, int64_t scratch)
-      : p_(p), kernels_(kernels), runtime_(runtime), fused_(kernels.makes_cosines()) {
+      : p_(p),
+        kernels_(kernels),
+        runtime_(runtime),
+        scratch_(scratch),
+        fused_(kernels.makes_cosines()) {
     // A class costs a column of cosines, a column of the tile, and a row of mean_part.
     const int64_t product = size_of(p.product), operand = size_of(p.unit_features.dtype);
     const int64_t column =
@@ -90,6 +97,7 @@ class Pipeline {
   void forward(int stages) {
     if (fused_) set_width(kernels_.widest_chunk(p_));  // here a class costs nothing
     if (stages & kSweep) kernels_.prepare(p_);
+    if (p_.best.count > 0 && kernels_.best_in_one_pass(p_, scratch_)) return;
     const bool partly_kept = 0 < p_.kept_classes && p_.kept_classes < p_.classes;
     if (stages == (kSweep | kWeigh | kClose) && width_ >= p_.classes && !partly_kept) {
       return for_each_chunk(false, [&](const Chunk& chunk) { kernels_.sweep_to_close(p_, chunk); });
@@ -190,6 +198,7 @@ class Pipeline {
   const Problem<T>& p_;
   Kernels<T>& kernels_;
   Runtime& runtime_;
+  const int64_t scratch_;
   const bool fused_;
   int64_t width_;
   void* recomputed_ = nullptr;

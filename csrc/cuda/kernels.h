@@ -106,6 +106,9 @@ class CudaKernels : public Kernels<T> {
   void close(const Problem<T>& p) override;
   void sweep_to_close(const Problem<T>& p, const Chunk& chunk) override;
 
+  // fused_best.cu
+  bool best_in_one_pass(const Problem<T>& p, int64_t scratch_bytes) override;
+
   // tile.cu
   void tile(const Problem<T>& p, const Gradients<T>& g, const Chunk& chunk) override;
 

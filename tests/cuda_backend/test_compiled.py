@@ -12,10 +12,10 @@ from student_ext import backends
 from tests.ptx import build, native_gpu, nvcc
 from tests.ptx.worker import on_mock_gpu
 
-SQUARES = {"product", "fused_sweep", "fused_tile", "fused_collect"}
-WRITERS = {"prepare", "tile", "segments", "collect", "fused_tile", "fused_collect"}
+SQUARES = {"product", "fused_sweep", "fused_tile", "fused_collect", "fused_best"}
+WRITERS = {"prepare", "tile", "segments", "collect", "fused_tile", "fused_collect", "split"}
 READERS = {"prepare", "tile", "segments", "collect", "sweep", "weigh", "whole_rows", "best"}
-OTHERS = {"settle", "close", "fold", "peak", "merge", "probe"}
+OTHERS = {"settle", "close", "fold", "fold_best", "peak", "merge", "probe"}
 
 
 class Kernel(NamedTuple):

@@ -218,10 +218,10 @@ def test_rank_and_confidence(engine, workspace):
 @pytest.mark.parametrize(
     ("classes", "k", "dtype", "workspace"),
     [
-        (5, 5, HALF, 1 << 28),
+        (9, 9, HALF, 1 << 28),
         (2500, 32, SINGLE, 1 << 28),
         (300, 2, torch.float64, 1 << 28),
-        (100, 3, SINGLE, 20_000),
+        (100, 9, SINGLE, 20_000),
     ],
     ids=str,
 )
@@ -242,9 +242,9 @@ def test_topk(engine, classes, k, dtype, workspace):
 def test_topk_of_equal_and_of_nan_logits(engine):
     head = StudentLoss(600, 4, backend="native")
     head.raw_dof.data.fill_(0.5)
-    p, top = head.topk(torch.tensor([[0.0] * 4, [torch.nan] * 4]), 3)
-    assert top.tolist() == [[0, 1, 2]] * 2
-    assert error(p[0], torch.full((3,), 1 / 600)) < 1e-4
+    p, top = head.topk(torch.tensor([[0.0] * 4, [torch.nan] * 4]), 9)
+    assert top.tolist() == [[*range(9)]] * 2
+    assert error(p[0], torch.full((9,), 1 / 600)) < 1e-4
     assert p[1].isnan().all()
 
 
