@@ -23,8 +23,6 @@ def torchrun(ranks, *arguments):
     command += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
     command += ["--local-addr", "127.0.0.1", Path(__file__).with_name("ranks.py"), *arguments]
     environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    # Left to move this threshold, glibc keeps freed blocks, and a peak depends on their timing.
-    environment["MALLOC_MMAP_THRESHOLD_"] = str(2**20)
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
 
