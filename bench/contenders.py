@@ -90,7 +90,8 @@ def lean_student(
     d = 1 - F.linear(F.normalize(features.float(), dim=1), F.normalize(means, dim=1)).float()
     labelled = labels[:, None] == torch.arange(classes, device=n.device)
     z = peak - (n + big_l) / 2 * torch.log1p(torch.where(labelled, 1.1 * d, d) / n)
-    v = ((order * z + prior.log()).log_softmax(1) / order).exp()
+    z = order * z + prior.log()
+    v = ((z - z.logsumexp(1, keepdim=True)) / order).exp()  # log_softmax loses digits at large K
     lift = prior ** (-1 / order)
     own = lift * (1 - v) + 0.05 * classes ** (1 / order) * d
     losses = order * (prior * lift * v + torch.where(labelled, own, 0)).sum(1)
