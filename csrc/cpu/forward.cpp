@@ -155,10 +155,8 @@ void CpuKernels<T>::prepare(const Problem<T>& p) {
 template <class T>
 void CpuKernels<T>::sweep(const Problem<T>& p, const Chunk& chunk) {
   const auto add = [&](auto& strip, int64_t i) {
-    Sums<T>& sums = p.own.sums[i];
-    const Sums<T> more = strip.sums(sums.second);
-    sums = strip.first() == 0 ? more : merge(sums, more, p.spec.root);
-    if (p.best.count && more.top > p.best.z[(i + 1) * p.best.count - 1]) {
+    const T top = strip.add_to(p.own.sums[i]);
+    if (p.best.count && top > p.best.z[(i + 1) * p.best.count - 1]) {
       keep_best(p.best, i, strip.z(), strip.first(), strip.width());
     }
   };

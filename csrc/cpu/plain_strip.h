@@ -40,19 +40,26 @@ class PlainStrip : public StripColumns {
     if (i + 1 < p_.batch) prefetch(cosines_, i + 1, column_, width_);
   }
 
-  Sums<float> sums(float /* second_so_far: for JNPL */) {
+  // Adds the row's columns to `sums`, and returns their largest z.
+  float add_to(Sums<float>& sums) {
     const float* cos = static_cast<const float*>(cosines_.at(row_, column_));
     STUDENT_LANES for (int c = 0; c < padded_; ++c) z_[c] =
         peak_[c] - power_[c] * log1p_(u(cos, c));
     const float top = largest<float>(padded_, [&](int c) { return z_[c]; });
-    Sums<float> out = p_.bounded()    ? sums_below<Link::kBounded>(top)
-                      : p_.tempered() ? sums_below<Link::kTempered>(top)
-                                      : sums_below<Link::kSoftmax>(top);
-    if (top == kLowest<float>) out.ties = out.top_mass = 0;  // every column is a slot
-    if (p_.spec.term == Term::kAPL) {
-      out.z_sum = sum_padded<float>(padded_, [&](int c) { return in_rest(c, z_[c]); });
+    // Most strips lie below the top so far, and then need neither ties nor a merge.
+    if (top < sums.top) {
+      add_below<false>(sums);
+    } else {
+      Sums<float> own = empty_sums<float>();
+      own.top = top;
+      add_below<true>(own);
+      if (top == kLowest<float>) own.ties = own.top_mass = 0;  // every column is a slot
+      sums = first_ == 0 ? own : merge(sums, own, p_.spec.root);
     }
-    return out;
+    if (p_.spec.term == Term::kAPL) {
+      sums.z_sum += sum_padded<float>(padded_, [&](int c) { return in_rest(c, z_[c]); });
+    }
+    return top;
   }
 
   Pull<float> write_gradient(const Matrix& tile, float upstream) {
@@ -90,26 +97,37 @@ class PlainStrip : public StripColumns {
   // exp(x) for x up to about 0, within 4e-6.
   static float below(float x) { return mask(!(x < -87), rough_exp(x)); }
 
-  template <Link kLink>
-  Sums<float> sums_below(float top) const {
-    const float root = p_.spec.root;
+  template <bool kTies>
+  void add_below(Sums<float>& sums) const {
+    if (p_.bounded()) return add_below<kTies, Link::kBounded>(sums);
+    if (p_.tempered()) return add_below<kTies, Link::kTempered>(sums);
+    add_below<kTies, Link::kSoftmax>(sums);
+  }
+
+  template <bool kTies, Link kLink>
+  void add_below(Sums<float>& sums) const {
+    const float root = p_.spec.root, top = sums.top;
     float ties = 0, roots = 0, top_mass = 0, s1 = 0, s2 = 0, s3 = 0, s4 = 0, s5 = 0, s6 = 0;
     static_assert(kMoments<float> == 6);
-#pragma omp simd reduction(+ : ties, roots, top_mass, s1, s2, s3, s4, s5, s6)
+#pragma omp simd simdlen(16) reduction(+ : ties, roots, top_mass, s1, s2, s3, s4, s5, s6)
     for (int c = 0; c < padded_; ++c) {
-      const float x = z_[c] - top, f = mask(x != 0, below(x));
-      ties += mask(x == 0, 1.0f);
+      const float x = z_[c] - top;
+      const bool tie = kTies && x == 0;
+      const float f = mask(!tie, below(x));
       s1 += f;
+      if constexpr (kTies) ties += mask(tie, 1.0f);
       if constexpr (kLink == Link::kBounded) {
         const float large = mask(x > -13.8f, f);  // without_tiny
         const float f2 = large * large, f3 = f2 * large;
         s2 += f2, s3 += f3, s4 += f2 * f2, s5 += f2 * f3, s6 += f3 * f3;
       } else if constexpr (kLink == Link::kTempered) {
-        roots += mask(x != 0, below(root * x)) * mass_[c];
-        top_mass += mask(x == 0, mass_[c]);
+        roots += mask(!tie, below(root * x)) * mass_[c];
+        if constexpr (kTies) top_mass += mask(tie, mass_[c]);
       }
     }
-    return {0, top, kLowest<float>, ties, 0, {s1, s2, s3, s4, s5, s6}, roots, top_mass};
+    const float moments[] = {s1, s2, s3, s4, s5, s6};
+    for (int j = 0; j < kMoments<float>; ++j) sums.moment[j] += moments[j];
+    sums.ties += ties, sums.roots += roots, sums.top_mass += top_mass;
   }
 
   float in_rest(int c, float value) const {

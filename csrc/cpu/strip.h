@@ -106,6 +106,13 @@ class Strip : public StripColumns {
     }
   }
 
+  // Adds the row's columns to `total`, and returns their largest z.
+  T add_to(Sums<T>& total) {
+    const Sums<T> own = sums(total.second);
+    total = first_ == 0 ? own : merge(total, own, p_.spec.root);
+    return own.top;
+  }
+
   // `second_so_far` spares JNPL the search in a strip that cannot hold one of the top two.
   Sums<T> sums(T second_so_far) {
     Sums<T> out = empty_sums<T>();
