@@ -36,7 +36,7 @@ TILES: dict[tuple[str, str], Tile] = {
     ("products", "large"): Tile(128, 256, 64, 8, 4),
     ("sweep", "large, other GPUs"): Tile(128, 128, 64, 8, 3, strip=16),
     ("weigh", "large, other GPUs"): Tile(128, 64, 64, 8, 3, strip=16),
-    ("tile", "large, other GPUs"): Tile(128, 128, 64, 8, 3, strip=16),
+    ("tile", "large, other GPUs"): Tile(128, 128, 64, 8, 3, strip=8),
     ("weighted tile", "large, other GPUs"): Tile(128, 64, 64, 4, 3, strip=16),
     ("products", "large, other GPUs"): Tile(128, 256, 32, 8, 4),
     ("sweep", "small"): Tile(64, 32, 128, 4, 4),

@@ -44,7 +44,8 @@ def compare(job, backend, case, split, own_target=None, **options):
     want = whole(joined, case.target)
     torch.manual_seed(job.rank)  # JNPL must not depend on the ranks' seeds agreeing
     kernels = backends.kernels(backend)
-    with mock.patch.object(kernels, "forward", wraps=kernels.forward) as forward:
+    entry = "step" if backend == "triton" else "forward"
+    with mock.patch.object(kernels, entry, wraps=getattr(kernels, entry)) as forward:
         got = sharded(own, part(case.target, rows) if own_target is None else own_target)
     job.holds(f"{what}: the kernels did not run", forward.called)
 
