@@ -9,9 +9,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import psutil
+
 ROOT = Path(__file__).parents[2]
 WAITING, RUNNING, OK = "waiting", "running", "ok"
-_GRACE = 2.0  # seconds for a stopped process to print its stacks
+_GRACE = 1.0  # seconds for a stopped process to print its stacks
 
 
 @dataclass
@@ -91,12 +93,12 @@ def _start(step: Step, folder: Path) -> subprocess.Popen[bytes]:
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
     """Ends its workers too, which would keep the GPU busy. On SIGABRT Python prints its stacks."""
-    deadline = time.monotonic() + _GRACE
+    if process.poll() is None:
+        leader = psutil.Process(process.pid)
+        for member in [leader, *leader.children(recursive=True)]:  # in turn, or the stacks mingle
+            with suppress(psutil.Error):
+                member.send_signal(signal.SIGABRT)
+                member.wait(_GRACE)
     with suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGABRT)
-        while time.monotonic() < deadline:
-            process.poll()
-            os.killpg(process.pid, 0)  # raises once the last of them has gone
-            time.sleep(0.05)
         os.killpg(process.pid, signal.SIGKILL)
     process.wait()
