@@ -37,7 +37,9 @@ def launches(compiler):
     return lambda call: compiler(compiled.launches, call, 90, ())
 
 
-@pytest.mark.parametrize("arch", TENSOR_CORES)
+@pytest.mark.parametrize(
+    "arch", [90, *(pytest.param(arch, marks=pytest.mark.long) for arch in (80, 100))]
+)
 def test_every_kernel_in_half_precision(compiler, arch):
     options = {"label_smoothing": 0.1, "reduction": "none"}
     everything = Call(4096, target="mixed", options=options, ranks=2)
