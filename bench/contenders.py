@@ -91,7 +91,10 @@ def lean_student(
     labelled = labels[:, None] == torch.arange(classes, device=n.device)
     z = peak - (n + big_l) / 2 * torch.log1p(torch.where(labelled, 1.1 * d, d) / n)
     z = order * z + prior.log()
-    v = ((z - z.logsumexp(1, keepdim=True)) / order).exp()  # log_softmax loses digits at large K
+    z = z - z.detach().amax(1, keepdim=True)
+    # A CPU's float32 sum runs in few lanes, and loses the small terms of 100,000.
+    total = z.exp().sum(1, keepdim=True, dtype=torch.float64 if z.is_cpu else None)
+    v = ((z - total.log().float()) / order).exp()
     lift = prior ** (-1 / order)
     own = lift * (1 - v) + 0.05 * classes ** (1 / order) * d
     losses = order * (prior * lift * v + torch.where(labelled, own, 0)).sum(1)
