@@ -116,7 +116,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> step(STUDENT_PARAMETERS) {
 
 // What is left of the backward pass after `step`.
 void finish_step(Tensor upstream, Tensor of_features, Tensor of_means, Tensor of_dof,
-                 MaybeTensor labels, MaybeTensor tally, int64_t ignore_index) {
+                 MaybeTensor labels, MaybeTensor weights, MaybeTensor tally, int64_t ignore_index) {
   const Checker check(upstream);
   const float factor = *check.array<float>("the gradient", upstream, {});
   const auto scale = [&](const Tensor& gradient, Shape shape) {
@@ -128,10 +128,22 @@ void finish_step(Tensor upstream, Tensor of_features, Tensor of_means, Tensor of
     scale(of_means, {kAnySize, kAnySize});
     scale(of_dof, {kAnySize});
   }
-  if (!(labels && tally)) return;
-  cpu::count_labels(check.array<int64_t>("target", labels, {kAnySize}), labels->numel(),
-                    of_dof.numel(), ignore_index,
-                    check.array<int64_t>("counts", tally, {of_dof.numel() + 1}));
+  if (!tally) return;
+  const int64_t classes = of_dof.numel();
+  int64_t* counts = check.array<int64_t>("counts", tally, {classes + 1});
+  if (!weights) {
+    require(labels.has_value(), "target", "is missing");
+    const int64_t* plain = check.array<int64_t>("target", labels, {kAnySize});
+    return cpu::count_labels(plain, labels->numel(), classes, ignore_index, counts);
+  }
+  const float* t = check.array<float>("target", weights, {kAnySize, labels ? kAnySize : classes});
+  const int64_t batch = weights->size(0), width = weights->size(1);
+  const int64_t* mixed = check.array<int64_t>("target", labels, {batch, width});
+  for (int64_t at = 0; at < batch * width; at += width) {
+    const int64_t y = mixed ? cpu::strongest(mixed + at, t + at, width, ignore_index)
+                            : std::max_element(t + at, t + at + width) - (t + at);
+    cpu::count_labels(&y, 1, classes, ignore_index, counts);
+  }
 }
 
 void implement(torch::stable::detail::StableLibrary& m) {
@@ -157,7 +169,8 @@ STABLE_TORCH_LIBRARY(student_ext_native, m) {
   m.def("step(" STUDENT_INPUTS ") -> (Tensor, Tensor, Tensor, Tensor)");
   m.def(
       "finish_step(Tensor upstream, Tensor(a!) of_features, Tensor(b!) of_means, "
-      "Tensor(c!) of_dof, Tensor? labels, Tensor(d!)? tally, int ignore_index) -> ()");
+      "Tensor(c!) of_dof, Tensor? labels, Tensor? weights, Tensor(d!)? tally, int ignore_index) -> "
+      "()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(student_ext_native, CPU, m) {

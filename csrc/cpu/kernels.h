@@ -28,6 +28,24 @@ inline void count_labels(const int64_t* labels, int64_t batch, int64_t classes,
   }
 }
 
+// Target.strongest in student_ext/loss/targets.py, for one row of a mixed target.
+inline int64_t strongest(const int64_t* labels, const float* weights, int64_t given,
+                         int64_t ignore_index) {
+  int64_t y = ignore_index;
+  float most = 0;
+  for (int64_t j = 0; j < given; ++j) {
+    if (labels[j] == ignore_index) continue;
+    float merged = 0;
+    for (int64_t l = 0; l < given; ++l) merged += labels[l] == labels[j] ? weights[l] : 0;
+    if (merged > most || (merged == most && most > 0 && labels[j] < y)) {
+      y = labels[j], most = merged;
+    } else if (most == 0) {
+      y = 0;
+    }
+  }
+  return y;
+}
+
 // A row and a class whose gradient comes from their difference, and not through the products.
 template <class T>
 struct Pull {

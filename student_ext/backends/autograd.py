@@ -79,7 +79,7 @@ class _Fused(torch.autograd.Function):
             gradients = [gradient.clone() for gradient in early]
         else:
             gradients, early[:] = early[:], []
-        kernels.finish_step(grad, *gradients, tensors[3], tally, call.spec.ignore_index)
+        kernels.finish_step(grad, *gradients, *tensors[3:5], tally, call.spec.ignore_index)
         return None, *gradients
 
 

@@ -4,6 +4,7 @@ Python's checks take as long as a small head's step, so they run only after a re
 """
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,17 +16,18 @@ from student_ext.backends.counting import Counting
 from student_ext.loss import precision
 from student_ext.loss.classes import Classes
 from student_ext.loss.options import Options
+from student_ext.loss.targets import MixedTarget
 
 
 def loss(
-    features: Tensor, classes: Classes, labels: object, options: Options, counting: Counting | None
+    features: Tensor, classes: Classes, target: object, options: Options, counting: Counting | None
 ) -> Tensor | None:
     """The loss of unchecked input, or None where `Passes` must see to it."""
     means, dof, raw, weight, prior, total = classes
     if torch_private.is_traced() or not (
         type(features) is Tensor
-        and type(labels) is Tensor
-        and (features.ndim, labels.dtype, means.shape[:1]) == (2, torch.int64, (total,))
+        and (parts := _parts(target))
+        and (features.ndim, means.shape[:1]) == (2, (total,))
         and means.dtype == torch.float32
         and (means.requires_grad and torch.is_grad_enabled())
         and not torch_private.needs_plain_operations()
@@ -36,11 +38,30 @@ def loss(
     half = precision.wants_half(features)
     if not (call := _call(options, total, raw, features.device, features.dtype, half)):
         return None
-    inputs = interface.Inputs(features.contiguous(), means, dof, labels, None, weight, None, prior)
+    inputs = interface.Inputs(features.contiguous(), means, dof, *parts, weight, None, prior)
     try:
+        if inputs.weights is not None and not _counts_weighted_labels(call, inputs):
+            return None
         return autograd.run(call, inputs, counting)
     except (ValueError, RuntimeError):
         return None
+
+
+def _parts(target: object) -> tuple[Tensor | None, Tensor | None] | None:
+    """The labels and weights, if they have the kernels' dtypes."""
+    if type(target) is Tensor:
+        if target.dtype == torch.int64:
+            return target, None
+        return (None, target.detach()) if target.dtype == torch.float32 else None
+    if type(target) is MixedTarget and type(target.labels) is type(target.weights) is Tensor:
+        return (target.labels, target.weights.detach()) if target.labels.numel() else None
+    return None
+
+
+def _counts_weighted_labels(call: Call, inputs: interface.Inputs) -> bool:
+    """Only the CPU's small step does."""
+    kernels: Any = choice.kernels(call.backend)
+    return call.backend == "native" and kernels.is_small(inputs, call.spec)
 
 
 @functools.lru_cache(maxsize=256)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from student_ext import StudentLoss, regularizers, student_loss
+from student_ext import MixedTarget, StudentLoss, regularizers, student_loss
 from tests import cases, oracle
 from tests.loops.heads import head_of
 
@@ -30,6 +30,19 @@ def test_a_step_counts_each_strongest_label_once(engine, target, options):
     loss /= 2
     first = torch.autograd.grad(loss, head.means, retain_graph=True)[0]
     assert torch.equal(torch.autograd.grad(loss, head.means)[0], first)
+    assert head.tally.tolist() == [*want.tolist(), want.sum()] and engine.calls
+
+
+@pytest.mark.parametrize("dense", [False, True])
+def test_ties_repeats_and_zero_weights_are_counted_alike(engine, dense):
+    torch.manual_seed(0)
+    labels, weights = torch.randint(-1, 5, (200, 3)), torch.randint(3, (200, 3)) / 4
+    t, counted = oracle.dense(MixedTarget(labels, weights), 5, -1)
+    want = t.argmax(1)[slice(None) if dense else counted].bincount(minlength=5)
+    labels, weights, t = (part.to(engine.device) for part in (labels, weights, t.float()))
+    head = StudentLoss(5, 4, ignore_index=-1, backend=engine.backend, device=engine.device)
+    features = torch.randn(200, 4, device=engine.device)
+    head(features, t if dense else MixedTarget(labels, weights)).backward()
     assert head.tally.tolist() == [*want.tolist(), want.sum()] and engine.calls
 
 
