@@ -7,6 +7,7 @@
 #include "arguments.h"
 #include "cpu/kernels.h"
 #include "cpu/step.h"
+#include "cpu/vectors.h"
 #ifdef STUDENT_WITH_CUDA
 #include "cuda/kernels.h"
 #endif
@@ -141,7 +142,7 @@ void finish_step(Tensor upstream, Tensor of_features, Tensor of_means, Tensor of
   const int64_t* mixed = check.array<int64_t>("target", labels, {batch, width});
   for (int64_t at = 0; at < batch * width; at += width) {
     const int64_t y = mixed ? cpu::strongest(mixed + at, t + at, width, ignore_index)
-                            : std::max_element(t + at, t + at + width) - (t + at);
+                            : cpu::argmax(t + at, width);
     cpu::count_labels(&y, 1, classes, ignore_index, counts);
   }
 }
