@@ -9,12 +9,12 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from student_ext.data import Data, InputError, Split
-from student_ext.data.checks import checked
-from student_ext.data.labels import from_array
+from student_ext.data.labels.checks import checked
+from student_ext.data.labels.classes import from_array
+from student_ext.data.layouts.npz import checked_vectors, read_npy
+from student_ext.data.layouts.tables import Options, Table, read_table
 from student_ext.data.names import plain
-from student_ext.data.npz import checked_vectors, read_npy
 from student_ext.data.strings import Strings
-from student_ext.data.tables import Options, Table, read_table
 
 _TENSOR_NAMES = ("features", "embeddings")
 _ROW_NUMBERS = ("", "unnamed:0", "index", "idx", "row", "rowid")  # as `plain` spells them

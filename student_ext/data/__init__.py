@@ -1,15 +1,15 @@
 """Data sets in their own layouts, label tables, and seeded label noise."""
 
 from . import noise
-from .delimited import read_csv
 from .detect import DATASETS, load
 from .errors import InputError, UnreadableImage
-from .features import column_scale
 from .files import check_output, replacing, write_csv
-from .folders import find_images
+from .formats.delimited import read_csv
+from .layouts.folders import find_images
 from .options import COLUMN_OPTIONS, column_options
-from .samples import load_samples
+from .samples.features import column_scale
 from .split import Data, Split
+from .unlabelled import load_samples
 
 __all__ = [
     "COLUMN_OPTIONS",

@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from . import cifar_n, folders, lists, npz, published, shards, vision, webvision
-from .checks import checked
 from .errors import InputError
 from .files import contents
-from .labels import gaps
+from .labels.checks import checked
+from .labels.classes import gaps
+from .layouts import folders, lists, npz, shards
+from .layouts.tables import Options
 from .options import COLUMN_OPTIONS
+from .published import cifar_n, clothing_food, vision, webvision
 from .split import Data, joined
-from .tables import Options
 
 DATASETS = (
     *("folder", "classes", "shards", "webvision", "webvision-mini", "animal10n"),
@@ -64,7 +65,7 @@ def load(
     if kind.startswith("webvision"):
         data = webvision.load_webvision(source, kind != "webvision", test)
     elif kind == "food101n":
-        data = published.load_food101n(source, test)
+        data = clothing_food.load_food101n(source, test)
     else:
         data = _load(source, kind, columns | noisy, download)
         data = cifar_n.with_labels(data, labels) if labels and kind.startswith("cifar") else data
@@ -78,8 +79,8 @@ def _layout(source: Path) -> str:
     marks = {
         "webvision": webvision.is_webvision,
         "animal10n": folders.is_animal10n,
-        "clothing1m": published.clothing1m_lists,
-        "food101n": published.is_food101n,
+        "clothing1m": clothing_food.clothing1m_lists,
+        "food101n": clothing_food.is_food101n,
     }
     found = [name for name, mark in marks.items() if mark(source)] or vision.present(source)
     if len(found) > 1:
@@ -97,7 +98,7 @@ def _load(source: Path, kind: str, columns: Options, download: bool = False) -> 
         "folder": lambda: folders.load_folders(source),
         "classes": lambda: folders.load_classes(source),
         "animal10n": lambda: folders.load_animal10n(source),
-        "clothing1m": lambda: published.load_clothing1m(source),
+        "clothing1m": lambda: clothing_food.load_clothing1m(source),
     }[kind]()
 
 

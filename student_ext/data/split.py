@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .labels import Labels
+from .labels.classes import Labels
 from .strings import Strings
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class Split:
         """Sample `index` as a picture: RGB, or L for a grey array. Raises UnreadableImage."""
         from PIL.Image import fromarray
 
-        from .images import read_image
+        from .samples.images import read_image
 
         if path := self.path(index):
             return read_image(path)

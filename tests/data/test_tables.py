@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from student_ext.audit.inputs import load_features
 from student_ext.data import InputError, load, load_samples, read_csv
+from student_ext.data.layouts.tables import read_table
 from student_ext.data.strings import Strings
-from student_ext.data.tables import read_table
 
 PATHS = ["a 1.jpg", "b.jpg", "c.jpg"]
 NAMES = ["café", "big dog", "café"]

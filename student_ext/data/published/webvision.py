@@ -10,13 +10,13 @@ from pathlib import Path
 
 import numpy as np
 
-from .errors import InputError
-from .files import contents
-from .folders import load_classes
-from .labels import Labels, from_array
-from .lists import load_list
-from .split import Data, Split
-from .strings import Strings
+from ..errors import InputError
+from ..files import contents
+from ..labels.classes import Labels, from_array
+from ..layouts.folders import load_classes
+from ..layouts.lists import load_list
+from ..split import Data, Split
+from ..strings import Strings
 
 MINI_CLASSES = 50
 

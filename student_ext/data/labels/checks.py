@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from .errors import InputError
-from .labels import gaps
-from .names import split_name
-from .split import Data, Split
+from ..errors import InputError
+from ..names import split_name
+from ..split import Data, Split
+from .classes import gaps
 
 _UNLABELLED = ("unlabelled", "unlabeled", "Unlabelled", "Unlabeled")
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from . import lists, npz, shards
 from .files import is_image_name
-from .folders import find_images
+from .layouts import lists, npz, shards
+from .layouts.folders import find_images
+from .layouts.tables import read_table
 from .split import Split
-from .tables import read_table
 
 _TABLES = {".csv", ".tsv", ".txt", ".jsonl"}
 

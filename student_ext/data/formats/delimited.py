@@ -11,9 +11,9 @@ from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
-from .errors import InputError
-from .files import FORMULA, IMAGE_SUFFIXES, is_image_name
-from .names import ID_COLUMNS, KNOWN_COLUMNS, LABEL_COLUMNS, SPLIT_WORD, plain
+from ..errors import InputError
+from ..files import FORMULA, IMAGE_SUFFIXES, is_image_name
+from ..names import ID_COLUMNS, KNOWN_COLUMNS, LABEL_COLUMNS, SPLIT_WORD, plain
 
 _HEAD = 200  # lines that decide the separator, and hold the header
 _LONGEST_CELL = 1 << 24

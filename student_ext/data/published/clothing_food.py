@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from .errors import InputError
-from .labels import from_array
-from .split import Data, Split, joined
-from .strings import Strings
+from ..errors import InputError
+from ..labels.classes import from_array
+from ..split import Data, Split, joined
+from ..strings import Strings
 from .webvision import read_numbered
 
 

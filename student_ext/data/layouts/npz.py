@@ -8,10 +8,10 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from .errors import InputError
-from .labels import from_array, ordered
-from .pixels import black_and_white, to_bytes
-from .split import Data, Split
+from ..errors import InputError
+from ..labels.classes import from_array, ordered
+from ..samples.pixels import black_and_white, to_bytes
+from ..split import Data, Split
 
 _KEYS = ("x_train", "y_train", "y_train_clean", "x_test", "y_test", "x_val", "y_val")
 

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..errors import InputError, UnreadableImage
+from ..files import contents, is_image_name, walk
+from ..formats.delimited import as_text
+from ..names import split_name
+from ..split import Data, Split
+from ..strings import Strings
 from . import lists
-from .delimited import as_text
-from .errors import InputError, UnreadableImage
-from .files import contents, is_image_name, walk
-from .names import split_name
-from .split import Data, Split
-from .strings import Strings
 from .tables import Options, Table, choose_columns
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class _Pictures:
     dataset: Any  # of one column
 
     def __call__(self, row: int, name: str) -> Image:
-        from .images import read_image
+        from ..samples.images import read_image
 
         cell = self.dataset[row].column(0)[0].as_py()
         if not (blob := cell["bytes"] if isinstance(cell, dict) else cell):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from .errors import InputError
+from ..errors import InputError
 
 _PROBE = 8192  # rows that fix the centre and the spread
 _JUDGES = 2048  # rows that choose among the scales

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, ImageStat, UnidentifiedImageError
 from PIL.TiffImagePlugin import BITSPERSAMPLE, PLANAR_CONFIGURATION, SAMPLEFORMAT
 
-from .errors import UnreadableImage
+from ..errors import UnreadableImage
 from .pixels import black_and_white, to_bytes
 
 # Files are read by content, whatever their suffix. PostScript is left out: it is a program.

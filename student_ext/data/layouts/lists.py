@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from .errors import InputError
-from .files import is_image_name
-from .names import flagged_split, split_name
-from .split import Data, Split
-from .strings import Strings
+from ..errors import InputError
+from ..files import is_image_name
+from ..names import flagged_split, split_name
+from ..split import Data, Split
+from ..strings import Strings
 from .tables import Options, Table, read_table
 
 _PROBES = 100  # paths tried in the search for the images' folder

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from .errors import InputError
-from .files import contents, walk
-from .labels import from_array, ordered
-from .names import split_name
-from .split import Data, Split, joined
-from .strings import Strings
+from ..errors import InputError
+from ..files import contents, walk
+from ..labels.classes import from_array, ordered
+from ..names import split_name
+from ..split import Data, Split, joined
+from ..strings import Strings
 
 _ANIMAL_NAME = re.compile(r"(\d+)_")
 

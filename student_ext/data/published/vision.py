@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from .errors import InputError
-from .split import Data, Split
+from ..errors import InputError
+from ..split import Data, Split
 
 # Name -> (torchvision's class, the folder that it makes under its root).
 DATASETS = {

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from .delimited import read_csv
-from .errors import InputError
-from .files import is_image_name
-from .labels import Labels, encode, reject_slips
-from .names import ID_COLUMNS, LABEL_COLUMNS, PATH_COLUMNS, flagged_split, plain, split_name
-from .strings import Strings
+from ..errors import InputError
+from ..files import is_image_name
+from ..formats.delimited import read_csv
+from ..labels.classes import Labels, encode, reject_slips
+from ..names import ID_COLUMNS, LABEL_COLUMNS, PATH_COLUMNS, flagged_split, plain, split_name
+from ..strings import Strings
 
 Options = Mapping[str, str | None]  # keyed as COLUMN_OPTIONS
 _ROLES = ("label", "path", "text", "id", "split")

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from .errors import InputError
-from .split import Data
+from ..errors import InputError
+from ..split import Data
 
 _CLEAN = "clean_label"
 _RECONSTRUCT = np.empty(0).__reduce__()[0]

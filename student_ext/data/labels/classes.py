@@ -11,7 +11,7 @@ from decimal import Decimal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .errors import InputError
+from ..errors import InputError
 
 _INTEGER = re.compile(r"[+-]?[0-9]{1,99}")
 # 3.0 and numpy.savetxt's 3.000e+00, but not 3.000, which is three thousand in much of Europe.

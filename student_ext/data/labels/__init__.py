@@ -1,0 +1,1 @@
+"""These modules turn labels into classes, and check them across splits."""

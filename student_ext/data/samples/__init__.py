@@ -1,0 +1,1 @@
+"""These modules turn stored pictures and features into what a model takes."""
