@@ -72,7 +72,13 @@ def _destination(data: Data, output: Path) -> tuple[Path, str, str]:
         raise InputError(
             f"{output} lies within {source}, which is never changed: name another place"
         )
-    usual = ".csv" if data.table else ".npz" if train.array is not None else ""
+    usual = (
+        ".csv"
+        if "label" in data.columns and (train.path(0) or train.texts) and data.kind != "features"
+        else ".npz"
+        if train.array is not None
+        else ""
+    )
     if (suffix := output.suffix.lower()) in (".csv", ".npz"):
         listed = train.path(0) or data.kind == "features"
         if suffix != usual and not (suffix == ".csv" and listed):

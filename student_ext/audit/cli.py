@@ -20,7 +20,7 @@ from student_ext.data import (
     column_options,
     load,
 )
-from student_ext.data.layouts.lists import locate
+from student_ext.data.layouts.rows import locate
 from student_ext.data.progress import counted
 from student_ext.data.strings import Strings
 

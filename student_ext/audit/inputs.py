@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +13,9 @@ from student_ext.data import Data, InputError, Split
 from student_ext.data.labels.checks import checked
 from student_ext.data.labels.classes import from_array
 from student_ext.data.layouts.npz import checked_vectors, read_npy
-from student_ext.data.layouts.tables import Options, Table, read_table
+from student_ext.data.layouts.tables import Table, read_table
 from student_ext.data.names import plain
+from student_ext.data.options import Options
 from student_ext.data.strings import Strings
 
 _TENSOR_NAMES = ("features", "embeddings")
@@ -32,7 +34,7 @@ def load_features(
     rows, table = np.arange(len(x)), None
     if isinstance(labels, str | Path) and Path(labels).suffix.lower() != ".npy":
         table = _table(Path(labels), columns, len(x))
-    elif named := [name for key, name in columns.items() if name and key != "unlabelled"]:
+    elif named := [name for key, name in columns.items() if name and key.endswith("_column")]:
         raise InputError(f"{y_name} is no table, so it has no column {named[0]!r}")
     given = table.labels(marker) if table else from_array(_array(labels, y_name), y_name, marker)
     if len(x) != (count := len(given.indices)):
@@ -44,12 +46,12 @@ def load_features(
     if table and names is None:
         names = _ids(table, columns)
     data = Data(
-        Split(names or rows, given.indices, array=x),
+        Split(names or rows, given.indices, array=x, sources=table.sources if table else ()),
         given.classes,
         "features",
         source=Path(labels) if isinstance(labels, str | Path) else None,
         columns={r: n for r, n in table.columns.items() if r != "split"} if table else {},
-        left_out={"titles and repeated headers": table.frame.attrs["skipped"]} if table else {},
+        left_out=table.left_out if table else {},
     )
     return checked(data, marker)
 
@@ -57,10 +59,12 @@ def load_features(
 def _table(path: Path, columns: Options, rows: int) -> Table:
     table = read_table(path, columns, samples=False)
     frame = table.frame
-    first = frame.attrs["header"] + 1
+    source = table.sources[0]
+    first = source.header + 1
     # In a single column, a spreadsheet saves an empty cell as an empty line.
     if frame.shape[1] == 1 and len(frame) < rows == frame.index[-1] + 1 - first:
-        return Table(path, frame.reindex(range(first, first + rows), fill_value=""), table.columns)
+        frame = frame.reindex(range(first, first + rows), fill_value="")
+        return replace(table, frame=frame, sources=(replace(source, places=frame.index),))
     return table
 
 
@@ -86,7 +90,7 @@ def _unmatched(rows: int, labels: int, table: Table | None) -> str:
     cause = f"row {min(rows, labels)} (from 0) has no {'label' if labels < rows else 'features'}"
     if table is None:
         return cause
-    lines, header, column = table.frame.index, table.frame.attrs["header"], table.columns["label"]
+    lines, header, column = table.frame.index, table.sources[0].header, table.columns["label"]
     if labels > rows:
         return (
             f"row {rows} (from 0), on line {lines[rows]}, has no features; the labels start on line"

@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from student_ext.data import Data, InputError, Split, replacing, write_csv
+from student_ext.data.layouts.tables import read_table
 from student_ext.data.progress import counted
 
 from .decisions import DROP
@@ -26,7 +27,7 @@ def write_list(data: Data, samples: Split, path: Path, folder: Path) -> None:
     if data.kind == "features":
         pairs = zip(map(str, samples.ids), samples.labels, strict=True)
         return write_csv(path, ("id", "label"), ((i, names[y]) for i, y in pairs if y != DROP))
-    if data.table is None:
+    if not data.columns:
         rows = (
             (str(PurePosixPath(root, str(name))), names[label], part)
             for part, split in splits.items()
@@ -36,7 +37,14 @@ def write_list(data: Data, samples: Split, path: Path, folder: Path) -> None:
         )
         return write_csv(path, ("path", "label", "split"), rows)
     assert samples.rows is not None
-    frame, labelled = data.table().fillna(""), samples.labels >= 0
+    options = {f"{role}_column": name for role, name in data.columns.items()}
+    options = {"split_column": "none", "encoding": samples.sources[0].encoding} | options
+    if (data.source or Path()).is_dir():
+        options.pop("split_column")
+    frame, labelled = (
+        read_table(data.source or Path(), options).frame.fillna(""),
+        samples.labels >= 0,
+    )
     label = frame.columns.get_loc(data.columns["label"])
     frame.iloc[samples.rows[labelled], label] = names[samples.labels[labelled]]
     if samples.path(0):

@@ -1,21 +1,21 @@
 """Data sets in their own layouts, label tables, and seeded label noise."""
 
 from . import noise
-from .detect import DATASETS, load
+from .detect import DATASETS, load, load_samples
 from .errors import InputError, UnreadableImage
 from .files import check_output, replacing, write_csv
-from .formats.delimited import read_csv
+from .formats import read_csv
 from .layouts.folders import find_images
 from .options import COLUMN_OPTIONS, column_options
 from .samples.features import column_scale
-from .split import Data, Split
-from .unlabelled import load_samples
+from .split import Data, Source, Split
 
 __all__ = [
     "COLUMN_OPTIONS",
     "DATASETS",
     "Data",
     "InputError",
+    "Source",
     "Split",
     "UnreadableImage",
     "check_output",

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from .errors import InputError
 from .files import contents
+from .formats import TABLES
 from .labels.checks import checked
 from .labels.classes import gaps
-from .layouts import folders, lists, npz, shards
-from .layouts.tables import Options
-from .options import COLUMN_OPTIONS
+from .layouts import folders, npz, rows, tables
+from .options import COLUMN_OPTIONS, NO_OPTIONS, Options
 from .published import cifar_n, clothing_food, vision, webvision
-from .split import Data, joined
+from .split import Data, Split, choices, joined
 
 DATASETS = (
     *("folder", "classes", "shards", "webvision", "webvision-mini", "animal10n"),
@@ -59,7 +61,7 @@ def load(
         columns["unlabelled"] = columns.get("unlabelled") or "\0"  # no label is this
     noisy = {"label_column": labels} if labels and not kind.startswith("cifar") else {}
     for key, name in (columns | noisy).items():
-        if name and key != "unlabelled" and kind not in ("list", "shards"):
+        if name and key.endswith("_column") and kind not in ("list", "shards"):
             raise InputError(f"column {name!r}: only tables and shards have columns, not {kind}")
 
     if kind.startswith("webvision"):
@@ -73,8 +75,37 @@ def load(
     return checked(replace(data, source=source), columns.get("unlabelled"), classes or ())
 
 
+def load_samples(
+    source: str | Path,
+    say: Callable[[str], object] | None = None,
+    usual: Options = NO_OPTIONS,
+    **columns: str | None,
+) -> Split:
+    """The samples to predict on, with every label -1: an image, a folder, an array, or a table.
+
+    `say` is told what was read. The `usual` columns are taken where a table has them.
+    """
+    source, parts = Path(source), []
+    if not source.exists():
+        raise FileNotFoundError(f"{source} does not exist")
+    name = source.name.lower().removesuffix(".gz")
+    if name.endswith((".npy", ".npz")):
+        array = npz.unlabelled_array(source)
+        split = Split(np.arange(len(array)), np.full(len(array), -1), array=array)
+    elif tables.is_shards(source) or (source.is_file() and name.endswith(TABLES)):
+        options = columns | {"split_column": "none"}
+        table = tables.read_table(source, options, labelled=False, usual=usual)
+        split = rows.samples(table)
+        parts = [*choices(split), *(f"{role} = {name!r}" for role, name in table.columns.items())]
+    else:
+        split = folders.find_images(source)
+    if say and split.path(0) != source:
+        say(", ".join([f"Read {source}: {len(split):,} samples", *parts]))
+    return split
+
+
 def _layout(source: Path) -> str:
-    if source.is_file() and not shards.is_shards(source):
+    if source.is_file() and not tables.is_shards(source):
         return "npz" if source.suffix.lower() == ".npz" else "list"
     marks = {
         "webvision": webvision.is_webvision,
@@ -85,16 +116,16 @@ def _layout(source: Path) -> str:
     found = [name for name, mark in marks.items() if mark(source)] or vision.present(source)
     if len(found) > 1:
         raise InputError(f"{source} holds {' and '.join(found)}: choose one with --dataset")
-    return found[0] if found else "shards" if shards.is_shards(source) else "folder"
+    return found[0] if found else "shards" if tables.is_shards(source) else "folder"
 
 
 def _load(source: Path, kind: str, columns: Options, download: bool = False) -> Data:
     if kind in vision.DATASETS:
         return vision.load_torchvision(source, kind, download)
+    if kind in ("list", "shards"):
+        return rows.load_rows(source, columns)
     return {
         "npz": lambda: npz.load_npz(source, columns.get("unlabelled")),
-        "list": lambda: lists.load_list(source, columns),
-        "shards": lambda: shards.load_shards(source, columns),
         "folder": lambda: folders.load_folders(source),
         "classes": lambda: folders.load_classes(source),
         "animal10n": lambda: folders.load_animal10n(source),
@@ -105,7 +136,7 @@ def _load(source: Path, kind: str, columns: Options, download: bool = False) -> 
 def _with_test(data: Data, source: Path, columns: Options) -> Data:
     if data.train.array is not None:
         raise InputError(f"test {source}: {data.kind} data takes its test set from its own files")
-    kind = _layout(source) if source.is_file() or shards.is_shards(source) else "classes"
+    kind = _layout(source) if source.is_file() or tables.is_shards(source) else "classes"
     other = _load(source, kind, {**columns, "split_column": "none"})
     if other.train.array is not None or other.train.has_images != data.train.has_images:
         raise InputError(f"test {source}: its samples are of another kind than the training data's")

@@ -31,12 +31,27 @@ def is_image_name(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
 
 
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in _SYSTEM_FOLDERS
+
+
+def nearby(table: Path) -> list[Path]:
+    """The folders from which a table's relative paths may start."""
+    folder = table.absolute().parent
+    return [folder, folder / table.stem, folder / "images", folder.parent, Path.cwd()]
+
+
+def cache_folder() -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "student-ext")
+    return Path(os.environ.get("STUDENT_EXT_CACHE") or usual)
+
+
 def contents(folder: str | Path, skipped: Counter | None = None) -> tuple[list[str], list[str]]:
     """The sorted names of a folder's subfolders and of its images. `skipped` counts other files."""
     folders, images = [], []
     with os.scandir(folder) as entries:
         for entry in entries:
-            if entry.name.startswith(".") or entry.name in _SYSTEM_FOLDERS:
+            if is_hidden(entry.name):
                 continue
             if entry.is_dir():
                 folders.append(entry.name)

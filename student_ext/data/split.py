@@ -1,9 +1,10 @@
-"""What every loader returns."""
+"""What every loader returns: splits of samples, and the files that they came from."""
 
 from __future__ import annotations
 
+from bisect import bisect
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,19 +12,46 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .labels.classes import Labels
+from .labels.classes import from_array, ordered, placed
 from .strings import Strings
 
 if TYPE_CHECKING:
-    from pandas import DataFrame
     from PIL.Image import Image
 
 _SHOWN = 12  # classes in a summary
 
 
 @dataclass(frozen=True, eq=False)
+class Source:
+    """A file or folder that samples were read from, and how it was read.
+
+    A sample's place is its first line (from 1) in the formats "csv", "listed" and "jsonl", its row
+    (from 1) in "excel", its record (from 0) in "json", "parquet" and "saved", and its key in "tar".
+    In all other formats, its id is its place.
+    """
+
+    path: Path
+    format: str
+    places: Any = None  # the place of each row
+    first: int = 0  # the value of `Split.rows` for its first row
+    columns: dict[str, str] = field(default_factory=dict)  # such as {"label": "species"}
+    headings: tuple[str, ...] = ()  # the name of each field of a row, by position
+    header: int = 0  # the line or row of the headings, or 0 if there is none
+    encoding: str = ""
+    separator: str = ""
+    quoted: bool = True  # False if a quote in this table is an ordinary character
+    sheet: str = ""
+    pictures: dict[str, Callable[[int], bytes]] = field(default_factory=dict)  # by column and row
+    left_out: dict[str, int] = field(default_factory=dict)
+
+
+def source_of(sources: Sequence[Source], row: int) -> Source:
+    return sources[bisect(sources, row, key=lambda source: source.first) - 1]
+
+
+@dataclass(frozen=True, eq=False)
 class Split:
-    """Samples held in `array` or `texts`, or pictures read from `shards` or `root / ids[i]`."""
+    """Samples held in `array` or `texts`, or pictures in shards or at `root / ids[i]`."""
 
     ids: np.ndarray | Strings  # [N] row numbers in the source, names or paths; a subset keeps them
     labels: np.ndarray  # [N] int64; -1 for no label
@@ -31,8 +59,8 @@ class Split:
     array: np.ndarray | None = None  # uint8 [N, H, W] or [N, H, W, 3]; float32 [N, D]
     root: Path = Path()
     texts: Strings | None = None
-    rows: np.ndarray | None = None  # [N] places in the source, from 0; `load` always sets them
-    shards: Callable[[int, str], Image] | None = None  # from a sample's row and id
+    rows: np.ndarray | None = None  # [N] rows of all the sources, from 0; `load` always sets them
+    sources: tuple[Source, ...] = ()  # `load` always sets these too
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -53,10 +81,28 @@ class Split:
         """The samples under a mask, with no copy if that is all of them."""
         return self if mask.all() else self.subset(mask)
 
+    def origin(self, index: int) -> tuple[Source, Any]:
+        """The source of sample `index`, and its place there."""
+        source, row = self._row(index)
+        return source, self.ids[index] if source.places is None else source.places[row]
+
+    def _row(self, index: int) -> tuple[Source, int]:
+        row = index if self.rows is None else int(self.rows[index])
+        source = source_of(self.sources, row)
+        return source, row - source.first
+
     def path(self, index: int) -> Path | None:
         """The file of sample `index`, if it has one of its own."""
-        held = self.array is not None or self.texts is not None or self.shards is not None
+        packed = self.sources and self.sources[0].columns.get("path") in self.sources[0].pictures
+        held = packed or self.array is not None or self.texts is not None
         return None if held else self.root / str(self.ids[index])
+
+    def blob(self, index: int) -> bytes:
+        """The stored bytes of a picture that is in a file or a shard. Raises OSError."""
+        if path := self.path(index):
+            return path.read_bytes()
+        source, row = self._row(index)
+        return source.pictures[source.columns["path"]](row)
 
     def image(self, index: int) -> Image:
         """Sample `index` as a picture: RGB, or L for a grey array. Raises UnreadableImage."""
@@ -64,13 +110,11 @@ class Split:
 
         from .samples.images import read_image
 
-        if path := self.path(index):
-            return read_image(path)
-        if self.shards is not None and self.rows is not None:
-            return self.shards(int(self.rows[index]), str(self.ids[index]))
-        if self.array is None or not self.has_images:
+        if not self.has_images:
             raise ValueError("these samples are feature vectors or texts, not images")
-        return fromarray(self.array[index])
+        if self.array is not None:
+            return fromarray(self.array[index])
+        return read_image(self.path(index) or str(self.ids[index]), lambda: self.blob(index))
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +127,6 @@ class Data:
     source: Path | None = None
     columns: dict[str, str] = field(default_factory=dict)  # such as {"label": "species"}
     left_out: dict[str, int] = field(default_factory=dict)  # rows or files, by reason
-    table: Callable[[], DataFrame] | None = None  # reads a list again, in the order of `rows`
 
     def summary(self) -> str:
         """What was read, in a few lines."""
@@ -93,6 +136,7 @@ class Data:
             f"{_shown(name)} ({counts[i]:,})" for i, name in enumerate(self.classes[:_SHOWN])
         ]
         parts = {
+            "read with": choices(self.train, *self.tests.values()),
             "columns": [f"{role} = {name!r}" for role, name in self.columns.items()],
             "rows": [f"{len(split):,} {name}" for name, split in splits.items() if split],
             f"{len(counts):,} classes": classes + ["..."] * (len(counts) > _SHOWN),
@@ -102,18 +146,39 @@ class Data:
         return "\n".join([f"Read {self.source or 'data'} as {self.kind}", *lines])
 
 
+def choices(*splits: Split) -> list[str]:
+    """The sheets that were read, and the encodings other than UTF-8."""
+    sources = [source for split in splits for source in split.sources]
+    made = {f"encoding = {s.encoding}" for s in sources if s.encoding not in ("", "utf-8")}
+    return sorted(made | {f"sheet = {s.sheet!r}" for s in sources if s.sheet})
+
+
 def _shown(name: str) -> str:
     return name if name.isprintable() and "," not in name else repr(name)
 
 
+def named_files(root: Path, paths: list[str], names: ArrayLike, kind: str) -> Data:
+    """The pictures at `paths` under `root`, each with the name of its class."""
+    labels = from_array(names, str(root))
+    return Data(Split(Strings(paths), labels.indices, root=root), labels.classes, kind)
+
+
+def renumbered(split: Split, names: Sequence[str], position: dict[str, int]) -> Split:
+    """`split`, whose labels index `names`, with each label at the `position` of its name."""
+    clean = None if split.clean_labels is None else placed(split.clean_labels, names, position)
+    return replace(split, labels=placed(split.labels, names, position), clean_labels=clean)
+
+
 def joined(parts: dict[str, Data]) -> Data:
     """The part called "train", with the other parts' samples as its tests, matched by name."""
-    data, tests, left_out = parts["train"], dict(parts["train"].tests), Counter[str]()
+    data, left_out = parts["train"], Counter[str]()
+    classes = ordered(name for part in parts.values() for name in part.classes)
+    classes = data.classes if len(classes) == len(data.classes) else classes
+    position = {name: index for index, name in enumerate(classes)}
+    splits = {name: renumbered(s, data.classes, position) for name, s in data.tests.items()}
     for name, part in parts.items():
         left_out.update(part.left_out)
-        if name != "train":
-            if name in tests:
-                left_out[f"{name} rows that --test-data replaces"] = len(tests[name])
-            labels = Labels(part.train.labels, part.classes).within(data.classes, f"{name} split")
-            tests[name] = replace(part.train, labels=labels)
-    return replace(data, tests=tests, left_out=dict(left_out))
+        left_out[f"{name} rows that --test-data replaces"] = len(splits.get(name, ()))
+        splits[name] = renumbered(part.train, part.classes, position)
+    train = splits.pop("train")
+    return replace(data, train=train, classes=classes, tests=splits, left_out=dict(left_out))

@@ -168,6 +168,7 @@ def predict(
     SOURCES are images, folders of them, tables of texts or paths, shards, or .npy or .npz files.
     """
     from .predict import COLUMNS, explain, table
+    from .rundir import SETTINGS, read_json
 
     if gradcam and gradcam.suffix.lower() not in (".png", ".jpg", ".jpeg", ".pdf", ".svg"):
         raise InputError(f"--gradcam {gradcam}: name a .png, .jpg, .pdf or .svg file")
@@ -176,8 +177,9 @@ def predict(
     for path in filter(None, (output, gradcam)):
         check_output(path, [directory, *sources], overwrite)
     model, splits = _load(directory, device), []
+    usual = read_json(directory / SETTINGS) if (directory / SETTINGS).exists() else {}
     for source in sources:
-        splits.append(load_samples(source, partial(click.echo, err=True), **columns))
+        splits.append(load_samples(source, partial(click.echo, err=True), usual, **columns))
         model.preprocessing.check(splits[-1])
     if gradcam:
         explain(model, splits, gradcam)

@@ -41,7 +41,7 @@ def embedded(encoder: Encoder, split: Split, world: World, log: Log) -> Feed:
     with log.steps(0, len(share), "embedded {:,.0f}/{:,}") as on_step:
         found = embed(encoder.to(world.device), share, progress=on_step)
     rows, features = world.join(mine, found.features)
-    vectors = replace(split, array=features[np.argsort(rows)], texts=None, shards=None)
+    vectors = replace(split, array=features[np.argsort(rows)], texts=None)
     feed = Feed(vectors, Preprocessing((encoder.dim,)), world.device)
     unreadable = {int(mine[place]): reason for place, reason in found.unreadable.items()}
     feed.unreadable = dict(ChainMap(*world.gather(unreadable)))

@@ -49,6 +49,7 @@ class Settings:
     id_column: str = _data("", COLUMN_OPTIONS["id_column"])
     split_column: str = _data("", COLUMN_OPTIONS["split_column"])
     unlabelled: str = _data("", COLUMN_OPTIONS["unlabelled"])
+    encoding: str = _data("", COLUMN_OPTIONS["encoding"])
     train_size: int = _data(0, "Train on this many random samples; 0 is all.", _FROM_0)
     noise: str = _data("none", "Add label noise: symmetric|pair|instance|asymmetric:RATE.")
     seed: int = _data(0, "Seeds the subset, noise, weights and order.", _FROM_0)

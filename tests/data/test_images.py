@@ -91,7 +91,7 @@ def test_sizes(tmp_path):
     path.write_bytes(blob.replace(header(8, 16, 16), header(8, 12240, 16320)))
     assert read_image(path).size == (4080, 3060)
     path.write_bytes(blob.replace(header(8, 16, 16), header(8, 25000, 25000)))
-    with pytest.raises(UnreadableImage, match="over 500,000,000 pixels"), pytest.warns():
+    with pytest.raises(UnreadableImage, match="over 500,000,000 pixels"):
         read_image(path)
 
 

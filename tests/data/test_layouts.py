@@ -131,7 +131,9 @@ def test_a_folder_of_unlabelled_images(tmp_path):
 
 
 def test_a_folder_called_minus_one_is_as_that_label(tmp_path):
-    data = load(tree(tmp_path, "-1", "0", "1"))
+    with pytest.raises(InputError, match="--unlabelled none if it is a class"):
+        load(tree(tmp_path, "-1", "0", "1"))
+    data = load(tmp_path, unlabelled="-1")
     assert (data.classes, data.unlabelled.ids.tolist()) == (["0", "1"], ["-1/0.png"])
     assert load(tmp_path, classes=["-1", "0", "1"]).train.labels.tolist() == [0, 1, 2]
 

@@ -53,8 +53,8 @@ def test_any_range_keeps_its_levels(tmp_path, gain):
 
 @pytest.mark.parametrize("none", [-1, np.nan])
 def test_unlabelled_rows(tmp_path, none):
-    data = saved(tmp_path, y_train=np.where(LABELS == 2, none, LABELS))
-    assert (data.classes, data.unlabelled.ids.tolist()) == (["0", "1"], [2, 5])
+    data = saved(tmp_path, y_train=np.where(LABELS == 2, none, 2 * LABELS))
+    assert (data.classes, data.unlabelled.ids.tolist()) == (["0", "2"], [2, 5])
     assert np.array_equal(data.train.array, IMAGES[LABELS != 2])
 
 

@@ -36,6 +36,8 @@ def read(folder, text, name="labels.csv", **options):
     [
         CLEAN,
         BODY,
+        CLEAN.encode("cp1252"),
+        CLEAN.replace(",", "\t").encode("utf-16"),
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r").rstrip(),
         CLEAN.replace(",", ";"),
@@ -89,7 +91,7 @@ def test_tables_as_people_save_them(tmp_path, text):
         ("# made today\ncat\ndog\ncat\n", None, ["cat", "dog", "cat"]),
         (",0\n0,5\n1,7\n", ["0", "1"], ["5", "7"]),
         ("path,id,label\na.jpg,007,1\nb.jpg,008,2\n", ["007", "008"], ["1", "2"]),
-        ('label\n0\n-1\n""\nNA\n#N/A\n1.0\n', None, ["0", None, None, None, None, "1"]),
+        ('label\n0\n-1\n""\nNA\n#N/A\n2.0\n', None, ["0", None, None, None, None, "2"]),
         ("label\ncat\n-1\n", None, ["cat", None]),
         ("label\n1\n-1\n", None, ["1", "-1"]),
         ("label\n-2\n-1\n0\n", None, ["-2", "-1", "0"]),
@@ -135,8 +137,8 @@ def test_flags_settle_what_is_ambiguous(tmp_path):
         ("text,label\nhi,cat\nlabel,text\ndog,ho\n", "line 3 looks like a header"),
         ("a.jpg,cat\nFile,Class\nb.jpg,dog\n", "line 2 looks like a header"),
         ("hi,cat\nho,dog\ntext,label\nhu,cat\nha,dog\n", "line 3 looks like a header"),
-        ("id\tlabel\n1\tcat\t0.9\n2\tdog\t0.8\n", "line 2: 3 fields"),
-        ("id,label\n1,cat, big\n", "line 2: 3 fields"),
+        ("id\tlabel\n1\tcat\t0.9\n2\tdog\t0.8\n", "line 2 has more than 2 fields"),
+        ("id,label\n1,cat, big\n", "line 2 has more than 2 fields"),
         ('id,label,note\n1,a,\n2,b,"dim\n3,a,\n', "line 3: a stray quote"),
         ('id,label,note\n1,a,"dim\n2,b,\n3,a,"dark\n4,b,\n', "line 2: a stray quote"),
         ('id,label,note\n1,a,"dim\n2,b,\n3,a,5"\n4,b,\n', "line 2: a stray quote"),
@@ -147,8 +149,7 @@ def test_flags_settle_what_is_ambiguous(tmp_path):
         ("path,set\na.jpg,train\nb.jpg,test\n", "--label-column"),
         ("id,label,label\n1,a,b\n", "--label-column"),
         ('{"label": "a"}\nlabel\n', "one JSON object a line"),
-        (CLEAN.encode("utf-16"), "line 1 is not UTF-8"),
-        (CLEAN.encode("cp1252"), "line 2 is not UTF-8"),
+        (CLEAN.encode() + "d.jpg,café".encode("cp1252"), "line 5 is not utf-8 text"),
     ],
 )
 def test_errors_name_the_line(tmp_path, text, message):
@@ -211,7 +212,7 @@ def test_texts_with_splits_and_gaps(tmp_path):
         "  2 classes: neg (1), pos (1)",
         "  left out: 1 rows without a text, 1 dev rows without a label",
     ]
-    assert data.table().iloc[data.unlabelled.rows].values.tolist() == [["Hm", "", "train"]]
+    assert data.unlabelled.origin(0)[1] == 5
     assert len(load_samples(path, text_column="review")) == 6
 
 
@@ -237,7 +238,7 @@ def test_other_names_of_splits(tmp_path):
 
 
 def test_json_that_is_not_a_table(tmp_path):
-    with pytest.raises(InputError, match="line 1: expected one JSON object"):
+    with pytest.raises(InputError, match="cannot read .* line 2"):
         read(tmp_path, '["a", 1]\n["b", 2]\n', "labels.jsonl")
 
 

@@ -111,3 +111,11 @@ def test_texts_train_and_predict(cli, train, texts, text_encoder, tmp_path, flag
     (tmp_path / "new.csv").write_text("id,text\nfirst,the tweet\n")
     printed = CliRunner().invoke(main, ["predict", f"{tmp_path}/run", f"{tmp_path}/new.csv"])
     assert "first,bird," in printed.stdout and "text = 'text'" in printed.stderr
+
+
+def test_predict_remembers_the_text_column(cli, train, texts, text_encoder, tmp_path):
+    table = pd.read_csv(texts, dtype=str).rename(columns={"text": "review"})
+    table.to_csv(texts, index=False, encoding="utf-16")
+    train(texts, "--encoder", text_encoder, "--text-column review --encoding utf-16 --epochs 3")
+    (tmp_path / "new.csv").write_text("author,review\nbark,the tweet\n")
+    assert "0,bird," in cli("predict", tmp_path / "run", tmp_path / "new.csv")

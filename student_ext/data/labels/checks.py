@@ -9,31 +9,30 @@ import numpy as np
 
 from ..errors import InputError
 from ..names import split_name
-from ..split import Data, Split
-from .classes import gaps
+from ..split import Data, Source, Split, renumbered
+from .classes import gaps, is_signs
 
 _UNLABELLED = ("unlabelled", "unlabeled", "Unlabelled", "Unlabeled")
 
 
 def checked(data: Data, unlabelled: str | None = None, stored: Sequence[str] = ()) -> Data:
     """`data` with its unlabelled rows set aside, under the `stored` classes if there are any."""
-    marks = {unlabelled} if unlabelled else {*_UNLABELLED, *gaps(data.classes) & {"-1"}}
+    marks = {unlabelled} if unlabelled else _marks(data, stored)
     classes = list(stored) or [name for name in data.classes if name not in marks]
     position = dict.fromkeys(marks, -1) | {name: index for index, name in enumerate(classes)}
     # A stored run may know the class 007 as 7.
     names = [n if n in position else n.lstrip("+0") or "0" for n in data.classes]
     if unknown := [name for name in names if name not in position]:
         raise InputError(f"the training data has changed: the run has no class {unknown[0]!r}")
-    index = np.array([*map(position.get, names), -1], np.int64)
 
-    def renumbered(split: Split) -> Split:
-        clean = None if split.clean_labels is None else index[split.clean_labels]
+    def complete(split: Split) -> Split:
         rows = np.arange(len(split)) if split.rows is None else split.rows
-        return replace(split, labels=index[split.labels], clean_labels=clean, rows=rows)
+        sources = split.sources or (Source(split.root, data.kind),)
+        return replace(renumbered(split, names, position), rows=rows, sources=sources)
 
-    train, tests, left_out = renumbered(data.train), dict[str, Split](), dict(data.left_out)
+    train, tests, left_out = complete(data.train), dict[str, Split](), dict(data.left_out)
     for name in sorted(data.tests, key=lambda n: (n != "test", n == "imagenet", n)):
-        split = renumbered(data.tests[name])
+        split = complete(data.tests[name])
         left_out[f"{name} rows without a label"] = int((split.labels < 0).sum())
         if (split.labels >= 0).any():
             tests[name if tests or name == "imagenet" else "test"] = split.where(split.labels >= 0)
@@ -42,6 +41,21 @@ def checked(data: Data, unlabelled: str | None = None, stored: Sequence[str] = (
     if not stored:
         _check_classes(data)
     return replace(data, unlabelled=aside)
+
+
+def _marks(data: Data, stored: Sequence[str]) -> set[str]:
+    """The names that mean "unlabelled" if the user has named none. A stored class outranks them."""
+    names = {*data.classes} - {*_UNLABELLED}
+    if stored or gaps(names) & {"-1"}:
+        return {*_UNLABELLED, "-1"}
+    if not is_signs(names) or "0" not in names:
+        return {*_UNLABELLED}
+    if data.classes.index("-1") in data.train.labels:
+        raise InputError(
+            f"{data.source or 'labels'}: beside 0 and 1, the label -1 may be a class or mean that"
+            " there is none: add --unlabelled none if it is a class, or else --unlabelled -1"
+        )
+    return {*_UNLABELLED, "-1"}  # benchmarks hide their test labels in this way
 
 
 def _check_classes(data: Data) -> None:

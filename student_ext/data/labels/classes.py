@@ -31,21 +31,21 @@ class Labels:
     indices: np.ndarray  # [N] int64
     classes: list[str]
 
-    def within(self, classes: Sequence[str], source: object) -> np.ndarray:
-        """These labels as indices into the training set's `classes`."""
-        position = {name: index for index, name in enumerate(classes)}
-        if unknown := [name for name in self.classes if name not in position]:
-            known = ", ".join(map(repr, classes[:5])) + ", ..." * (len(classes) > 5)
-            raise InputError(
-                f"{source}: the training data has no class {unknown[0]!r}, only {known}"
-            )
-        return np.array([*(position[name] for name in self.classes), -1], np.int64)[self.indices]
-
 
 def ordered(names: Iterable[str]) -> list[str]:
     """By value if all are whole numbers, else alphabetically."""
     names = sorted(set(names))
     return sorted(names, key=int) if all(map(_INTEGER.fullmatch, names)) else names
+
+
+def placed(labels: np.ndarray, names: Sequence[str], position: dict[str, int]) -> np.ndarray:
+    """Each label, which indexes `names` or is -1, as the `position` of its name."""
+    return np.array([*(position[name] for name in names), -1], np.int64)[labels]
+
+
+def is_signs(names: Iterable[str]) -> bool:
+    """Whether these are -1 and 1, with or without 0."""
+    return {name.removeprefix("+") for name in names} - {"0"} == {"-1", "1"}
 
 
 def gaps(names: Iterable[str]) -> set[str]:
@@ -54,7 +54,7 @@ def gaps(names: Iterable[str]) -> set[str]:
     marks, rest = {*_PERHAPS_EMPTY}, {*whole.values()} - _PERHAPS_EMPTY - _ODD_AMONG_NUMBERS
     if all(map(_INTEGER.fullmatch, rest)):
         marks |= _ODD_AMONG_NUMBERS
-    if "-2" not in rest and rest != {"-1", "1"}:  # else a scale, or signs
+    if "-2" not in rest and not is_signs(rest):  # else they may be a scale
         marks.add("-1")
     return {name for name in whole if whole[name] in marks}
 
@@ -79,9 +79,10 @@ def encode(
         raise refuse(min(doubtful), f"may mean that there is none: add {flags}")
     lists, among_numbers = all(map(_LIST.fullmatch, names)), any(map(_INTEGER.fullmatch, names))
     for name in sorted(names):
-        parts = set(map(str.strip, re.split("[,;|]", name)))
-        # Names hold commas more often than the other two.
-        joined = len(parts) > 1 and (parts <= names if "," in name else parts & names)
+        parts = list(map(str.strip, re.split("[,;|]", name)))
+        # "Home | Kitchen" beside "Home" is a path in a tree of classes, and names hold commas.
+        tight = not re.search(r",|[;|] ", name) and names.intersection(parts[1:])
+        joined = len(parts) > 1 and (tight or names.issuperset(parts))
         bracketed = lists or ("," in name and _LIST.fullmatch(name))
         if joined or bracketed or re.fullmatch(r"\d+( +[\d.]+)+", name):
             raise refuse(name, "is a list; give each sample one label")

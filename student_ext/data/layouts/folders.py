@@ -11,9 +11,9 @@ import numpy as np
 
 from ..errors import InputError
 from ..files import contents, walk
-from ..labels.classes import from_array, ordered
+from ..labels.classes import ordered
 from ..names import split_name
-from ..split import Data, Split, joined
+from ..split import Data, Split, joined, named_files
 from ..strings import Strings
 
 _ANIMAL_NAME = re.compile(r"(\d+)_")
@@ -26,6 +26,12 @@ def load_folders(root: Path) -> Data:
     splits = {split: name for name, split in named.items() if split}
     others = [name for name in inner if name not in splits.values()]
     shared = set.intersection(*inner.values()) if len(inner) > 1 else set()
+    for name in inner:
+        if re.fullmatch(r"\d{5}", name) and any((root / name).glob(f"{name}[0-9]*.json")):
+            raise InputError(
+                f"{root / name} is a shard of img2dataset, whose labels are in {name}.parquet;"
+                " put that file beside it, or add --dataset classes if the folders are classes"
+            )
     if not splits and len(shared) < 2:
         return load_classes(root)
     # Beside bus/ and car/, train/ may be a class. A flat test/ is a competition's, without labels.
@@ -80,8 +86,7 @@ def _animals(folder: Path) -> Data:
     names = contents(folder)[1]
     if unnamed := [name for name in names if not _ANIMAL_NAME.match(name)]:
         raise InputError(f"{folder / unnamed[0]}: the name must start with a label, as in 3_a.jpg")
-    labels = from_array([name.partition("_")[0] for name in names], str(folder))
-    return Data(Split(Strings(names), labels.indices, root=folder), labels.classes, "animal10n")
+    return named_files(folder, names, [name.partition("_")[0] for name in names], "animal10n")
 
 
 def find_images(source: str | Path) -> Split:

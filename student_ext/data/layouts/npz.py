@@ -9,9 +9,9 @@ from zipfile import BadZipFile
 import numpy as np
 
 from ..errors import InputError
-from ..labels.classes import from_array, ordered
+from ..labels.classes import from_array, ordered, placed
 from ..samples.pixels import black_and_white, to_bytes
-from ..split import Data, Split
+from ..split import Data, Source, Split
 
 _KEYS = ("x_train", "y_train", "y_train_clean", "x_test", "y_test", "x_val", "y_val")
 
@@ -30,11 +30,13 @@ def load_npz(path: Path, unlabelled: str | None) -> Data:
         if shape[:1] != (count,) or not count:
             raise InputError(f"{path}: the samples have shape {shape}, but {key} {count} labels")
     classes = ordered(name for labels in y.values() for name in labels.classes)
-    index = {key: labels.within(classes, path) for key, labels in y.items()}
+    position = {name: index for index, name in enumerate(classes)}
+    index = {key: placed(labels.indices, labels.classes, position) for key, labels in y.items()}
     splits = {}
     for part in parts:
         x, clean = _samples(arrays, f"x_{part}", path), index.get(f"y_{part}_clean")
-        splits[part] = Split(np.arange(len(x)), index[f"y_{part}"], clean, x)
+        source = Source(path, "npz", columns={"array": f"x_{part}", "label": f"y_{part}"})
+        splits[part] = Split(np.arange(len(x)), index[f"y_{part}"], clean, x, sources=(source,))
     left_out = {f"other arrays ({', '.join(unused)})": len(unused)}
     return Data(splits.pop("train"), classes, "npz", splits, left_out=left_out)
 

@@ -1,37 +1,46 @@
-"""Which column of a table holds what."""
+"""The rows of a table or of many shards, with the role of each column."""
 
+import glob
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..errors import InputError
-from ..files import is_image_name
-from ..formats.delimited import read_csv
+from ..files import contents, walk
+from ..formats import SHARDS, TARS, read_file
 from ..labels.classes import Labels, encode, reject_slips
-from ..names import ID_COLUMNS, LABEL_COLUMNS, PATH_COLUMNS, flagged_split, plain, split_name
+from ..names import part_name
+from ..options import NO_OPTIONS, Options
+from ..split import Source, source_of
 from ..strings import Strings
+from .columns import ROLES, choose_columns
 
-Options = Mapping[str, str | None]  # keyed as COLUMN_OPTIONS
-_ROLES = ("label", "path", "text", "id", "split")
-_ROW_NAMES = re.compile(r"|Unnamed: 0(\.\d+)?|\.\.\.1")  # as pandas and R save theirs, and again
+_LONGEST_CELL = 1 << 24
 
 
 @dataclass(frozen=True, eq=False)
 class Table:
     source: Path
-    frame: Any  # a DataFrame of text, indexed by line
+    frame: Any  # a DataFrame of text, indexed by place
     columns: dict[str, str]  # role -> name
+    sources: tuple[Source, ...]
 
     def __getitem__(self, role: str) -> Any:
         return self.frame[self.columns[role]]
 
+    @property
+    def left_out(self) -> dict[str, int]:
+        return dict(sum((Counter(source.left_out) for source in self.sources), Counter()))
+
     def where(self, row: int) -> str:
-        place = self.frame.index[row]
-        return f"{self.source}, {place if isinstance(place, str) else f'line {place}'}"
+        source = source_of(self.sources, row)
+        unit = {"tar": "key", "csv": "line", "listed": "line", "jsonl": "line"}
+        return f"{source.path}, {unit.get(source.format, 'row')} {self.frame.index[row]}"
 
     def refuse(self, rows: Iterable[object], problem: str) -> None:
         """Stop at the first of the marked rows, if there is one."""
@@ -49,71 +58,94 @@ class Table:
         return labels
 
 
-def read_table(path: Path, options: Options, samples: bool = True, labelled: bool = True) -> Table:
-    """With `samples`, each row must give a picture or a text; with `labelled`, a label."""
-    frame = read_csv(path, [name for role in _ROLES if (name := options.get(f"{role}_column"))])
-    table = Table(path, frame, choose_columns(path, frame, options, samples, labelled))
+def is_shards(source: Path) -> bool:
+    """Whether this is a shard, or a folder that has more of them than pictures, and no classes."""
+    if not source.is_dir():
+        return source.name.lower().endswith(SHARDS)
+    folders, images = contents(source)
+    # img2dataset keeps the pictures of 00000.parquet in 00000/.
+    folders = [n for n in folders if not (n.isdecimal() and (source / f"{n}.parquet").exists())]
+    return not any(any(walk(source / n)) for n in folders) and len(_shards(source)) > len(images)
+
+
+def _shards(folder: Path) -> list[Path]:
+    paths = [folder / name for name in sorted(glob.glob("**", root_dir=folder, recursive=True))]
+    saved = [
+        p.parent
+        for p in paths
+        if p.name == "state.json" and p.with_name("dataset_info.json").exists()
+    ]
+    found = [path for path in paths if path.name.lower().endswith(SHARDS) and path.is_file()]
+    # img2dataset writes each tar file's metadata beside it, as Parquet.
+    beside = {path.with_suffix(".parquet") for path in found if path.name.endswith(TARS)}
+    return saved + [path for path in found if path not in beside]
+
+
+def read_table(
+    path: Path,
+    options: Options,
+    samples: bool = True,
+    labelled: bool = True,
+    usual: Options = NO_OPTIONS,
+) -> Table:
+    """With `samples`, each row must give a picture or a text; with `labelled`, a label.
+
+    The `usual` options apply only where the table has such a column.
+    """
+    import pandas as pd
+
+    named = [name for role in ROLES for o in (options, usual) if (name := o.get(f"{role}_column"))]
+    files = _shards(path) if path.is_dir() else [path]
+    if not files:
+        raise InputError(f"{path} holds no Parquet or tar files")
+    parts = [part for file in files for part in read_file(file, named, options.get("encoding"))]
+    if (path.is_dir() or len(parts) > 1) and not options.get("split_column"):
+        _name_splits(path, parts)
+    frames = [frame for _, frame in parts]
+    frame = pd.concat(frames).fillna("") if len(frames) > 1 else frames[0]
+    pictures = list(dict.fromkeys(name for source, _ in parts for name in source.pictures))
+    columns = choose_columns(path, frame, options, samples, labelled, usual, pictures)
+    sources, first = [], 0
+    for source, part in parts:
+        if columns.get("path") in pictures and columns["path"] not in source.pictures:
+            raise InputError(f"{source.path} has no pictures called {columns['path']!r}")
+        sources.append(replace(source, places=part.index, first=first, columns=columns))
+        first += len(part)
+    _check_rows(table := Table(path, frame, columns, tuple(sources)))
+    return table
+
+
+def _name_splits(folder: Path, parts: list[tuple[Source, Any]]) -> None:
+    """Give each part a column `split`, if the names of the files or sheets tell it."""
+    names = [source.sheet or str(source.path.relative_to(folder)) for source, _ in parts]
+    splits = [part_name(name) for name in names]
+    for name, split, (_, frame) in zip(names, splits, parts, strict=True):
+        if split:
+            frame["split"] = split
+        elif any(splits):
+            raise InputError(
+                f"{folder / name} has no split in its name, as the other shards do; rename it, or"
+                " add --split-column none"
+            )
+
+
+def _check_rows(table: Table) -> None:
+    frame, source = table.frame, table.sources[0]
     for role in table.columns:
         table.refuse(table[role].isna(), f"the row ends before its {role}; is a separator missing?")
-    if frame.shape[1] > 1 and re.fullmatch("(?i)((grand )?total|sum):?", frame.iloc[-1, 0] or ""):
-        table.refuse(frame.index == frame.index[-1], "a row of totals is no sample; delete it")
-    if labelled and isinstance(mark := frame.attrs["separator"], str):
+        too_long = table[role].str.len() > _LONGEST_CELL
+        table.refuse(too_long, f"the {role} has over {_LONGEST_CELL:,} characters; shorten it")
+    if len(source.headings) > 1 and re.fullmatch(
+        "(?i)((grand )?total|sum):?", frame.iat[-1, 0] or ""
+    ):
+        table.refuse(
+            np.arange(len(frame)) == len(frame) - 1, "a row of totals is no sample; delete it"
+        )
+    if source.format == "csv" and "label" in table.columns:
         # Two stray quotes make one valid cell of the rows between them.
         place, classes = frame.columns.get_loc(table.columns["label"]), set(table["label"]) - {""}
-        tall = [*np.flatnonzero(np.diff(frame.index) > 1), -1]
+        tall, mark = [*np.flatnonzero(np.diff(frame.index) > 1), -1], source.separator
         for row, cells in zip(tall, frame.iloc[tall].fillna("").to_numpy(), strict=True):
             rows = [line.split(mark) for line in mark.join(cells).split("\n")]
             if min(map(len, rows)) >= len(cells) and sum(r[place] in classes for r in rows) > 1:
                 raise InputError(f"{table.where(row)}: a stray quote swallows the next rows")
-    return table
-
-
-def choose_columns(
-    source: Path, frame: Any, options: Options, samples: bool, labelled: bool
-) -> dict[str, str]:
-    """Each role's column: the one that a flag names, else the only one that it can be."""
-    left, found = list(frame.columns), dict[str, str]()
-    top = {name: list(filter(None, frame.iloc[:200, i])) for i, name in enumerate(left)}
-
-    def called(*names: str) -> list[str]:
-        return next(filter(None, ([n for n in left if plain(n) == name] for name in names)), [])
-
-    def holding(test: Any) -> list[str]:
-        return [n for n in left if 2 * sum(map(bool, map(test, top[n]))) > len(top[n])]
-
-    def take(role: str, candidates: list[str], needed: bool = False) -> None:
-        if role not in found and (candidates or needed):
-            if len(candidates) != 1 or left.count(candidates[0]) > 1:
-                name = options.get(f"{role}_column")
-                cause = f"is named {name!r}" if name else f"is plainly that of the {role}s"
-                flags = "--text-column or --path-column" if role == "text" else f"--{role}-column"
-                names = ", ".join(map(repr, frame.columns[:20]))
-                raise InputError(f"{source}: no one column {cause}; give {flags} one of {names}")
-            left.remove(found.setdefault(role, candidates[0]))
-
-    for role in _ROLES:
-        if (name := options.get(f"{role}_column")) and (role, name) != ("split", "none"):
-            take(role, [name] if name in left else called(plain(name)), needed=True)
-    take("label", called(*LABEL_COLUMNS))
-    take("id", [name for name in called(*ID_COLUMNS) if name not in holding(is_image_name)])
-    if "text" not in found:
-        pictures = holding(is_image_name)
-        take("path", [name for name in called(*PATH_COLUMNS) if name in pictures] or pictures)
-    if "path" not in found:
-        take("text", called("text", "sentence"))
-        take("path", [] if "text" in found else called(*PATH_COLUMNS))
-    if options.get("split_column") != "none":
-        # Beside "bus", "train" is a class. A column such as is_valid may mean a split, or not.
-        held = {n: {split_name(c) for c in set(frame[n]) if c} for n in left if len({*top[n]}) < 9}
-        classes = [{None}, set()] + [{"train", None}] * ("label" not in found)
-        take("split", called("split", "partition") or [n for n in held if held[n] not in classes])
-        take("split", [], samples and any(map(flagged_split, left)))
-    index = [name for name in left if _ROW_NAMES.fullmatch(name)]
-    take("id", [] if "path" in found else index[:1])
-    left[:] = [name for name in left if name not in index]
-    take("text", [], needed=samples and "path" not in found)
-    if len(left) + ("label" in found) == 2 and not found.keys() & {"path", "text", "id"}:
-        take("id", [name for name in left if frame[name].is_unique][:1])
-    if labelled:
-        take("label", left, needed=True)
-    return {role: found[role] for role in _ROLES if role in found}

@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import InputError
-from ..labels.classes import from_array
-from ..split import Data, Split, joined
+from ..split import Data, Split, joined, named_files
 from ..strings import Strings
 from .webvision import read_numbered
 
@@ -59,9 +58,8 @@ def _food(root: Path, keys: list[str]) -> Data:
     """From lines of CLASS/NAME, which have .jpg in Food-101N and lack it in Food-101."""
     if not (root / "images").is_dir():
         raise InputError(f"{root / 'meta'} lists images in {root / 'images'}, which is missing")
-    labels = from_array([key.partition("/")[0] for key in keys], str(root))
-    paths = Strings(key.removesuffix(".jpg") + ".jpg" for key in keys)
-    return Data(Split(paths, labels.indices, root=root / "images"), labels.classes, "food101n")
+    paths = [key.removesuffix(".jpg") + ".jpg" for key in keys]
+    return named_files(root / "images", paths, [key.partition("/")[0] for key in keys], "food101n")
 
 
 def _lines(path: Path) -> list[str]:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import InputError
-from ..split import Data, Split
+from ..split import Data, Source, Split
 
 # Name -> (torchvision's class, the folder that it makes under its root).
 DATASETS = {
@@ -53,6 +53,7 @@ def load_torchvision(source: Path, name: str, download: bool) -> Data:
             np.arange(len(part)),
             np.asarray(part.targets).astype(np.int64),
             array=np.ascontiguousarray(part.data),
+            sources=(Source(source, name),),
         )
         for part in parts
     )

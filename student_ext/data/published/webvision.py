@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from array import array
 from collections import Counter
-from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
@@ -12,10 +11,9 @@ import numpy as np
 
 from ..errors import InputError
 from ..files import contents
-from ..labels.classes import Labels, from_array
 from ..layouts.folders import load_classes
-from ..layouts.lists import load_list
-from ..split import Data, Split
+from ..layouts.rows import load_rows
+from ..split import Data, Split, named_files, renumbered
 from ..strings import Strings
 
 MINI_CLASSES = 50
@@ -92,13 +90,15 @@ def _imagenet(source: Path, synsets: list[str], count: int) -> Split:
         )
     folder = source / "val" if (source / "val").is_dir() else source
     if source.is_file():
-        data = load_list(source, {"split_column": "none"})
+        data = load_rows(source, {"split_column": "none"})
     else:
         data = _devkit_labels(folder) if contents(folder)[1] else load_classes(folder)
     numbered = all(name.isdecimal() for name in data.classes)
     known = [str(label) if numbered else name.split()[0] for label, name in enumerate(synsets)]
-    labels = Labels(data.train.labels, data.classes).within(known, source)
-    return replace(data.train, labels=labels).subset(labels < count)
+    if unknown := set(data.classes) - set(known):
+        raise InputError(f"{source}: info/synsets.txt has no class {min(unknown)!r}")
+    split = renumbered(data.train, data.classes, {name: label for label, name in enumerate(known)})
+    return split.subset(split.labels < count)
 
 
 def _devkit_labels(folder: Path) -> Data:
@@ -121,5 +121,4 @@ def _devkit_labels(folder: Path) -> Data:
         raise InputError(
             f"{folder / names[labels.index(None)]} is not in ImageNet's validation set"
         )
-    given = from_array(np.array(labels), str(folder))
-    return Data(Split(Strings(names), given.indices, root=folder), given.classes, "imagenet")
+    return named_files(folder, names, np.array(labels), "imagenet")

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import io
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, ImageStat, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, ImageStat
 from PIL.TiffImagePlugin import BITSPERSAMPLE, PLANAR_CONFIGURATION, SAMPLEFORMAT
 
 from ..errors import UnreadableImage
@@ -25,18 +26,11 @@ _THINNEST = 32  # a sliver would take gigabytes once its short side is scaled up
 _LIGHT = 192  # what is lighter would vanish on white
 _WHITES = (1, 255, 4095, 65535)
 
-if Image.MAX_IMAGE_PIXELS is not None:  # Pillow's own limit lies below phones' cameras
-    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, _MOST_PIXELS)
 
-
-def read_image(path: str | Path, blob: bytes | None = None) -> Image.Image:
-    """The picture in a file, or in `blob` if that holds the file, as upright RGB."""
+def read_image(path: str | Path, read: Callable[[], bytes] | None = None) -> Image.Image:
+    """The picture in a file, or in the bytes that `read` returns for it, as upright RGB."""
     try:
-        return upright_rgb(_decoded(blob or Path(path).read_bytes()))
-    except UnidentifiedImageError as error:
-        raise UnreadableImage(f"{path}: not an image, or in an unknown format") from error
-    except Image.DecompressionBombError as error:
-        raise UnreadableImage(f"{path}: over {_MOST_PIXELS:,} pixels; scale it down") from error
+        return upright_rgb(_decoded((read or Path(path).read_bytes)()))
     except Exception as error:  # Pillow's decoders raise many types
         raise UnreadableImage(f"{path}: {getattr(error, 'strerror', None) or error}") from error
 
@@ -54,9 +48,15 @@ def upright_rgb(image: Image.Image) -> Image.Image:
 
 
 def _opened(blob: bytes) -> Image.Image:
-    image = Image.open(io.BytesIO(blob), formats=_FORMATS)
+    # Image.open would apply Pillow's limit, which is global and lies below phones' cameras.
+    Image.init()
+    plugins = (Image.OPEN[name] for name in _FORMATS if name in Image.OPEN)
+    opener = next((opener for opener, accepts in plugins if accepts and accepts(blob[:16])), None)
+    if opener is None:
+        raise OSError("not an image, or in an unknown format")
+    image = opener(io.BytesIO(blob), "")
     if image.width * image.height > _MOST_PIXELS:
-        raise Image.DecompressionBombError
+        raise OSError(f"over {_MOST_PIXELS:,} pixels; scale it down")
     tags = getattr(image, "tag_v2", {})
     if tags.get(PLANAR_CONFIGURATION) == 2 and tags.get(BITSPERSAMPLE, ())[1:2] == (16,):
         raise OSError("Pillow garbles 16-bit colours in separate planes; save them interleaved")

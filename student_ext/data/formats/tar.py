@@ -1,0 +1,86 @@
+"""A WebDataset tar file is indexed once, and its pictures are then read where they lie.
+
+The reader in `datasets` is not used, as it loses members that are out of order or have a dot in
+their key, and takes a file that was cut short for a whole one.
+"""
+
+import gzip
+import json
+import shutil
+import tarfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ..files import is_hidden, is_image_name
+from ..split import Source
+from .cache import cached
+from .text import as_text
+
+_CELLS = ("cls", "label", "txt", "json")  # the suffixes of the members that hold a sample's cells
+
+
+def read_tar(shard: Path) -> tuple[Source, Any]:
+    path = shard.absolute()
+    if shard.suffix.lower() != ".tar":
+        with gzip.open(shard) as packed:
+            path = cached(shard, "tar", partial(shutil.copyfileobj, packed))
+    frame = pd.read_feather(cached(shard, "index", lambda file: _index(path).to_feather(file)))
+    spans = np.stack([frame.pop(".start"), frame.pop(".size")], 1)
+    pictures: dict = {"image": partial(_picture, path, spans)} if "image" in frame else {}
+    return Source(shard, "tar", pictures=pictures), frame
+
+
+def _picture(path: Path, spans: np.ndarray, row: int) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        file.seek(spans[row, 0])
+        return file.read(spans[row, 1])
+
+
+def _index(path: Path) -> Any:
+    """Each key's cells, and where its picture lies. Keys are in the order of their first member."""
+    members = list(_members(path))
+    keys = {key for key, suffix, _ in members if suffix in _CELLS}
+    rows: dict[str, dict] = {}
+    for stem, suffix, cells in members:
+        key = stem
+        while key not in keys and "." in key:  # KEY.input.jpg belongs to KEY.cls
+            key = key.rpartition(".")[0]
+        row = rows.setdefault(key if key in keys else stem, {".start": 0, ".size": 0})
+        if row[".size"] and ".size" in cells:
+            raise tarfile.ReadError(f"it has two pictures for the key {key!r}")
+        row |= cells | row.copy() if suffix == "json" else cells
+    frame = pd.DataFrame(list(rows.values()), list(rows), dtype=object)
+    spans = frame.reindex(columns=[".start", ".size"]).astype(np.int64)
+    return as_text(frame.drop(columns=spans.columns, errors="ignore")).join(spans)
+
+
+def _members(path: Path) -> Iterator[tuple[str, str, dict]]:
+    """Each file's name without its suffix, that suffix, and the cells that the file gives."""
+    with open(path, "rb") as file, tarfile.open(fileobj=file, mode="r:") as archive:
+        for member in archive:
+            if member.isdir() or is_hidden(member.name.rpartition("/")[2]):
+                continue
+            if not member.isfile() or member.issparse():
+                raise tarfile.ReadError(f"{member.name} is a link; pack the file itself")
+            stem, _, suffix = member.name.rpartition(".")
+            suffix, cells = suffix.lower(), dict[str, Any]()
+            if suffix in _CELLS:
+                file.seek(member.offset_data)
+                text = file.read(member.size).decode("utf-8-sig")
+                cells = (
+                    {**json.loads(text)}
+                    if suffix == "json"
+                    else {suffix.replace("txt", "text"): text}
+                )
+            elif is_image_name(member.name):
+                cells = {"image": member.name, ".start": member.offset_data, ".size": member.size}
+            yield stem or suffix, suffix, cells
+        # tarfile ends quietly at a header that is cut or damaged. A whole file ends in zeros.
+        file.seek(archive.offset)
+        if len(end := file.read(1 << 24)) < tarfile.BLOCKSIZE or end.strip(b"\0"):
+            raise tarfile.ReadError(f"it is cut short or damaged at byte {archive.offset:,}")

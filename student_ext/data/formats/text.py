@@ -1,0 +1,68 @@
+"""Text files are decoded here, and JSON is read into cells."""
+
+import codecs
+import gzip
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from ..errors import InputError
+from ..split import Source
+
+# Unicode, and the code pages in which Windows saves text.
+_ENCODINGS = ["utf_16", "utf_32", "gb18030", "cp874", "cp932", "cp949", "cp950"]
+_ENCODINGS += [f"cp{number}" for number in range(1250, 1258)]
+
+
+def read_text(path: Path, encoding: str | None) -> tuple[str, str]:
+    """The file's text with Unix line ends, and the name of its encoding."""
+    blob = gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
+    try:
+        encoding = codecs.lookup(encoding or _encoding(blob)).name
+        text = blob.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = blob.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line} is not {encoding} text: give --encoding") from None
+    # Files that were joined have a byte-order mark each, and pandas would end a cell at a NUL.
+    text = text.replace("\ufeff", "").replace("\0", "")
+    return text.replace("\r\n", "\n").replace("\r", "\n"), encoding
+
+
+def _encoding(blob: bytes) -> str:
+    from charset_normalizer import from_bytes
+
+    # UTF-8 with a few damaged bytes must be refused, as any other encoding would garble the rest.
+    text = blob.decode(errors="ignore")
+    if len(blob) - len(text.encode()) <= len(text) - len(text.encode("ascii", "ignore")):
+        return "utf-8"
+    # The library breaks a tie by name, which would give Western text the letters of cp1250.
+    ranks = [
+        (round(match.chaos, 1), -round(match.coherence, 1), name != "cp1252", name)
+        for match in from_bytes(blob, cp_isolation=_ENCODINGS)
+        for name in match.could_be_from_charset
+    ]
+    return min(ranks)[-1] if ranks else "utf-8"
+
+
+def read_json(path: Path, text: str, encoding: str) -> tuple[Source, Any]:
+    """One record a line, an array of records, or an object of columns."""
+    lines = {n: line for n, line in enumerate(text.split("\n"), 1) if line.strip()}
+    if not re.match(r'\s*\{.*\}\s*\n\s*\S|\s*\{\s*"[^"]*"\s*:\s*[^\s[{].*\}\s*\Z', text):
+        frame = pd.DataFrame(json.loads(text), dtype=object).reset_index(drop=True)
+        return Source(path, "json", encoding=encoding), as_text(frame)
+    records = []
+    for number, line in lines.items():
+        try:
+            records.append({**json.loads(line)})
+        except (ValueError, TypeError):
+            raise InputError(f"{path}, line {number}: expected one JSON object a line") from None
+    frame = pd.DataFrame(records, list(lines), dtype=object)
+    return Source(path, "jsonl", encoding=encoding), as_text(frame)
+
+
+def as_text(frame: Any) -> Any:
+    cells = frame.astype(object).where(frame.notna(), "")
+    return cells.map(lambda cell: str(cell).strip()).astype(object).rename(columns=str)
