@@ -25,11 +25,13 @@ from student_ext.data.progress import counted
 from student_ext.data.strings import Strings
 
 from . import clean as cleaning
+from .clean import Matcher, Policy, Verdicts
 from .dataset import audit_data
-from .decisions import Policy
 from .embeddings import EPOCHS
 from .inputs import load_features
 from .issues import LabelIssues, report_path
+from .samples import pooled
+from .source import clean_command, source_arguments
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _MATRICES = (".npy", ".safetensors")
@@ -41,7 +43,12 @@ def _data_options(command: Callable) -> Callable:
         "--dataset", type=click.Choice(DATASETS), help="The layout of DATA.  [default: detected]"
     )
     labels = click.option("--labels", metavar="FILE:SET", help="CIFAR-N labels for CIFAR.")
-    return dataset(labels(column_options(command)))
+    images = click.option(
+        "--images",
+        type=click.Path(exists=True, file_okay=False, path_type=Path),
+        help="Where the pictures are, if the ids in LABELS are paths.  [default: beside LABELS]",
+    )
+    return dataset(labels(column_options(images(command))))
 
 
 def _read(source: Path, label_file: Path | None, options: dict[str, Any]) -> Data:
@@ -52,6 +59,8 @@ def _read(source: Path, label_file: Path | None, options: dict[str, Any]) -> Dat
         if any(layout.values()):
             raise click.UsageError("--dataset and --labels are for DATA, not for FEATURES LABELS")
         data = load_features(source, label_file, **columns)
+    elif options["images"]:
+        raise click.UsageError("--images is for FEATURES LABELS; DATA has its own pictures")
     elif source.suffix.lower() in _MATRICES:
         raise click.UsageError(f"{source} holds no labels: name their file after it")
     else:
@@ -86,11 +95,6 @@ def _read(source: Path, label_file: Path | None, options: dict[str, Any]) -> Dat
 )
 @click.option("--cache/--no-cache", default=True, help="Keep the embeddings for later commands.")
 @_data_options
-@click.option(
-    "--images",
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
-    help="Where the pictures are, if the ids in LABELS are paths.  [default: beside LABELS]",
-)
 @click.option("--epochs", type=click.IntRange(1), default=EPOCHS)
 @click.option("--seed", type=click.IntRange(-(2**63), 2**64 - 1), default=0, metavar="INTEGER")
 @click.option("--device", type=click.Choice(["cpu", "cuda"]), help="[default: cuda if present]")
@@ -99,7 +103,6 @@ def audit(
     label_file: Path | None,
     output: Path,
     overwrite: bool,
-    images: Path | None,
     **options: Any,
 ) -> None:
     """Find wrong labels, near-duplicates and samples of no class.
@@ -108,35 +111,30 @@ def audit(
     shards. With LABELS, DATA is a matrix [N, D] of your own embeddings, as .npy or .safetensors,
     and LABELS has a number or a name for each row, in the same order, as .npy, CSV or text.
     """
-    if images and not label_file:
-        raise click.UsageError("--images is for FEATURES LABELS; DATA has its own pictures")
     noisy_labels = options["labels"] and options["labels"].rsplit(":", 1)[0]
     for target in (output, report_path(output)):
         check_output(target, (source, label_file, noisy_labels), overwrite)
-    data = _read(source, label_file, options)
+    arguments = source_arguments([source, label_file], options)
+    data, images = _read(source, label_file, options), options.pop("images")
     output.parent.mkdir(parents=True, exist_ok=True)  # so that it fails before the work
     progress = partial(counted, title="Scoring")
     issues, samples = audit_data(data, progress=progress, log=click.echo, **options)
-    shown = _pictures(samples, label_file, images) if label_file else samples
-    image = shown.image if shown.has_images else None
-    text = None if shown.texts is None else shown.texts.__getitem__
-    page = issues.save(output, image, text=text, overwrite=overwrite)
+    page = issues.save_with(_pictures(samples, label_file, images), output, arguments, overwrite)
     click.echo(f"{issues.summary()}\nTable:  {output}\nReport: {page}")
+    click.echo(f"To apply the flags without a review: {clean_command(arguments, [output])}")
     if _near_chance(issues):
         hint = "Are the rows in the same order?" if label_file else "Try another --encoder."
         click.echo(f"Warning: the labels barely follow the features. {hint}", err=True)
 
 
-def _pictures(samples: Split, labels: Path, folder: Path | None) -> Split:
-    """The pictures that the ids name, or else `samples` itself."""
-    if isinstance(samples.ids, Strings):
+def _pictures(samples: Split, labels: Path | None, folder: Path | None) -> Split:
+    """Return the pictures that the ids in `labels` name, or else `samples` itself."""
+    if labels and isinstance(samples.ids, Strings):
         paths, root = locate(samples.ids, labels, folder)
         if root is not None:
             return Split(paths, samples.labels, root=root)
     if folder is not None:
-        click.echo(
-            f"Warning: the ids name no files in {folder}, so the report has no pictures.", err=True
-        )
+        click.echo(f"Warning: the ids name no files in {folder}, so it is not used.", err=True)
     return samples
 
 
@@ -169,6 +167,11 @@ def _near_chance(issues: LabelIssues) -> bool:
 @click.option("--outliers", type=click.Choice(["drop", "keep"]), default=Policy.outliers)
 @click.option("--fill-unlabelled", is_flag=True, help="Give unlabelled rows the suggested label.")
 @click.option("--allow-empty-classes", is_flag=True, help="Let a class lose all its samples.")
+@click.option(
+    "--trust-ids",
+    is_flag=True,
+    help="Apply a table that has row numbers and no fingerprints: no row has moved since.",
+)
 @_data_options
 def clean(source: Path, tables: tuple[Path, ...], output: Path, **options: Any) -> None:
     """Write a cleaned copy of DATA, with a record of every change.
@@ -181,5 +184,7 @@ def clean(source: Path, tables: tuple[Path, ...], output: Path, **options: Any) 
     if source.suffix.lower() in _MATRICES and len(tables) > 1:
         label_file, tables = tables[0], tables[1:]
     data = _read(source, label_file, options)
-    cleaned = cleaning.clean(data, tables, output, Policy(**options))
+    samples = _pictures(pooled(data), label_file, options.pop("images"))
+    verdicts = Verdicts(tables, Matcher(samples, data.classes, source, options.pop("trust_ids")))
+    cleaned = cleaning.clean(data, verdicts, output, Policy(**options))
     click.echo(f"{cleaned.summary}\nData:   {cleaned.data}\nRecord: {cleaned.record}")

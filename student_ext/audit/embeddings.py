@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from student_ext.data import COLUMN_OPTIONS, InputError, Split, column_scale
 
+from .identity import fingerprints
 from .inputs import load_features
 from .issues import LabelIssues
 from .neighbours import duplicate_groups, nearest
@@ -56,7 +57,8 @@ def find_label_issues(
     data = load_features(features, labels, ids, **columns)
     samples = pooled(data)
     rows = scaled(samples, features if isinstance(features, str | Path) else "features", device)
-    return audit_rows(rows, samples, data.classes, epochs, seed, progress)
+    issues = audit_rows(rows, samples, data.classes, epochs, seed, progress)
+    return replace(issues, fingerprints=fingerprints(samples))
 
 
 def chosen_device(device: str | torch.device | None) -> torch.device:

@@ -8,6 +8,8 @@ import numpy as np
 
 from student_ext.data.strings import Strings
 
+from .identity import Fingerprints
+
 
 @dataclass(frozen=True, eq=False)
 class Findings:
@@ -26,6 +28,7 @@ class Findings:
     is_outlier_issue: np.ndarray | None = None
     outlier_score: np.ndarray | None = None  # from 0, like no class, to 1, typical
     is_unreadable: np.ndarray | None = None
+    fingerprints: Fingerprints | None = None  # None where the audit never saw the samples
 
     def __post_init__(self) -> None:
         if len(self.ids) != len(self.given_label):
@@ -33,11 +36,11 @@ class Findings:
 
     @property
     def is_near_duplicate_issue(self) -> np.ndarray | None:
-        """True for every member of a group, as in cleanlab."""
+        """This is true for every member of a group, as in cleanlab."""
         return None if self.near_duplicate_group is None else self.near_duplicate_group >= 0
 
     def worst_first(self) -> np.ndarray:
-        """The samples' positions by rising quality, which puts the flagged labels first."""
+        """Return the samples' positions by rising quality, which puts the flagged labels first."""
         return np.argsort(self.label_quality, kind="stable")
 
     def summary(self) -> str:
@@ -58,6 +61,6 @@ class Findings:
         return "\n".join(lines)
 
     def ids_repeat(self) -> bool:
-        """Then only a sample's position tells it from its namesakes."""
+        """Say whether two samples have the same id, so that a table needs their positions."""
         hashes = np.fromiter(map(hash, self.ids), np.int64, len(self.ids))
         return len(np.unique(hashes)) < len(hashes)

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from student_ext.data import InputError, check_output, write_csv
+from student_ext.data import InputError, Split, check_output, write_csv
 
 from .findings import Findings
-from .report import write_report
+from .identity import fingerprints
+from .page import Previews, write_report
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -33,12 +36,28 @@ class LabelIssues(Findings):
 
         `image` or `text` gives the sample at a position.
         """
+        return self._write(Path(path), Previews(image, text), (), overwrite)
+
+    def save_with(self, samples: Split, path: Path, source: Sequence[str], overwrite: bool) -> Path:
+        """Save as `save` does, with the fingerprints of `samples`, which the report shows.
+
+        `source` holds the arguments with which `clean` reads the same data.
+        """
+        issues = replace(self, fingerprints=fingerprints(samples))
+        return issues._write(path, Previews.of(samples), source, overwrite)
+
+    def _write(
+        self, path: Path, previews: Previews, source: Sequence[str], overwrite: bool
+    ) -> Path:
         page = report_path(path)
         for target in (path, page):
             check_output(target, overwrite=overwrite)
         columns = self._columns(self.worst_first())
-        write_csv(path, columns, zip(*columns.values(), strict=True))
-        write_report(self, page, Path(path).name, image, text)
+        # Excel reads UTF-8 only after this mark. Other readers dislike it, so ASCII goes without.
+        plain = all(str(name).isascii() for name in chain(self.classes, self.ids))
+        header = ["id" if plain else "\ufeffid", *list(columns)[1:]]
+        write_csv(path, header, zip(*columns.values(), strict=True))
+        write_report(self, page, path, previews, source)
         return page
 
     def _columns(self, order: np.ndarray) -> dict[str, Iterator[Any]]:
@@ -59,6 +78,7 @@ class LabelIssues(Findings):
             "outlier_score": (self.outlier_score, score),
             "is_unreadable": (self.is_unreadable, bool),
             "position": (range(len(order)) if self.ids_repeat() else None, int),
+            "fingerprint": (self.fingerprints, str),
         }
         return {
             name: map(cell, map(values.__getitem__, map(int, order)))

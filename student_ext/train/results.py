@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from student_ext.audit.source import source_arguments
 from student_ext.calibration import calibration_error
 from student_ext.data import write_csv
 
@@ -132,9 +133,9 @@ def _audit(run: Run) -> dict[str, int]:
         return {}
     split = run.data.train
     issues = run.trainer.scores.issues(run.data.classes, ids=split.ids)
-    image = split.image if split.has_images else None
-    text = None if split.texts is None else split.texts.__getitem__
-    page = issues.save(run.output / "label_issues.csv", image, text=text, overwrite=True)
+    settings = vars(run.trainer.settings)
+    source = source_arguments([settings["data"]], settings)
+    page = issues.save_with(split, run.output / "label_issues.csv", source, overwrite=True)
     run.log.say(f"{issues.summary()}; see {page}")
     return {"label_issues": int(issues.is_label_issue.sum())}
 

@@ -1,10 +1,16 @@
 import csv
+import shlex
+from pathlib import Path
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
 
+from student_ext.audit import LabelIssues
+from student_ext.audit.samples import pooled
+from student_ext.audit.source import source_arguments
 from student_ext.cli import main
+from student_ext.data import load
 
 
 @pytest.fixture(autouse=True)
@@ -18,7 +24,7 @@ def run():
     """Runs a command line and returns its output. It must succeed, or fail with `error`."""
 
     def invoke(line, error=None):
-        result = CliRunner().invoke(main, line.split(), catch_exceptions=False)
+        result = CliRunner().invoke(main, shlex.split(line), catch_exceptions=False)
         assert bool(result.exit_code) == bool(error), result.output
         assert (error or "") in result.output
         return result.output
@@ -33,6 +39,34 @@ def table():
             return list(csv.DictReader(file))
 
     return read
+
+
+@pytest.fixture
+def audit():
+    """Saves an audit of a source without a model, so that a test sets the findings.
+
+    `wrong` and each of `groups` hold ids. Each wrong label's suggestion is the next class, and a
+    group's first member has its best label.
+    """
+
+    def save(source, wrong=None, groups=(), name="issues.csv", **options):
+        data = load(source, **options)
+        samples, count = pooled(data), len(data.classes)
+        rows = {str(id): row for row, id in enumerate(samples.ids)}
+        flagged = np.zeros(len(samples), bool)
+        flagged[slice(None) if wrong is None else [rows[str(id)] for id in wrong]] = True
+        quality = np.where(flagged, 0.1, 0.7) + np.arange(len(samples)) * 1e-6
+        group = np.full(len(samples), -1)
+        for n, members in enumerate(groups):
+            group[members := [rows[str(id)] for id in members]] = n
+            quality[members[0]] += 0.2
+        suggested = np.where(flagged, (samples.labels + 1) % count, samples.labels)
+        found = LabelIssues(
+            samples.ids, flagged, quality, samples.labels, suggested, data.classes, group
+        )
+        return found.save_with(samples, Path(name), source_arguments([source], options), True)
+
+    return save
 
 
 @pytest.fixture

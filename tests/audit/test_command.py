@@ -41,6 +41,7 @@ def test_table(clusters, files, run, table):
         "near_duplicate_group",
         "is_outlier_issue",
         "outlier_score",
+        "fingerprint",
     ]
     quality = [float(row["label_quality"]) for row in rows]
     assert quality == sorted(quality)

@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,11 +15,14 @@ import numpy as np
 
 from student_ext.data import Data, InputError, write_csv
 
+from ..samples import pooled
 from . import writers
-from .decisions import DROP, Policy, decide
-from .samples import pooled
+from .policy import Policy, decide
+from .verdicts import DROP, Verdicts
 
 _RECORD = ("id", "action", "given_label", "new_label", "reason", "new_path")
+_GONE = "the sample is gone or has changed"
+_NAMED = 20  # classes or samples in a line of the summary
 
 
 @dataclass(frozen=True)
@@ -29,11 +32,11 @@ class Cleaned:
     summary: str
 
 
-def clean(data: Data, tables: Sequence[Path], output: Path, policy: Policy) -> Cleaned:
+def clean(data: Data, verdicts: Verdicts, output: Path, policy: Policy) -> Cleaned:
     """`output` is a new folder, or the .csv or .npz file to write. Test splits stay as they are."""
     folder, name, record = _destination(data, output)
     samples = pooled(data)
-    outcome = decide(samples, data.classes, tables, policy)
+    outcome = decide(verdicts, policy)
     labels, reasons = outcome.labels, outcome.reasons
     with _staging(folder) as stage:
         changed, paths = replace(samples, labels=labels), {}
@@ -51,17 +54,20 @@ def clean(data: Data, tables: Sequence[Path], output: Path, policy: Policy) -> C
             rows.append(
                 (str(samples.ids[row]), action, names[old], names[new], reason, paths.get(row, ""))
             )
-        write_csv(stage / record, _RECORD, rows)
+        skipped = [(name, "skip", label, "", _GONE, "") for name, label in verdicts.skipped]
+        write_csv(stage / record, _RECORD, rows + skipped)
 
     lines = [f"Kept {np.sum(labels != DROP):,} of {len(labels):,} training samples"]
     counts = Counter((action, reason) for _, action, _, _, reason, _ in rows)
     lines += [f"  {action} ({reason}): {n:,}" for (action, reason), n in sorted(counts.items())]
-    if outcome.spared:
-        lines.append(
-            "  unchanged, as the flags would empty them (see --allow-empty-classes): "
-            + ", ".join(outcome.spared[:20])
-            + ", ..." * (len(outcome.spared) > 20)
-        )
+    notes = {
+        "unchanged, as the flags would empty them (see --allow-empty-classes)": outcome.spared,
+        f"skip ({_GONE})": [name for name, _ in verdicts.skipped],
+    }
+    for note, names in notes.items():
+        if names:
+            more = f" and {len(names) - _NAMED:,} more" * (len(names) > _NAMED)
+            lines.append(f"  {note}: {', '.join(names[:_NAMED])}{more}")
     return Cleaned(folder / name, folder / record, "\n".join(lines))
 
 

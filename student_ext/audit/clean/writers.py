@@ -14,7 +14,7 @@ from student_ext.data import Data, InputError, Split, replacing, write_csv
 from student_ext.data.layouts.tables import read_table
 from student_ext.data.progress import counted
 
-from .decisions import DROP
+from .verdicts import DROP
 
 
 def write_list(data: Data, samples: Split, path: Path, folder: Path) -> None:

@@ -1,0 +1,8 @@
+"""The `clean` command: tables of verdicts, matched to the samples, filter a copy of the data."""
+
+from .matching import Matcher
+from .policy import Policy
+from .run import clean
+from .verdicts import Verdicts
+
+__all__ = ["Matcher", "Policy", "Verdicts", "clean"]
