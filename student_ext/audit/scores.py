@@ -71,8 +71,9 @@ class LabelScores:
         """Add this epoch to the averages. With `merge`, every rank must call it."""
         values, rivals, _ = self._epoch
         if merge and dist.is_available() and dist.is_initialized():
-            if dist.get_backend() == "nccl":
-                values, rivals = values.cuda(), rivals.cuda()
+            # A group that was started without naming a backend may serve the GPU alone.
+            device = "cpu" if "cpu:" in dist.get_backend_config() else "cuda"
+            values, rivals = values.to(device), rivals.to(device)
             dist.all_reduce(values)
             dist.all_reduce(rivals, dist.ReduceOp.MAX)
         seen = values[:, 2:].cpu()

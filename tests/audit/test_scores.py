@@ -1,5 +1,6 @@
 import io
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -104,6 +105,23 @@ def test_ranks_merge_with_plain_and_sharded_heads(tmp_path, monkeypatch):
     for rank in range(2):
         for state in torch.load(tmp_path / f"{rank}.pt"):
             torch.testing.assert_close(state, scored(*setup()).state_dict())
+
+
+@pytest.mark.parametrize("config, device", [("cuda:nccl", "cuda"), ("cpu:gloo,cuda:nccl", "cpu")])
+def test_ranks_merge_on_a_device_that_a_group_with_no_named_backend_serves(config, device):
+    scores, moves = LabelScores(LABELS), []
+    group = {
+        "is_initialized": lambda: True,
+        "get_backend": lambda: "undefined",
+        "get_backend_config": lambda: config,
+        "all_reduce": lambda *_: moves.append("reduce"),
+    }
+    with (
+        mock.patch.multiple(dist, **group),
+        mock.patch("torch.Tensor.to", lambda tensor, to: moves.append(to) or tensor),
+    ):
+        scores.end_epoch()
+    assert moves == [device, device, "reduce", "reduce"]
 
 
 @settings(max_examples=60)
