@@ -8,10 +8,17 @@ import torch
 from student_ext import __version__, backends
 from student_ext.audit.cli import audit, clean
 from student_ext.data import InputError
+from student_ext.data.errors import is_out_of_memory
 from student_ext.loss import precision
 from student_ext.train.cli import demo, export, grid, predict, train
 
-_EXTRAS = {"datasets": "shards", "pyarrow": "shards", "sentence_transformers": "text"}
+_EXTRAS = {
+    "datasets": "shards",
+    "pyarrow": "shards",
+    "py3langid": "text",
+    "rapidfuzz": "text",
+    "sentence_transformers": "text",
+}
 
 
 class _Commands(click.Group):
@@ -26,6 +33,13 @@ class _Commands(click.Group):
             ) from error
         except (InputError, OSError) as error:
             raise click.ClickException(str(error)) from error
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            cause = str(error).partition("\n")[0].rstrip(".") or "an allocation failed"
+            raise click.ClickException(
+                f"out of memory: {cause}. Free some memory, or raise the limit on it"
+            ) from error
 
 
 @click.group(cls=_Commands, commands=[demo, train, predict, export, grid, audit, clean])

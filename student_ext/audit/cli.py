@@ -86,7 +86,7 @@ def _read(source: Path, label_file: Path | None, options: dict[str, Any]) -> Dat
     "--encoder",
     metavar="NAME",
     help="A timm or sentence-transformers model, or its folder."
-    "  [default: DINOv2-small or all-MiniLM-L6-v2]",
+    "  [default: DINOv2-small; for texts, by their language]",
 )
 @click.option(
     "--img-size",

@@ -43,7 +43,7 @@ def audit_data(
 
     model = encoders.encoder_for(samples, encoder, img_size).to(device)
     log(f"  encoder: {model.name}" + (f" at {model.size} px" if samples.has_images else ""))
-    x, unreadable, _ = encoders.embed(model, samples, cache=cache)
+    x, unreadable, _ = encoders.embed(model, samples, whole=True, cache=cache)
     if unreadable:
         causes = list(unreadable.values())[:_NAMED] + ["..."] * (len(unreadable) > _NAMED)
         log("\n  ".join([f"Cannot read {len(unreadable):,} of the pictures:", *causes]))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from student_ext.data import Data, InputError
-from student_ext.encoders import IMAGE_ENCODER, TEXT_ENCODER
+from student_ext.encoders import default_encoder
 from student_ext.loss.options import Options
 
 from .models import default_size
@@ -53,7 +53,7 @@ def _model(settings: Settings, data: Data) -> dict[str, Any]:
         fine_tune = settings.fine_tune
         if fine_tune is None:
             fine_tune = bool(settings.pretrained or augmented or len(split) >= _FINE_TUNED)
-        name = name or (TEXT_ENCODER if texts else IMAGE_ENCODER)
+        name = name or default_encoder(split)
         size = 0  # the encoder's
     else:
         small = (settings.img_size or side) <= SMALL

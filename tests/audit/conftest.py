@@ -83,3 +83,26 @@ def clusters():
         return x.astype(np.float32), given, true
 
     return build
+
+
+@pytest.fixture
+def bert():
+    """The folder of a tiny BERT that takes 64 tokens, and knows the words a0 to c5."""
+    pytest.importorskip("sentence_transformers")
+    from transformers import BertConfig, BertModel, BertTokenizer
+
+    words = [f"{topic}{n}" for topic in "abc" for n in range(6)] + ["a"]
+    vocabulary = {word: n for n, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", *words])}
+    sizes = {"hidden_size": 48, "num_hidden_layers": 1, "intermediate_size": 8}
+    BertModel(BertConfig(vocab_size=len(vocabulary), **sizes)).save_pretrained("bert")
+    BertTokenizer(vocabulary, model_max_length=64).save_pretrained("bert")
+    return "bert"
+
+
+@pytest.fixture
+def vit():
+    """The folder of a tiny vision transformer with random weights."""
+    import timm
+
+    timm.models.save_for_hf(timm.create_model("test_vit"), "vit", safe_serialization=True)
+    return "vit"

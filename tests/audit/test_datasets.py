@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import timm
 from sklearn.metrics import f1_score
 
 from student_ext import encoders
@@ -14,15 +13,14 @@ from student_ext.data import load, write_csv
 from tests.layouts import CLASSES, label_of, save_image
 
 
-def test_photos(run, table):
-    timm.models.save_for_hf(timm.create_model("test_vit"), "model", safe_serialization=True)
+def test_photos(run, table, vit):
     for n in range(60):
         save_image(Path("photos", CLASSES[n % 3], f"{n}.png"), 2 * (n % 3), seed=n)
     save_image(Path("photos/cat/misfiled.png"), 0, seed=60)
     save_image(Path("photos/unlabelled/new.png"), 4, seed=61)
     shutil.copy("photos/dog/2.png", "photos/dog/copy.png")
     Path("photos/dog/broken.png").write_text("404")
-    output = run("audit photos -o issues.csv --encoder model --img-size 32")
+    output = run("audit photos -o issues.csv --encoder vit --img-size 32")
     assert "broken.png" in output and "1 unlabelled" in output
     assert "Embedding: 100% 64/64" in output and "\r" not in output
 
@@ -37,27 +35,20 @@ def test_photos(run, table):
     )
     cleaned = load("out").train
     assert [label_of(cleaned.image(n)) for n in range(62)] == (2 * cleaned.labels).tolist()
-    assert encoders.embed(encoders.ImageEncoder("model", 32), cleaned).cached == 62
+    assert encoders.embed(encoders.ImageEncoder(vit, 32), cleaned).cached == 62
 
 
-def test_texts(run, table):
-    pytest.importorskip("sentence_transformers")
-    from transformers import BertConfig, BertModel, BertTokenizer
-
+def test_texts(run, table, bert):
     words = [f"{topic}{n}" for topic in "abc" for n in range(6)]
-    vocabulary = {word: n for n, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", *words])}
-    sizes = {"hidden_size": 48, "num_hidden_layers": 1, "intermediate_size": 8}
-    BertModel(BertConfig(vocab_size=len(vocabulary), **sizes)).save_pretrained("model")
-    BertTokenizer(vocabulary).save_pretrained("model")
     rng = np.random.default_rng(0)
     texts = [" ".join(rng.choice(words[n % 3 * 6 :][:6], 20 + n % 4)) for n in range(60)]
     labels = "bbc" + "abc" * 19
     write_csv("texts.csv", ("text", "label"), zip(texts, labels, strict=True))
-    run("audit texts.csv -o issues.csv --encoder model")
+    run("audit texts.csv -o issues.csv --encoder bert")
     flagged = [(r["id"], r["predicted_label"]) for r in table() if r["is_label_issue"] == "True"]
     assert flagged == [("0", "a")] and texts[0] in Path("issues.html").read_text("utf-8")
 
-    split, encoder = load("texts.csv").train, encoders.TextEncoder("model")
+    split, encoder = load("texts.csv").train, encoders.TextEncoder(bert)
     encoder.save("stored")
     stored = encoders.embed(encoders.load_encoder("stored"), split)
     assert stored.cached == 60

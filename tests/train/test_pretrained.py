@@ -11,8 +11,8 @@ from click.testing import CliRunner
 from PIL import Image
 from safetensors.torch import load_file
 
-from student_ext import encoders
 from student_ext.cli import main
+from student_ext.encoders import embedding
 from student_ext.train import load, progress
 from student_ext.train.trainer import Trainer
 from tests import layouts
@@ -33,7 +33,7 @@ def test_a_frozen_encoder_sees_each_picture_once_and_each_is_tested_once(
     train, photos, encoder, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(progress, "_SILENCE", -1)
-    with mock.patch.object(encoders, "_encode", wraps=encoders._encode) as encode:
+    with mock.patch.object(embedding, "_encode", wraps=embedding._encode) as encode:
         metrics = train(photos, "--encoder", encoder, "--img-size 32 --epochs 5 -b 8")
     assert sum(len(call.args[1]) for call in encode.call_args_list) == 30
     assert (metrics["held_out_accuracy"], metrics["unreadable"]) == (100, 1)

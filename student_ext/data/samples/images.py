@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, ImageStat
 from PIL.TiffImagePlugin import BITSPERSAMPLE, PLANAR_CONFIGURATION, SAMPLEFORMAT
 
-from ..errors import UnreadableImage
+from ..errors import UnreadableImage, is_out_of_memory
 from .pixels import black_and_white, to_bytes
 
 # Files are read by content, whatever their suffix. PostScript is left out: it is a program.
@@ -24,6 +23,7 @@ _MOST_PIXELS = 500_000_000
 _ENOUGH = 2048  # pixels a side: a JPEG file of twice that or more is decoded smaller
 _THINNEST = 32  # a sliver would take gigabytes once its short side is scaled up
 _LIGHT = 192  # what is lighter would vanish on white
+_HEADROOM = 1 << 30  # bytes
 _WHITES = (1, 255, 4095, 65535)
 
 
@@ -32,14 +32,30 @@ def read_image(path: str | Path, read: Callable[[], bytes] | None = None) -> Ima
     try:
         return upright_rgb(_decoded((read or Path(path).read_bytes)()))
     except Exception as error:  # Pillow's decoders raise many types
+        if _may_lack_memory(error):
+            raise MemoryError(f"cannot decode {path}") from error
         raise UnreadableImage(f"{path}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def _may_lack_memory(error: Exception) -> bool:
+    """Decoders report a failed allocation as a broken file, so try whether there is room."""
+    if isinstance(error, FileNotFoundError):
+        return False
+    try:
+        np.empty(_HEADROOM, np.uint8)  # never touched, so it costs nothing
+    except MemoryError:
+        return True
+    return is_out_of_memory(error)
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:
     # Broken EXIF data is common, and no reason to lose the picture.
-    with suppress(Exception):
+    try:
         if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:  # or it would make a copy
             image = ImageOps.exif_transpose(image)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
     if max(image.size) <= _THINNEST * min(image.size):
         return _rgb(image)
     long = min(max(image.size), _ENOUGH)
