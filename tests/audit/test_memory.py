@@ -44,7 +44,7 @@ def test_a_sound_picture_is_never_called_unreadable():
 
 
 @pytest.mark.parametrize("allocate", [np.empty, torch.empty, bytearray])
-@pytest.mark.parametrize("place", ["PIL.Image.open", "timm.create_model"])
+@pytest.mark.parametrize("place", ["PIL.ImageFile.ImageFile.load", "timm.create_model"])
 def test_the_audit_stops_in_one_line(run, monkeypatch, vit, place, allocate):
     for name in ("a", "b"):
         Path("photos", name).mkdir(parents=True)
