@@ -14,7 +14,7 @@ LAYERS = [
     {"triton_kernels", "head"},
     {"distributed", "export", "calibration", "selection"},
     {"__init__"},
-    {"data"},
+    {"data", "progress"},
     {"encoders"},
     {"audit"},
     {"train"},

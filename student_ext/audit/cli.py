@@ -21,8 +21,8 @@ from student_ext.data import (
     load,
 )
 from student_ext.data.layouts.rows import locate
-from student_ext.data.progress import counted
 from student_ext.data.strings import Strings
+from student_ext.progress import counted
 
 from . import clean as cleaning
 from .clean import Matcher, Policy, Verdicts

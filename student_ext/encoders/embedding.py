@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from student_ext.data import Split, UnreadableImage
-from student_ext.data.progress import counted
+from student_ext.progress import counted
 
 from .cache import open_cache
 from .choice import Encoder

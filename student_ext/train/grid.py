@@ -10,10 +10,10 @@ from typing import Any
 import pandas as pd
 
 from student_ext.data import InputError, write_csv
+from student_ext.progress import console
 
 from . import rundir
 from .presets import with_preset
-from .progress import console
 from .run import split_flags, train
 from .settings import AXES, Runtime, flag
 
@@ -44,7 +44,7 @@ def run_grid(given: dict[str, Any], output: Path, runtime: Runtime) -> pd.DataFr
             if world.on_main((output / name / rundir.METRICS).exists):
                 continue
             if world.main:
-                console.print(f"run {number} of {len(runs)}: {name}")
+                console().print(f"run {number} of {len(runs)}: {name}")
             train(shared | point, output / name, replace(runtime, resume=True))
         if not world.main:
             return None

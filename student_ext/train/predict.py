@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from student_ext.data import InputError, Split
+from student_ext.progress import console
 
 from .model import Model
-from .progress import console
 
 COLUMNS = ("id", "label", "probability")
 _MOST_PICTURES = 64
@@ -27,7 +27,7 @@ def table(
             name = str(feed.split.path(row) or feed.split.ids[row])
             yield from ((name, label, round(p, 6)) for label, p in best)
         for reason in feed.unreadable.values():
-            console.print(f"left out: {reason}")
+            console().print(f"left out: {reason}")
     if all(len(feed.unreadable) == len(feed.split) for feed in feeds):
         raise InputError("none of the images could be read")
 

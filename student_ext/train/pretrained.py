@@ -11,12 +11,12 @@ import torch
 
 from student_ext.data import InputError, Split
 from student_ext.encoders import Encoder, embed, encoder_for
+from student_ext.progress import Log
 
 from .feed import Feed, send
 from .models import OWN, Adapter
 from .network import Network
 from .preprocessing import Preprocessing
-from .progress import Log
 from .settings import Settings
 from .trainer import Trainer
 from .world import World

@@ -16,6 +16,17 @@ from .start import start
 
 _PATHS = ("data", "test_data")
 _FREE = (*_PATHS, *COLUMN_OPTIONS)  # a fingerprint says whether the data is the same
+_SHOWN = {
+    "loss": "loss {:.3f}",
+    "test_accuracy": "test {:.2f}%",
+    "held_out_accuracy": "held out {:.2f}%",
+    "imagenet_accuracy": "imagenet {:.2f}%",
+    "kept": "kept {:,}",
+    "selection_f1": "F1 {:.1f}%",
+    "relabelled": "relabelled {:,}",
+    "pseudo_labelled": "pseudo-labelled {:.0f}%",
+    "samples_per_second": "{:,.0f} samples/s",
+}
 
 
 def train(
@@ -41,10 +52,15 @@ def train(
                     run.save()
                 if world.main:
                     write_epochs(trainer.history, output)
-                run.log.epoch(figures, epochs)
+                run.log.say(_epoch_line(figures, epochs))
         if not world.on_main((output / rundir.METRICS).exists):
             finish(run, runtime.plots)
         return rundir.read_json(output / rundir.METRICS) if world.main else {}
+
+
+def _epoch_line(figures: dict[str, float], epochs: int) -> str:
+    parts = [text.format(figures[key]) for key, text in _SHOWN.items() if key in figures]
+    return f"epoch {figures['epoch']:>{len(str(epochs))}}/{epochs}  " + "  ".join(parts)
 
 
 def split_flags(given: dict[str, Any], runtime: Runtime) -> tuple[dict[str, Any], Runtime]:

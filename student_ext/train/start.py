@@ -14,13 +14,13 @@ import torch
 
 from student_ext.data import COLUMN_OPTIONS, Data, InputError, load, noise
 from student_ext.encoders import Encoder, load_encoder
+from student_ext.progress import Log
 
 from . import checkpoint, holdout, pretrained, rundir
 from .defaults import frozen_start, resolve
 from .feed import Feed
 from .network import Network
 from .preprocessing import Preprocessing, measure, of_encoder
-from .progress import Log
 from .settings import Settings
 from .trainer import Trainer
 from .world import World

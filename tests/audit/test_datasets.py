@@ -22,7 +22,7 @@ def test_photos(run, table, vit):
     Path("photos/dog/broken.png").write_text("404")
     output = run("audit photos -o issues.csv --encoder vit --img-size 32")
     assert "broken.png" in output and "1 unlabelled" in output
-    assert "Embedding: 100% 64/64" in output and "\r" not in output
+    assert "Embedding: 64/64" in output and "\r" not in output
 
     def marked(column):
         return {row["id"] for row in table() if row[column] == "True"}

@@ -11,9 +11,10 @@ from click.testing import CliRunner
 from PIL import Image
 from safetensors.torch import load_file
 
+from student_ext import progress
 from student_ext.cli import main
 from student_ext.encoders import embedding
-from student_ext.train import load, progress
+from student_ext.train import load
 from student_ext.train.trainer import Trainer
 from tests import layouts
 

@@ -17,10 +17,10 @@ from PIL import Image
 from sklearn.datasets import load_digits
 from torch.overrides import TorchFunctionMode
 
-from student_ext import StudentLoss, bases
+from student_ext import StudentLoss, bases, progress
 from student_ext.calibration import calibration_error
 from student_ext.data import Split
-from student_ext.train import augment, load, progress, run
+from student_ext.train import augment, load, run
 from student_ext.train.cleaning import Cleaner
 from student_ext.train.heads import LinearHead
 from student_ext.train.network import Network

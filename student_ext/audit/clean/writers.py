@@ -12,7 +12,7 @@ import numpy as np
 
 from student_ext.data import Data, InputError, Split, replacing, write_csv
 from student_ext.data.layouts.tables import read_table
-from student_ext.data.progress import counted
+from student_ext.progress import counted
 
 from .verdicts import DROP
 

@@ -1,4 +1,4 @@
-"""What a run shows, on standard error and in its log: its messages, and how far it is."""
+"""A command shows its messages and its progress on standard error, and may keep them in a log."""
 
 from __future__ import annotations
 
@@ -6,29 +6,25 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
-
-console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+if TYPE_CHECKING:
+    from rich.console import Console
 
 _SILENCE = 10  # seconds without a line, at most
-_SHOWN = {
-    "loss": "loss {:.3f}",
-    "test_accuracy": "test {:.2f}%",
-    "held_out_accuracy": "held out {:.2f}%",
-    "imagenet_accuracy": "imagenet {:.2f}%",
-    "kept": "kept {:,}",
-    "selection_f1": "F1 {:.1f}%",
-    "relabelled": "relabelled {:,}",
-    "pseudo_labelled": "pseudo-labelled {:.0f}%",
-    "samples_per_second": "{:,.0f} samples/s",
-}
+
+
+@cache
+def console() -> Console:
+    from rich.console import Console  # the command starts without the extra that has it
+
+    return Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
 
 
 class Log:
-    """Says nothing unless `shown`, as on rank 0."""
+    """A log says nothing unless it is `shown`, as that of rank 0 is."""
 
     def __init__(self, shown: bool) -> None:
         self.shown, self._last = shown, time.monotonic()
@@ -43,7 +39,7 @@ class Log:
         if not self.shown:
             return
         if on_console:
-            console.print(text)
+            console().print(text)
         self._last = time.monotonic()
         self._unwritten += f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {text}\n"
         if self._path:
@@ -51,18 +47,16 @@ class Log:
                 file.write(self._unwritten)
             self._unwritten = ""
 
-    def epoch(self, figures: dict[str, float], epochs: int) -> None:
-        parts = [text.format(figures[key]) for key, text in _SHOWN.items() if key in figures]
-        self.say(f"epoch {figures['epoch']:>{len(str(epochs))}}/{epochs}  " + "  ".join(parts))
-
     @contextmanager
     def steps(
         self, done: int, total: int, wording: str = "epoch {:.2f}/{}"
     ) -> Iterator[Callable[[float], None]]:
-        """Yields a callback for how much is done. A terminal gets a bar, and a file gets lines."""
+        """Yield a callback for how much is done. A terminal gets a bar, and a file gets lines."""
+        from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
         columns = TextColumn("{task.description}"), BarColumn(), TimeRemainingColumn()
-        live = self.shown and console.is_terminal
-        with Progress(*columns, console=console, transient=True, disable=not live) as bar:
+        live = self.shown and console().is_terminal
+        with Progress(*columns, console=console(), transient=True, disable=not live) as bar:
             task = bar.add_task("starting", total=total, completed=done)
             started = time.monotonic()
 
@@ -75,3 +69,13 @@ class Log:
                     self.say(f"{text}, {timedelta(seconds=round(left))} left", on_console=not live)
 
             yield on_step
+
+
+def counted(steps: range, title: str) -> Iterator[int]:
+    """Yield the numbers of `steps`, and show them as a count from 0 to its stop."""
+    log, wording = Log(shown=True), title + ": {:,.0f}/{:,}"
+    with log.steps(0, steps.stop, wording) as on_step:
+        for step in steps:
+            yield step
+            on_step(min(step + steps.step, steps.stop))
+    log.say(wording.format(steps.stop, steps.stop))
