@@ -14,10 +14,11 @@ from torch import Tensor, nn
 
 from student_ext.data import COLUMN_OPTIONS, InputError, Split, column_scale
 
+from .duplicates import Duplicates, Known
 from .identity import fingerprints
 from .inputs import load_features
 from .issues import LabelIssues
-from .neighbours import duplicate_groups, nearest
+from .neighbours import nearest
 from .outliers import outliers
 from .rows import Rows, head_at_averages
 from .samples import pooled
@@ -57,7 +58,7 @@ def find_label_issues(
     data = load_features(features, labels, ids, **columns)
     samples = pooled(data)
     rows = scaled(samples, features if isinstance(features, str | Path) else "features", device)
-    issues = audit_rows(rows, samples, data.classes, epochs, seed, progress)
+    issues = audit_rows(Known(samples, rows), {}, data.classes, epochs, seed, progress)
     return replace(issues, fingerprints=fingerprints(samples))
 
 
@@ -69,16 +70,22 @@ def chosen_device(device: str | torch.device | None) -> torch.device:
 
 
 def scaled(samples: Split, source: object, device: str | torch.device | None) -> Rows:
-    """A user's own features, whose columns may be in different units."""
+    """Put a user's own features, whose columns may be in different units, on one scale."""
     assert samples.array is not None
     centre, scale = column_scale(samples.array, samples.labels, source, samples.rows)
     return Rows(samples.array, centre, scale, chosen_device(device))
 
 
 def audit_rows(
-    rows: Rows, samples: Split, classes: list[str], epochs: int, seed: int, progress: Progress
+    train: Known,
+    tests: dict[str, Known],
+    classes: list[str],
+    epochs: int,
+    seed: int,
+    progress: Progress,
 ) -> LabelIssues:
-    """Every kind of issue among `samples`, whose features are `rows`."""
+    """Find every kind of issue in `train`, and its copies in each of `tests`."""
+    samples, rows = train.samples, train.rows
     if epochs < 1:
         raise InputError(f"epochs must be at least 1, but is {epochs}")
     gpus = [rows.device] if rows.device.type == "cuda" else []
@@ -89,18 +96,21 @@ def audit_rows(
                 torch.cuda.manual_seed(seed)
         scores = LabelScores(samples.labels)
         _train(_Network(rows).to(rows.device), scores, len(classes), epochs, progress)
-        distances, others = nearest(rows)
-        strays, typicality = outliers(rows, scores.labels, len(classes), others)
+        neighbours = nearest(rows)
+        strays, typicality = outliers(rows, scores.labels, len(classes), neighbours.others)
+        duplicates = Duplicates(train, neighbours)
+        copies = duplicates.copies_in(tests) if tests else None
     return replace(
         scores.issues(classes, samples.ids),
-        near_duplicate_group=duplicate_groups(distances, others, samples.labels, rows.width),
+        near_duplicate_group=duplicates.groups(),
+        test_copies=copies,
         is_outlier_issue=strays,
         outlier_score=typicality,
     )
 
 
 class _Network(nn.Module):
-    """Row numbers -> the centred unit embedding plus a learnt correction that starts at zero.
+    """Maps row numbers to the centred unit embedding plus a learnt correction that starts at zero.
 
     The correction sees only the leading principal components, fewer when samples are few. With all
     the dimensions of a wide embedding it would learn the wrong labels by heart within an epoch.

@@ -28,6 +28,7 @@ class Findings:
     is_outlier_issue: np.ndarray | None = None
     outlier_score: np.ndarray | None = None  # from 0, like no class, to 1, typical
     is_unreadable: np.ndarray | None = None
+    test_copies: np.ndarray | None = None  # None, or a list such as ["test:17"] of its copies
     fingerprints: Fingerprints | None = None  # None where the audit never saw the samples
 
     def __post_init__(self) -> None:
@@ -58,6 +59,8 @@ class Findings:
         for kind, flags in counts.items():
             if flags is not None and flags.any():
                 lines.append(f"{kind.capitalize()}: {flags.sum():,}")
+        if self.test_copies is not None and (copies := list(filter(None, self.test_copies))):
+            lines.append(f"Test samples that copy a training sample: {sum(map(len, copies)):,}")
         return "\n".join(lines)
 
     def ids_repeat(self) -> bool:

@@ -20,6 +20,8 @@ from .page import Previews, write_report
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+_MOST_COPIES = 100  # that one cell names, so that a spreadsheet can hold it
+
 
 class LabelIssues(Findings):
     """An audit's findings, which can be saved as a table with a report."""
@@ -77,6 +79,7 @@ class LabelIssues(Findings):
             "is_outlier_issue": (self.is_outlier_issue, bool),
             "outlier_score": (self.outlier_score, score),
             "is_unreadable": (self.is_unreadable, bool),
+            "test_copies": (self.test_copies, lambda ids: "; ".join((ids or [])[:_MOST_COPIES])),
             "position": (range(len(order)) if self.ids_repeat() else None, int),
             "fingerprint": (self.fingerprints, str),
         }

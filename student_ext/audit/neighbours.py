@@ -1,12 +1,14 @@
-"""Each sample's nearest others, in about linear time, and the near-duplicates among them."""
+"""Each sample's nearest others, in about linear time."""
 
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from .rows import Rows
 
@@ -15,72 +17,74 @@ _EXACT = 8192  # up to here, every pair is compared; no larger set of candidates
 _CELL = 512  # samples
 _OVERLAP = 4  # the cells in which a sample is a candidate
 _QUERIES = 128  # at a time
-_NEAR = 0.075  # of the usual squared distance to the last neighbour
-_ROUNDING = 1e-8  # of a typical row's squared length
 
 
-def nearest(rows: Rows) -> tuple[np.ndarray, np.ndarray]:
-    """Squared distances [N, NEIGHBOURS], rising, and whose they are; inf and -1 for none.
+class Neighbours(NamedTuple):
+    distances: np.ndarray  # [N, NEIGHBOURS] squared and rising; inf for none
+    others: np.ndarray  # [N, NEIGHBOURS] the neighbours' positions; -1 for none
+
+    def pairs(self, mask: np.ndarray) -> np.ndarray:
+        """Return the positions [P, 2] of each sample and neighbour under `mask`, closest first."""
+        mask = mask & (self.others >= 0)
+        pairs = np.stack([mask.nonzero()[0], self.others[mask]], 1)
+        return pairs[self.distances[mask].argsort(kind="stable")]
+
+
+def nearest(rows: Rows, queries: Rows | None = None) -> Neighbours:
+    """Find the nearest of `rows` to each of `queries`, or else to each of `rows` but itself.
 
     Random landmarks cut large data into overlapping cells, and a sample is compared within its own.
     """
-    count = len(rows)
-    distances = torch.full((count, NEIGHBOURS), torch.inf)
-    others = torch.full((count, NEIGHBOURS), -1)
+    count, own = len(rows), rows if queries is None else queries
+    distances = torch.full((len(own), NEIGHBOURS + 1), torch.inf)  # one may be the sample itself
+    others = torch.full((len(own), NEIGHBOURS + 1), -1)
     landmarks = F.normalize(rows.sample(1 if count <= _EXACT else count // _CELL).unique(dim=0))
+    heights, cells = _cells(rows, landmarks)
+    own_heights, homes = (heights, cells) if queries is None else _cells(queries, landmarks)
+    members_of = _by_cell(heights, cells, len(landmarks))
+    askers_of = _by_cell(own_heights[:, :1], homes[:, :1], len(landmarks))
+    for (all_members, height), (all_askers, own_height) in zip(members_of, askers_of, strict=True):
+        # A crowded cell is cut by the height along its landmark, which near-duplicates share.
+        starts = torch.arange(0, len(height), _part(len(height)))[1:]
+        parts = all_askers.tensor_split(torch.searchsorted(own_height, height[starts]))
+        for members, askers in zip(all_members.tensor_split(starts), parts, strict=True):
+            x, k = rows(members), min(NEIGHBOURS + 1, len(members))
+            squares = x.square().sum(1)
+            for block in askers.split(_QUERIES):
+                y = own(block)
+                best = torch.addmm(squares, y, x.T, alpha=-2).topk(k, largest=False)[1]
+                # The product's rounding would hide how close the closest are.
+                distances[block, :k] = (x[best] - y[:, None]).square().sum(2).cpu()
+                others[block, :k] = members[best.cpu()]
+    if queries is None:
+        itself = others == torch.arange(count)[:, None]
+        distances[itself], others[itself] = torch.inf, -1
+    distances, order = distances.topk(NEIGHBOURS, largest=False)
+    return Neighbours(distances.numpy(), others.gather(1, order).numpy())
+
+
+def _part(count: int) -> int:
+    """Return the size of the fewest equal parts that are small enough to compare in full."""
+    return math.ceil(count / math.ceil(count / _EXACT)) if count else 1
+
+
+def _cells(rows: Rows, landmarks: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each row's heights along its best few landmarks, and which landmarks those are."""
     overlap = min(_OVERLAP, len(landmarks))
-    found = [(rows(block) @ landmarks.T).topk(overlap) for block in rows.blocks()]
-    height, cell = (torch.cat(part).cpu().flatten() for part in zip(*found, strict=True))
-    # A crowded cell is cut by the height along its landmark, which near-duplicates share.
+    # Small results that were allocated between the large products would stop their memory's reuse.
+    heights = torch.empty(len(rows), overlap)
+    cells = torch.empty(len(rows), overlap, dtype=torch.int64)
+    for block in rows.blocks():
+        best = (rows(block) @ landmarks.T).topk(overlap)
+        heights[block], cells[block] = best.values.cpu(), best.indices.cpu()
+    return heights, cells
+
+
+def _by_cell(heights: Tensor, cells: Tensor, count: int) -> list[tuple[Tensor, Tensor]]:
+    """Return the rows in each of `count` cells with their heights, from the lowest up."""
+    height, cell = heights.flatten(), cells.flatten()
     order = height.argsort()
     order = order[cell[order].argsort(stable=True)]
-    for whole in order.split(cell.unique(return_counts=True)[1].tolist()):
-        for entries in whole.tensor_split(math.ceil(len(whole) / _EXACT)):
-            members, k = entries // overlap, min(NEIGHBOURS, len(entries) - 1)
-            x = rows(members)
-            squares = x.square().sum(1)
-            for own in (entries % overlap == 0).nonzero()[:, 0].split(_QUERIES):
-                far = torch.addmm(squares, x[own], x.T, alpha=-2)
-                far[torch.arange(len(own)), own] = torch.inf
-                best = far.topk(k, largest=False)[1]
-                # The product's rounding would hide how close the closest are.
-                distances[members[own], :k] = (x[best] - x[own, None]).square().sum(2).cpu()
-                others[members[own], :k] = members[best.cpu()]
-    distances, order = distances.sort()
-    return distances.numpy(), others.gather(1, order).numpy()
-
-
-def duplicate_groups(
-    distances: np.ndarray, others: np.ndarray, labels: np.ndarray, width: int
-) -> np.ndarray:
-    """Each sample's group of near-duplicates, or -1. Those with conflicting labels come first."""
-    reach = np.full(len(labels), _ROUNDING * width)
-    middle, last = np.median(distances[:, [NEIGHBOURS // 2 - 1, -1]], axis=0)
-    if 0 < last < np.inf:
-        # On a surface of few dimensions, samples come close by chance. Half the neighbours lie
-        # within `middle`, so about 8 / 2^12 of a sample's lie within the second bound.
-        share = min(_NEAR, (middle / last) ** 12)
-        # A class whose samples all look alike is no group of copies.
-        usual = np.minimum(last, _class_medians(distances[:, -1], labels))
-        reach = np.maximum(reach, share * usual)
-    a, column = np.nonzero(distances <= np.minimum(reach[:, None], reach[others]))
-    b, root = others[a, column], np.arange(len(labels))
-    while (root[a] != root[b]).any():
-        np.minimum.at(root, np.maximum(root[a], root[b]), np.minimum(root[a], root[b]))
-        while (root != root[root]).any():
-            root = root[root]
-    members = np.union1d(a, b)
-    roots, group = np.unique(root[members], return_inverse=True)
-    known = labels[members] >= 0
-    pairs = np.unique(np.stack([group[known], labels[members][known]]), axis=1)
-    agreeing = np.bincount(pairs[0], minlength=len(roots)) < 2
-    groups = np.full(len(labels), -1)
-    groups[members] = np.argsort(np.argsort(agreeing, kind="stable"))[group]
-    return groups
-
-
-def _class_medians(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """For each sample, the median of `values` over its class."""
-    _, classes, sizes = np.unique(labels, return_inverse=True, return_counts=True)
-    ranked = values[np.lexsort((values, classes))]
-    return ranked[np.cumsum(sizes) - (sizes + 1) // 2][classes]
+    sizes = cell.bincount(minlength=count).tolist()
+    rows = order // cells.shape[1]
+    return list(zip(rows.split(sizes), height[order].split(sizes), strict=True))

@@ -18,8 +18,9 @@ _MOST_OFFSET = 10  # beyond it, float32 could not tell directions apart
 def outliers(
     rows: Rows, labels: Tensor, num_classes: int, neighbours: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Flags, and scores: 1 is as near to a class as usual, 0 as far as two random samples are.
+    """Return which samples belong to no class, and a score for each.
 
+    A score of 1 is as near to a class as usual, and 0 is as far as two random samples are apart.
     Strays of one kind are near each other, so the distance is to the nearest class's average. Those
     on a wide class's fringe are far from it too, but have neighbours that lead back to it.
     """

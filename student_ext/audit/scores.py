@@ -85,7 +85,7 @@ class LabelScores:
     def issues(
         self, classes: Sequence[str], ids: np.ndarray | Strings | None = None
     ) -> LabelIssues:
-        """The verdict on every label. A sample that was never seen is not flagged."""
+        """Return the verdict on every label. A sample that was never seen is not flagged."""
         epochs = self._sums[:, 2].numpy()
         if not (seen := epochs > 0).any():
             raise ValueError("no label has a score: call update, then end_epoch")
@@ -104,7 +104,7 @@ class LabelScores:
         )
 
     def state_dict(self) -> dict[str, Any]:
-        """The finished epochs."""
+        """Return the scores of the finished epochs, for a checkpoint."""
         return {"format": FORMAT, "sums": self._sums.clone(), "rivals": self._rivals.clone()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -121,7 +121,7 @@ class LabelScores:
 def _cosines(
     features: Tensor, head: StudentLoss | ShardedStudentLoss, columns: Sequence[Tensor]
 ) -> list[Tensor]:
-    """Each row's cosine to the mean of its class in each of `columns` [B]."""
+    """Return each row's cosine to the mean of its class in each of `columns` [B]."""
     if not isinstance(head, StudentLoss):  # other ranks hold the means
         return [1 - head.center_distance(features, c).float() / head.options.scale for c in columns]
     # The head's distance keeps its digits near 0, which costs as much as a sweep of 200 classes.
@@ -131,7 +131,7 @@ def _cosines(
 
 
 def _quality(margin: np.ndarray, judged: np.ndarray) -> np.ndarray:
-    """Margins on a scale of 0 to 1, where one of the usual size gives 0.05 or 0.95."""
+    """Put margins on a scale of 0 to 1, where one of the usual size gives 0.05 or 0.95."""
     margin = margin.astype(np.float64)
     usual = np.median(np.abs(margin[judged])) if judged.any() else 0
     return 0.5 + 0.5 * margin / np.hypot(margin, usual / 2 or 1)

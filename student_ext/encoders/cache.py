@@ -11,13 +11,12 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from .choice import Encoder
 
-_FORMAT = 2  # raise it when the same file would be decoded to another picture, or cut otherwise
+_FORMAT = 3  # raise it when the same file would be decoded to another picture, or cut otherwise
 _PROVENANCE = ("training", "name_or_path")  # attributes that decide no embedding
 
 
@@ -35,17 +34,14 @@ class Cache:
     def key(self, content: bytes) -> bytes:
         return hashlib.sha256(self._encoder + content).digest()
 
-    def get(self, key: bytes) -> np.ndarray | None:
+    def get(self, key: bytes) -> bytes | None:
         query = "SELECT v FROM e WHERE k IN (?, ?)"
         found = self._database.execute(query, (key, key + self._suffix)).fetchone()
-        return np.frombuffer(found[0], "<f4") if found else None
+        return found[0] if found else None
 
-    def put(self, entries: Iterable[tuple[bytes, bool, np.ndarray]]) -> None:
-        """Store each key's embedding. The flag between them says whether its sample fits."""
-        rows = [
-            (key if fits else key + self._suffix, embedding.astype("<f4").tobytes())
-            for key, fits, embedding in entries
-        ]
+    def put(self, entries: Iterable[tuple[bytes, bool, bytes]]) -> None:
+        """Store each key's value. The flag between them says whether its sample fits."""
+        rows = [(key if fits else key + self._suffix, value) for key, fits, value in entries]
         with self._database:
             self._database.executemany("INSERT OR REPLACE INTO e VALUES (?, ?)", rows)
 

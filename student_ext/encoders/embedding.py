@@ -18,6 +18,7 @@ from .choice import Encoder
 from .pictures import ImageEncoder
 
 _BATCH = 32
+_THUMBNAIL = 8  # pixels a side
 Pieces = list[tuple[Any, float]]  # the encoder's inputs for one sample, each with its share of it
 
 
@@ -25,6 +26,13 @@ class Embedded(NamedTuple):
     features: np.ndarray  # float32 [N, dim]; zeros for an unreadable picture
     unreadable: dict[int, str]  # position -> the file and the cause
     cached: int  # how many samples needed no computing
+    thumbnails: np.ndarray  # uint8 [N, 192], the colours of each whole picture; [N, 0] for texts
+
+
+class _Sample(NamedTuple):
+    pieces: Pieces
+    fits: bool  # the encoder takes it in uncut
+    thumbnail: bytes
 
 
 @torch.no_grad()
@@ -45,6 +53,7 @@ def embed(
     features = np.zeros((len(split), encoder.dim), np.float32)
     unreadable: dict[int, str] = {}
     texts, computed = split.texts, 0
+    thumbnails = np.zeros((len(split), 3 * _THUMBNAIL**2 if texts is None else 0), np.uint8)
     rows = list(range(len(split)))
     if texts is not None:
         rows.sort(key=lambda row: -len(texts[row]))  # little padding
@@ -56,9 +65,9 @@ def embed(
             unreadable[row] = str(error)
             return None
 
-    def read(row: int) -> tuple[Pieces, bool] | None:
+    def read(row: int) -> _Sample | None:
         try:
-            return _pieces(encoder, split, row, whole)
+            return _read(encoder, split, row, whole)
         except UnreadableImage as error:
             unreadable[row] = str(error)
             return None
@@ -69,38 +78,39 @@ def embed(
         for start in counted(starts, "Embedding") if progress is True else starts:
             batch = rows[start : start + _BATCH]
             keys = {row: k for row, k in zip(batch, pool.map(key, batch), strict=True) if k}
-            missing = []
-            for row, k in keys.items():
-                if (found := store.get(k)) is None:
-                    missing.append(row)
-                else:
-                    features[row] = found
-            samples = list(filter(None, pool.map(read, missing)))
-            if new := [row for row in missing if row not in unreadable]:
-                pieces, fit = zip(*samples, strict=True)
-                features[new] = _average(encoder, pieces)
+            values = {row: store.get(k) for row, k in keys.items()}
+            missing = [row for row, value in values.items() if value is None]
+            if samples := list(filter(None, pool.map(read, missing))):
+                new, entries = [row for row in missing if row not in unreadable], []
+                for row, sample, x in zip(new, samples, _average(encoder, samples), strict=True):
+                    values[row] = value = x.astype("<f4").tobytes() + sample.thumbnail
+                    entries.append((keys[row], sample.fits, value))
+                store.put(entries if cache else ())
                 computed += len(new)
-            if new and cache:
-                store.put(zip(map(keys.__getitem__, new), fit, features[new], strict=True))
+            for row, found in values.items():
+                if found:
+                    features[row] = np.frombuffer(found, "<f4", encoder.dim)
+                    thumbnails[row] = np.frombuffer(found, np.uint8)[features[row].nbytes :]
             if callable(progress):
                 progress(start + len(batch))
     cached = len(split) - computed - len(unreadable)
-    return Embedded(features, dict(sorted(unreadable.items())), cached)
+    return Embedded(features, dict(sorted(unreadable.items())), cached, thumbnails)
 
 
-def _pieces(encoder: Encoder, split: Split, row: int, whole: bool) -> tuple[Pieces, bool]:
-    """Return the encoder's inputs for a sample, and whether the sample fits the encoder uncut."""
+def _read(encoder: Encoder, split: Split, row: int, whole: bool) -> _Sample:
     sample: Any = split.image(row) if split.texts is None else split.texts[row]
     cut: Pieces = encoder.pieces(sample)
     pieces: Pieces = cut if whole else [(sample, 1)]
-    if isinstance(encoder, ImageEncoder):  # here, so that the threads do it
+    thumbnail = b""
+    if isinstance(encoder, ImageEncoder):
         pieces = [(encoder.transform(piece), share) for piece, share in pieces]
-    return pieces, cut[0][0] is sample
+        thumbnail = sample.resize((_THUMBNAIL,) * 2, reducing_gap=4).convert("RGB").tobytes()
+    return _Sample(pieces, cut[0][0] is sample, thumbnail)
 
 
-def _average(encoder: Encoder, samples: tuple[Pieces, ...]) -> np.ndarray:
+def _average(encoder: Encoder, samples: list[_Sample]) -> np.ndarray:
     """Return each sample's average embedding, scaled to the length that its pieces' have."""
-    pieces = [(row, *piece) for row, sample in enumerate(samples) for piece in sample]
+    pieces = [(row, *piece) for row, sample in enumerate(samples) for piece in sample.pieces]
     rows, inputs, shares = zip(*pieces, strict=True)
     starts = range(0, len(inputs), _BATCH)
     x = np.concatenate([_encode(encoder, inputs[start : start + _BATCH]) for start in starts])
