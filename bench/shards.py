@@ -73,7 +73,7 @@ def measure(loader: Callable[[Path], Loader], folder: Path) -> tuple[float, floa
     count, read = loader(folder)
     order = np.random.default_rng(0).permutation(count)[: _BATCH * (1 + _TIMED_BATCHES)]
     for rows in np.array_split(order, range(_BATCH, len(order), _BATCH)):
-        np.stack([read(row)[0] for row in rows.tolist()])
+        np.stack([np.asarray(read(row)[0]) for row in rows.tolist()])
         times.append(time.process_time())
     return times[1] - times[0], (len(order) - _BATCH) / (times[-1] - times[1])
 
