@@ -24,8 +24,7 @@ from student_ext.data.layouts.rows import locate
 from student_ext.data.strings import Strings
 from student_ext.progress import counted
 
-from . import clean as cleaning
-from .clean import Matcher, Policy, Verdicts
+from .clean import Cleaning, Matcher, Policy, Verdicts
 from .dataset import audit_data
 from .embeddings import EPOCHS
 from .inputs import load_features
@@ -153,7 +152,7 @@ def _near_chance(issues: LabelIssues) -> bool:
     "-o",
     type=click.Path(path_type=Path),
     required=True,
-    help="A new folder, or a new .csv or .npz file.",
+    help="A new folder, or a new file of DATA's format. Pictures can also be listed in a .csv.",
 )
 @click.option(
     "--wrong-labels", type=click.Choice(["drop", "relabel", "keep"]), default=Policy.wrong_labels
@@ -174,7 +173,7 @@ def _near_chance(issues: LabelIssues) -> bool:
 )
 @_data_options
 def clean(source: Path, tables: tuple[Path, ...], output: Path, **options: Any) -> None:
-    """Write a cleaned copy of DATA, with a record of every change.
+    """Write a cleaned copy of DATA in its own format, with a record of every change.
 
     DATA is what `audit` was given, even FEATURES LABELS. TABLE is the audit's table, or the
     decisions saved from its report. Given both, the flags apply wherever you have not decided.
@@ -184,7 +183,8 @@ def clean(source: Path, tables: tuple[Path, ...], output: Path, **options: Any) 
     if source.suffix.lower() in _MATRICES and len(tables) > 1:
         label_file, tables = tables[0], tables[1:]
     data = _read(source, label_file, options)
-    samples = _pictures(pooled(data), label_file, options.pop("images"))
-    verdicts = Verdicts(tables, Matcher(samples, data.classes, source, options.pop("trust_ids")))
-    cleaned = cleaning.clean(data, verdicts, output, Policy(**options))
-    click.echo(f"{cleaned.summary}\nData:   {cleaned.data}\nRecord: {cleaned.record}")
+    cleaning = Cleaning(data, [source, label_file] if label_file else [source], output)
+    samples = pooled(data)
+    shown = _pictures(samples, label_file, options.pop("images"))
+    verdicts = Verdicts(tables, Matcher(shown, data.classes, source, options.pop("trust_ids")))
+    click.echo(cleaning.write(samples, verdicts, Policy(**options)))

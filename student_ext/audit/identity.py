@@ -10,10 +10,11 @@ as they change with every row that is added above.
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from zipfile import ZipFile
 
 import numpy as np
 
@@ -46,8 +47,8 @@ def fingerprints(samples: Split) -> Fingerprints:
     rows = range(len(samples))
     with ThreadPoolExecutor(8) as pool:
         blocks = (rows[start : start + _BLOCK] for start in rows[::_BLOCK])
-        hashes = np.frombuffer(b"".join(pool.map(partial(_hashes, samples), blocks)), ">u8")
-    hashes, numbered = hashes.astype(np.uint64), is_numbered(samples.ids)
+        digests = b"".join(pool.map(partial(_hashes, _content(samples)), blocks))
+    hashes, numbered = np.frombuffer(digests, ">u8").astype(np.uint64), is_numbered(samples)
     shared = pd.Series(hashes).duplicated(keep=False).to_numpy()
     twins = np.flatnonzero(shared)
     names = [0 if numbered else written(samples.ids[row]) for row in twins]
@@ -60,9 +61,11 @@ def fingerprints(samples: Split) -> Fingerprints:
     return Fingerprints(letter, numbered, hashes, shared, copy, copies)
 
 
-def is_numbered(ids: Iterable[object]) -> bool:
-    """Say whether the ids are row numbers."""
-    return isinstance(ids, np.ndarray)
+def is_numbered(samples: Split) -> bool:
+    """Say whether the ids are row numbers, perhaps after the name of a shard."""
+    in_shard = samples.sources and samples.sources[0].format in ("parquet", "saved")
+    own_names = samples.array is not None or samples.path(0)
+    return isinstance(samples.ids, np.ndarray) or bool(in_shard and not own_names)
 
 
 def written(name: object) -> str:
@@ -70,17 +73,46 @@ def written(name: object) -> str:
     return str(name).encode(errors="backslashreplace").decode().strip()
 
 
-def content(samples: Split, row: int) -> bytes:
-    """Return the bytes that make up a sample. A file that is missing has none."""
-    if samples.texts is not None:
-        return samples.texts[row].encode(errors="surrogatepass")
-    if samples.array is not None:
-        return samples.array[row].astype("u1" if samples.has_images else "<f4").tobytes()
-    try:
-        return path.read_bytes() if (path := samples.path(row)) else samples.image(row).tobytes()
-    except OSError:
-        return b""
+def array_header(archive: ZipFile, name: str) -> tuple[tuple[int, ...], np.dtype]:
+    """Return the shape and the type of an array in an .npz archive, without reading the array."""
+    with archive.open(name) as file:
+        first = np.lib.format.read_magic(file) == (1, 0)
+        read = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
+        shape, _, dtype = read(file)
+    return shape, dtype
 
 
-def _hashes(samples: Split, rows: range) -> bytes:
-    return b"".join(hashlib.sha256(content(samples, row)).digest()[:8] for row in rows)
+def _content(samples: Split) -> Callable[[int], bytes]:
+    """Return the function that gives a sample's bytes. A picture that is missing has none."""
+    texts, array = samples.texts, samples.array
+    if texts is not None:
+        return lambda row: texts[row].encode(errors="surrogatepass")
+    if array is not None and not samples.has_images:
+        return lambda row: array[row].astype("<f4").tobytes()
+    if array is not None:
+        pixels = _unscaled(samples)
+        return lambda row: (array[row] if pixels is None else pixels[samples.ids[row]]).tobytes()
+
+    def stored(row: int) -> bytes:
+        try:
+            return samples.blob(row)
+        except OSError:
+            return b""
+
+    return stored
+
+
+def _unscaled(samples: Split) -> np.ndarray | None:
+    """Return an archive's pixels if they are not bytes, as their scale depends on every sample."""
+    if not samples.sources or (source := samples.sources[0]).format != "npz":
+        return None
+    with ZipFile(source.path) as archive:
+        name = next(n for n in archive.namelist() if n.lower() == f"{source.columns['array']}.npy")
+        if array_header(archive, name)[1] == np.uint8:
+            return None
+        with archive.open(name) as file:
+            return np.lib.format.read_array(file)
+
+
+def _hashes(content: Callable[[int], bytes], rows: range) -> bytes:
+    return b"".join(hashlib.sha256(content(row)).digest()[:8] for row in rows)

@@ -1,12 +1,12 @@
-import io
 import os
-import tarfile
+import signal
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from student_ext.data import load, write_csv
+from tests import layouts
 from tests.layouts import save_image
 
 FILES = ["cat/1.png", "cat/2.png", "cat/deep/3.png", "dog/1.png", "dog/4.png", "owl/5.png"]
@@ -101,7 +101,7 @@ def test_nothing_is_overwritten_or_left_half_done(photos, run, monkeypatch):
         run(f"clean photos d.csv -o {output}", "is never changed")
     for output in ("mine", "d.csv", "."):
         run(f"clean photos d.csv -o {output}", "nothing is overwritten")
-    monkeypatch.setattr("shutil.copy2", lambda *_: open("/no/such/file").close())
+    monkeypatch.setattr("shutil.copy2", lambda *_, **__: open("/no/such/file").close())
     run("clean photos d.csv -o out", "No such file")
     assert not Path("out").exists()
 
@@ -119,31 +119,70 @@ def test_a_list_keeps_its_columns_and_tests_and_tells_namesakes_apart(photos, ru
     assert got == list(zip("abcdef", ["007", "'=b", "'=b", "'=b", "", "007"], strict=True))
     data = load("deep/er/new.csv")
     assert data.tests["test"].path(0).read_bytes() == photos["owl/5.png"]
+    assert table("deep/er/new.csv")[0]["path"] == FILES[0]
     assert len(table("deep/er/new.changes.csv")) == 2
 
 
-def test_split_folders_as_folders_and_as_a_list(run):
+def test_an_output_in_a_linked_class_folder_is_refused(photos, run):
+    os.mkdir("linked")
+    for name in ("cat", "dog"):
+        os.symlink(f"../photos/{name}", f"linked/{name}")
+    write("d.csv", "id,action", "cat/1.png,drop")
+    for output in ("linked/cat/new", "photos/dog/new.csv"):
+        run(f"clean linked d.csv -o {output}", "is never changed")
+    run("clean linked d.csv -o out")
+    assert not Path("out/cat").is_symlink() and tree("out")["dog/4.png"] == photos["dog/4.png"]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_killed_command_runs_again(photos, run, monkeypatch, exists):
+    write("d.csv", "id,action", "cat/1.png,drop")
+    if exists:
+        os.mkdir("out")
+    if not (child := os.fork()):
+        try:
+            monkeypatch.setattr("shutil.copystat", lambda *_, **__: signal.raise_signal(9))
+            run("clean photos d.csv -o out")
+        finally:
+            os._exit(0)
+    assert os.waitpid(child, 0)[1] == 9 and list(Path().rglob("*.partial"))
+    run("clean photos d.csv -o out")
+    assert sorted(tree("out")) == sorted([*FILES[1:], "changes.csv"])
+    assert not list(Path().rglob("*.partial"))
+
+
+def test_cleaning_a_cleaned_copy_keeps_its_record(photos, run, table):
+    write("d.csv", "id,action", "cat/1.png,drop")
+    write("e.csv", "id,action", "cat/2.png,drop")
+    run("clean photos d.csv -o out")
+    assert "changes-2.csv" in run("clean out e.csv -o again")
+    assert [table(f"again/changes{n}.csv")[0]["id"] for n in ("", "-2")] == FILES[:2]
+
+
+def test_what_cannot_be_kept_whole_is_refused(run):
+    x, y = np.eye(4), np.arange(4) % 2
+    np.savez("d.npz", x_train=x, y_train=y, notes=np.array([{}] * 4))
+    write("d.csv", "id,action", "0,drop")
+    run("clean d.npz d.csv -o out", "notes.npy holds pickled objects")
+    run("clean d.npz d.csv -o out.parquet", "no .parquet form; name a folder or a .npz file")
+
+
+def test_folders_and_other_tables_as_a_csv_list(run, table):
     for n, name in enumerate([*(f"train/{name}" for name in FILES), "test/cat/1.png"]):
         save_image(Path("photos", name), n)
     write("d.csv", "id,action", "cat/1.png,drop")
-    for output in ("out", "out.csv"):
-        run(f"clean photos d.csv -o {output}")
-        data = load(output)
-        assert (len(data.train), len(data.tests["test"])) == (5, 1)
+    run("clean photos d.csv -o lists/out.csv")
+    data = load("lists/out.csv")
+    assert (len(data.train), len(data.tests["test"])) == (5, 1)
+
+    write("t.tsv", "text\tlabel\tnote", "a, b\tx\t1", "c\tx\t2", "d\ty\t3")
+    write("d.csv", "id,action", "1,drop")
+    run("clean t.tsv d.csv -o new.csv")
+    assert [[*row.values()] for row in table("new.csv")] == [["a, b", "x", "1"], ["d", "y", "3"]]
 
 
-@pytest.mark.parametrize("names", [[3, 10, -1], ["007", "b", ""]])
-def test_archives(run, names):
-    x, y = np.arange(12, dtype="f4").reshape(6, 2), np.array(names)[[0, 0, 1, 1, 2, 0]]
-    np.savez("d.npz", x_train=x, y_train=y, x_test=x[:2], y_test=y[1:3])
-    write("d.csv", "id,action,new_label", "0,drop,", f"5,relabel,{names[1]}")
-    run("clean d.npz d.csv -o out")
-    made = np.load("out/data.npz")
-    assert made["y_train"].tolist() == [names[n] for n in (0, 1, 1, 2, 1)]
-    assert np.array_equal(made["x_train"], x[1:]) and np.array_equal(made["y_test"], y[1:3])
-
-
-def test_own_embeddings(run, table):
+def test_own_embeddings_as_a_list_and_as_an_archive(run, table):
     np.save("x.npy", x := np.arange(8, dtype="f4").reshape(4, 2))
     write("y.csv", "id,label", "a,007", "b,007", "c,dog", "d,dog")
     write("d.csv", "id,action,new_label", "a,drop,", "d,relabel,007")
@@ -151,19 +190,34 @@ def test_own_embeddings(run, table):
     run("clean x.npy y.csv d.csv -o new.csv")
     got = [(row["id"], row["label"]) for row in table("new.csv")]
     assert got == [("b", "007"), ("c", "dog"), ("d", "007")]
-    run("clean x.npy y.csv d.csv -o out")
-    made = np.load("out/data.npz")
+    run("clean x.npy y.csv d.csv -o out.npz")
+    made = np.load("out.npz")
     assert np.array_equal(made["x_train"], x[1:]) and [*made["y_train"]] == [y for _, y in got]
 
 
-def test_shards_become_class_folders(photos, run):
-    pytest.importorskip("datasets")
-    with tarfile.open("shard.tar", "w") as shard:
-        for n, name in enumerate(FILES):
-            for kind, blob in (("png", photos[name]), ("cls", b"%d" % (n % 2))):
-                entry = tarfile.TarInfo(f"{n}.{kind}")
-                entry.size = len(blob)
-                shard.addfile(entry, io.BytesIO(blob))
-    write("d.csv", "id,action,new_label", "shard.tar/0,drop,", "shard.tar/1,relabel,0")
-    run("clean shard.tar d.csv -o out")
-    assert load("out").train.labels.tolist() == [0, 0, 0, 1, 1]
+@pytest.mark.parametrize("layout", ["webvision", "clothing1m", "food101n", "animal10n", "mnist"])
+def test_published_sets(run, layout):
+    source = getattr(layouts, layout)(Path("data"))
+    old = load(source)
+
+    def samples(split):
+        pictures = (split.image(n).tobytes() for n in range(len(split)))
+        return list(zip(pictures, split.labels.tolist(), strict=True))
+
+    ids, label = [str(id) for id in old.train.ids], int(old.train.labels[0])
+    write_csv("same.csv", ("id", "action"), [(ids[0], "keep")])
+    run(f"clean {source} same.csv -o same")
+    if layout != "mnist":  # which becomes an archive
+        assert tree("same") == tree(source) | {"changes.csv": tree("same")["changes.csv"]}
+
+    rows = [(ids[0], "drop", ""), (ids[-1], "relabel", old.classes[label])]
+    write_csv("d.csv", ("id", "action", "new_label"), rows)
+    output = source.with_name("out")
+    run(f"clean {source} d.csv -o {output} --allow-empty-classes")
+    new = load(output / "data.npz" if layout == "mnist" else output, classes=old.classes)
+    want = samples(old.train)
+    assert new.kind == old.kind.replace("mnist", "npz")
+    assert sorted(samples(new.train)) == sorted([*want[1:-1], (want[-1][0], label)])
+    assert {n: samples(s) for n, s in new.tests.items()} == {
+        n: samples(s) for n, s in old.tests.items()
+    }

@@ -2,7 +2,7 @@
 
 from .matching import Matcher
 from .policy import Policy
-from .run import clean
+from .run import Cleaning
 from .verdicts import Verdicts
 
-__all__ = ["Matcher", "Policy", "Verdicts", "clean"]
+__all__ = ["Cleaning", "Matcher", "Policy", "Verdicts"]

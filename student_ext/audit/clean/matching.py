@@ -22,7 +22,7 @@ class Matcher:
 
     def __init__(self, samples: Split, classes: list[str], source: Path, trust_ids: bool) -> None:
         self.samples, self.classes, self.source = samples, classes, source
-        self.numbered = is_numbered(samples.ids)
+        self.numbered = is_numbered(samples)
         self._ids_suffice = trust_ids or not self.numbered
         self._unproven: Sheet | None = None
         self._proven = False

@@ -16,8 +16,6 @@ import numpy as np
 
 from student_ext.data import Split, UnreadableImage
 
-from ..identity import content
-
 if TYPE_CHECKING:
     from PIL.Image import Image
 
@@ -38,8 +36,7 @@ class Previews:
     def of(samples: Split) -> Previews:
         if not samples.has_images:
             return Previews(text=None if samples.texts is None else samples.texts.__getitem__)
-        stored = samples.array is None
-        return Previews(samples.image, file=partial(content, samples) if stored else None)
+        return Previews(samples.image, file=samples.blob if samples.array is None else None)
 
     def __call__(self, rows: list[int]) -> list[dict[str, Any]]:
         if self.image:
@@ -49,7 +46,7 @@ class Previews:
         return _texts(self.text, rows) if self.text else [{} for _ in rows]
 
     def _picture(self, side: int, row: int) -> dict[str, Any]:
-        from PIL import Image
+        from student_ext.data.samples.images import undecoded
 
         assert self.image
         try:
@@ -58,7 +55,7 @@ class Previews:
             return {"picture": None}
         size = "{} × {}".format(*picture.size)
         if self.file:  # a very large picture is decoded smaller than it is
-            stored = Image.open(io.BytesIO(blob := self.file(row)))
+            stored = undecoded(blob := self.file(row))
             sides = sorted(stored.size, reverse=picture.width > picture.height)
             size = "{} × {}, {:,.1f} kB {}".format(*sides, len(blob) / 1000, stored.format)
         picture.thumbnail((side, side))

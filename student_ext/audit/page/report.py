@@ -19,7 +19,7 @@ from student_ext.data import replacing
 from student_ext.data.files import FORMULA
 
 from ..findings import Findings
-from ..identity import PATTERN, is_numbered, written
+from ..identity import PATTERN, written
 from ..source import clean_command
 from .previews import Previews, shares
 
@@ -160,7 +160,7 @@ def _identity(issues: Findings) -> dict[str, Any]:
         "scope": scope.hexdigest()[:24],
         "letter": prints.letter if prints else "",
         "hashes": base64.b64encode(hashes.tobytes()).decode(),
-        "numbered": prints.numbered if prints else is_numbered(issues.ids),
+        "numbered": prints.numbered if prints else isinstance(issues.ids, np.ndarray),
         "repeats": issues.ids_repeat(),
         "fingerprint": PATTERN,
         "formula": FORMULA.replace(r"\Z", "$"),

@@ -63,14 +63,19 @@ def upright_rgb(image: Image.Image) -> Image.Image:
     return _rgb(image).resize(size if image.width > image.height else size[::-1])
 
 
-def _opened(blob: bytes) -> Image.Image:
+def undecoded(blob: bytes) -> Image.Image:
+    """Return a picture whose format and size are known, and whose pixels are not yet read."""
     # Image.open would apply Pillow's limit, which is global and lies below phones' cameras.
     Image.init()
     plugins = (Image.OPEN[name] for name in _FORMATS if name in Image.OPEN)
     opener = next((opener for opener, accepts in plugins if accepts and accepts(blob[:16])), None)
     if opener is None:
         raise OSError("not an image, or in an unknown format")
-    image = opener(io.BytesIO(blob), "")
+    return opener(io.BytesIO(blob), "")
+
+
+def _opened(blob: bytes) -> Image.Image:
+    image = undecoded(blob)
     if image.width * image.height > _MOST_PIXELS:
         raise OSError(f"over {_MOST_PIXELS:,} pixels; scale it down")
     tags = getattr(image, "tag_v2", {})
