@@ -118,7 +118,8 @@ def audit(
     output.parent.mkdir(parents=True, exist_ok=True)  # so that it fails before the work
     progress = partial(counted, title="Scoring")
     issues, samples = audit_data(data, progress=progress, log=click.echo, **options)
-    page = issues.save_with(_pictures(samples, label_file, images), output, arguments, overwrite)
+    shown = _pictures(samples, label_file, images)
+    page = issues.save_with(shown, data.tests, output, arguments, overwrite)
     click.echo(f"{issues.summary()}\nTable:  {output}\nReport: {page}")
     click.echo(f"To apply the flags without a review: {clean_command(arguments, [output])}")
     if _near_chance(issues):

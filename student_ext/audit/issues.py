@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -40,13 +40,21 @@ class LabelIssues(Findings):
         """
         return self._write(Path(path), Previews(image, text), (), overwrite)
 
-    def save_with(self, samples: Split, path: Path, source: Sequence[str], overwrite: bool) -> Path:
-        """Save as `save` does, with the fingerprints of `samples`, which the report shows.
+    def save_with(
+        self,
+        samples: Split,
+        tests: Mapping[str, Split],
+        path: Path,
+        source: Sequence[str],
+        overwrite: bool,
+    ) -> Path:
+        """Save as `save` does, with the fingerprints of `samples`.
 
-        `source` holds the arguments with which `clean` reads the same data.
+        The report shows them, and their copies in `tests`. `source` holds the arguments with which
+        `clean` reads the same data.
         """
         issues = replace(self, fingerprints=fingerprints(samples))
-        return issues._write(path, Previews.of(samples), source, overwrite)
+        return issues._write(path, Previews.of(samples, tests), source, overwrite)
 
     def _write(
         self, path: Path, previews: Previews, source: Sequence[str], overwrite: bool

@@ -135,7 +135,7 @@ def _audit(run: Run) -> dict[str, int]:
     issues = run.trainer.scores.issues(run.data.classes, ids=split.ids)
     settings = vars(run.trainer.settings)
     source = source_arguments([settings["data"]], settings)
-    page = issues.save_with(split, run.output / "label_issues.csv", source, overwrite=True)
+    page = issues.save_with(split, {}, run.output / "label_issues.csv", source, overwrite=True)
     run.log.say(f"{issues.summary()}; see {page}")
     return {"label_issues": int(issues.is_label_issue.sum())}
 

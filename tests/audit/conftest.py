@@ -64,7 +64,8 @@ def audit():
         found = LabelIssues(
             samples.ids, flagged, quality, samples.labels, suggested, data.classes, group
         )
-        return found.save_with(samples, Path(name), source_arguments([source], options), True)
+        arguments = source_arguments([source], options)
+        return found.save_with(samples, data.tests, Path(name), arguments, overwrite=True)
 
     return save
 

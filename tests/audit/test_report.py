@@ -122,7 +122,7 @@ def test_the_whole_round_with_awkward_names(clusters, run, reviewer):
     rows = [paths.index(name) for name in me.texts("article .id")]
     assert set(rows[:12]) == set(np.flatnonzero(given != true)) and set(rows[12:]) == {*right[:2]}
     assert me.texts("article .given") == [NAMES[given[n]] for n in rows]
-    assert me.page.locator("b, i").count() == 0
+    assert me.page.locator("b.x, i").count() == 0
     assert me.page.evaluate("[...document.images].map(i => i.naturalWidth)") == [32] * 14
     assert {*NAMES} < {*me.texts("#classes td")}
 
@@ -240,6 +240,21 @@ def test_duplicates_are_chosen_as_a_group(audit, reviewer, cleaned):
     dropped = ["dog/0.png", "bird/0.png", "dog/3.png", "dog/5.png"]
     for flags in ("", "issues.csv --wrong-labels keep"):
         assert cleaned(f"photos {me.save()} {flags}") == dict.fromkeys(dropped, "drop")
+
+
+def test_a_copy_in_the_test_set_is_shown_beside_its_sample(clusters, run, reviewer, cleaned):
+    x, given, _ = clusters(noise=0)
+    np.savez("d.npz", x_train=x, y_train=given, x_test=x[[7, 7]], y_test=[2, 0])
+    run("audit d.npz -o issues.csv --epochs 1")
+    me = reviewer()
+    assert "Test samples that copy a training sample: 2" in me.page.inner_text("#summary")
+    me.page.select_option("#kind", "leaks")
+    assert me.page.inner_text(".leak").splitlines() == [
+        "2 copies in a test set",
+        "test:0",
+        "labelled 2",
+    ]
+    assert cleaned(f"d.npz {me.type('d').save()}") == {"7": "drop"}
 
 
 def test_keys_go_where_the_eye_is(photos, audit, reviewer):

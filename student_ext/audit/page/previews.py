@@ -6,9 +6,9 @@ import base64
 import io
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -31,12 +31,23 @@ class Previews:
     image: Callable[[int], Image] | None = None
     text: Callable[[int], str] | None = None
     file: Callable[[int], bytes] | None = None
+    tests: Mapping[str, Split] = field(default_factory=dict)
 
     @staticmethod
-    def of(samples: Split) -> Previews:
-        if not samples.has_images:
-            return Previews(text=None if samples.texts is None else samples.texts.__getitem__)
-        return Previews(samples.image, file=samples.blob if samples.array is None else None)
+    def of(samples: Split, tests: Mapping[str, Split]) -> Previews:
+        image = samples.image if samples.has_images else None
+        text = None if samples.texts is None else samples.texts.__getitem__
+        file = samples.blob if image and samples.array is None else None
+        return Previews(image, text, file, tests)
+
+    def of_tests(self, names: set[str]) -> dict[str, dict[str, Any]]:
+        """Return the previews and the labels of the test samples that are named as SPLIT:ID."""
+        found: dict[str, dict[str, Any]] = {}
+        for part, split in self.tests.items():
+            rows = [row for row, id in enumerate(split.ids) if f"{part}:{id}" in names]
+            for row, preview in zip(rows, Previews.of(split, {})(rows), strict=True):
+                found[f"{part}:{split.ids[row]}"] = preview | {"given": int(split.labels[row])}
+        return found
 
     def __call__(self, rows: list[int]) -> list[dict[str, Any]]:
         if self.image:

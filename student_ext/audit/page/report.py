@@ -31,6 +31,7 @@ _TITLES = {
     "flagged": "All flagged",
     "wrong": "Wrong labels",
     "duplicates": "Near-duplicates",
+    "leaks": "Copied in a test set",
     "outliers": "Samples of no class",
     "unreadable": "Unreadable pictures",
     "unlabelled": "Unlabelled samples",
@@ -47,9 +48,9 @@ def write_report(
     scripts = [(folder / f"scripts/{name}.js").read_text("utf-8") for name in _SCRIPTS.split()]
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     environment.filters["number"] = "{:,}".format
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "ensure_ascii": False}
     page = environment.from_string((folder / "page.html").read_text("utf-8")).generate(
-        headline=issues.summary().splitlines()[0],
+        summary=issues.summary().splitlines(),
         table=table.name,
         commands=[clean_command(source, [decisions]), clean_command(source, [decisions, table])],
         class_count=np.count_nonzero(np.unique(issues.given_label) >= 0),
@@ -76,10 +77,11 @@ def _cards(issues: Findings, previews: Previews) -> dict[str, Any]:
     rows = np.unique(np.fromiter(chain(*shown.values()), np.int64))
     rows = rows[np.argsort(-issues.label_quality[rows], kind="stable")].tolist()
     index = {row: n for n, row in enumerate(rows)}
-    samples = zip(_samples(issues, rows, kinds), previews(rows), strict=True)
+    leaks = _leaks(issues, rows, previews)
+    parts = zip(rows, _samples(issues, rows, kinds), previews(rows), strict=True)
     return {
         "classes": list(map(written, issues.classes)),
-        "samples": [sample | preview for sample, preview in samples],
+        "samples": [sample | preview | leaks.get(row, {}) for row, sample, preview in parts],
         "groupSizes": np.bincount(groups[groups >= 0]).tolist(),
         "views": [
             {
@@ -111,6 +113,7 @@ def _kinds(issues: Findings) -> dict[str, list[int]]:
     return {
         "wrong": ranked(issues.is_label_issue),
         "duplicates": ranked(groups >= 0, groups),
+        "leaks": ranked(None if issues.test_copies is None else issues.test_copies.astype(bool)),
         "outliers": ranked(issues.is_outlier_issue, issues.outlier_score),
         "unreadable": ranked(issues.is_unreadable),
         "unlabelled": ranked(issues.given_label < 0, issues.predicted_label),
@@ -145,6 +148,17 @@ def _samples(
         }
         for row in rows
     ]
+
+
+def _leaks(issues: Findings, rows: list[int], previews: Previews) -> dict[int, dict[str, Any]]:
+    """Return the first copy that each of these samples has in a test set, and their number."""
+    every = issues.test_copies
+    copies = {row: every[row] for row in rows if every is not None and every[row]}
+    shown = previews.of_tests({names[0] for names in copies.values()})
+    return {
+        row: {"leak": {"id": written(names[0]), "count": len(names), **shown.get(names[0], {})}}
+        for row, names in copies.items()
+    }
 
 
 def _identity(issues: Findings) -> dict[str, Any]:

@@ -22,12 +22,25 @@ const cards = (() => {
     button(node, "expand").hidden = !isLong;
   }
 
+  const thumbnail = ({ picture, id }) =>
+    Object.assign(new Image(), { src: `data:image/jpeg;base64,${picture}`, alt: id });
+
+  // A copy in a test set makes the test's accuracy look better than it is.
+  function showLeak(node, leak) {
+    const title = node.querySelector("b");
+    title.textContent = `${count(leak.count)} ${leak.count > 1 ? "copies" : "copy"} in a test set`;
+    if (leak.picture) title.after(thumbnail(leak));
+    const label = leak.given in classes && `labelled ${classes[leak.given]}`;
+    const lines = [leak.id, label, leak.text?.slice(0, SHORT)];
+    node.querySelector("small").textContent = lines.filter(Boolean).join("\n");
+    node.hidden = false;
+  }
+
   function card(sample) {
     const node = clone("card");
     const part = (name) => node.querySelector(`.${name}`);
     if (sample.picture) {
-      const src = `data:image/jpeg;base64,${sample.picture}`;
-      part("sample").append(Object.assign(new Image(), { src, alt: sample.id }));
+      part("sample").append(thumbnail(sample));
     } else if ("text" in sample) {
       part("sample").classList.add("text");
       showText(node, sample);
@@ -35,6 +48,7 @@ const cards = (() => {
       part("sample").classList.add("missing");
       part("sample").textContent = sample.hidden ? "not flagged by this audit" : "no picture";
     }
+    if (sample.leak) showLeak(part("leak"), sample.leak);
     part("tags").append(...sample.tags.map((tag) => element("span", tag)));
     part("size").textContent = sample.size ?? "";
     part("given").textContent = sample.given || "–";
