@@ -10,9 +10,8 @@ as they change with every row that is added above.
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from zipfile import ZipFile
 
@@ -47,7 +46,7 @@ def fingerprints(samples: Split) -> Fingerprints:
     rows = range(len(samples))
     with ThreadPoolExecutor(8) as pool:
         blocks = (rows[start : start + _BLOCK] for start in rows[::_BLOCK])
-        digests = b"".join(pool.map(partial(_hashes, _content(samples)), blocks))
+        digests = b"".join(pool.map(partial(_hashes, _unscaled(samples)), blocks))
     hashes, numbered = np.frombuffer(digests, ">u8").astype(np.uint64), is_numbered(samples)
     shared = pd.Series(hashes).duplicated(keep=False).to_numpy()
     twins = np.flatnonzero(shared)
@@ -82,37 +81,32 @@ def array_header(archive: ZipFile, name: str) -> tuple[tuple[int, ...], np.dtype
     return shape, dtype
 
 
-def _content(samples: Split) -> Callable[[int], bytes]:
-    """Return the function that gives a sample's bytes. A picture that is missing has none."""
-    texts, array = samples.texts, samples.array
-    if texts is not None:
-        return lambda row: texts[row].encode(errors="surrogatepass")
-    if array is not None and not samples.has_images:
-        return lambda row: array[row].astype("<f4").tobytes()
-    if array is not None:
-        pixels = _unscaled(samples)
-        return lambda row: (array[row] if pixels is None else pixels[samples.ids[row]]).tobytes()
-
-    def stored(row: int) -> bytes:
-        try:
-            return samples.blob(row)
-        except OSError:
-            return b""
-
-    return stored
+def content(samples: Split, row: int) -> bytes:
+    """Return the bytes that make up a sample. A picture that is missing has none."""
+    if samples.texts is not None:
+        return samples.texts[row].encode(errors="surrogatepass")
+    if samples.array is not None:
+        values = samples.array[row]
+        return (values if samples.has_images else values.astype("<f4")).tobytes()
+    try:
+        return samples.blob(row)
+    except OSError:
+        return b""
 
 
-def _unscaled(samples: Split) -> np.ndarray | None:
-    """Return an archive's pixels if they are not bytes, as their scale depends on every sample."""
-    if not samples.sources or (source := samples.sources[0]).format != "npz":
-        return None
+def _unscaled(samples: Split) -> Split:
+    """Return an archive's pictures with their stored pixels, as their scale depends on them all."""
+    source = samples.sources[0] if samples.sources else None
+    if not source or source.format != "npz" or not samples.has_images:
+        return samples
     with ZipFile(source.path) as archive:
         name = next(n for n in archive.namelist() if n.lower() == f"{source.columns['array']}.npy")
         if array_header(archive, name)[1] == np.uint8:
-            return None
+            return samples
         with archive.open(name) as file:
-            return np.lib.format.read_array(file)
+            pixels = np.lib.format.read_array(file)
+    return replace(samples, array=pixels[samples.rows])
 
 
-def _hashes(content: Callable[[int], bytes], rows: range) -> bytes:
-    return b"".join(hashlib.sha256(content(row)).digest()[:8] for row in rows)
+def _hashes(samples: Split, rows: range) -> bytes:
+    return b"".join(hashlib.sha256(content(samples, row)).digest()[:8] for row in rows)

@@ -13,7 +13,7 @@ from PIL.Image import Image
 from PIL.ImageFilter import GaussianBlur
 from scipy.optimize import least_squares
 
-from student_ext.data.progress import counted
+from student_ext.progress import counted
 
 from ..identity import content
 from .vectors import Vectors
