@@ -1,7 +1,8 @@
 """Published test accuracies, each for the set-up that gave it and for no other.
 
-Left out, as ours differ: the authors' JNPL, their asymmetric noise on CIFAR-100 (within runs of
-five class numbers, not superclasses), their VGG for ANIMAL-10N, and the Self-Filtering poster.
+These are left out, as ours differ: the authors' JNPL, their VGG for ANIMAL-10N, the Self-Filtering
+poster, and their asymmetric noise on CIFAR. On CIFAR-10 they flip one class after another, so that
+some cats become dogs and then cats again. On CIFAR-100 they flip within runs of five class numbers.
 """
 
 from __future__ import annotations
@@ -31,16 +32,16 @@ _BENCHMARKS = {
     ("mnist", "student", "apl"): (99.04, 98.78, 98.08, 85.70, 99.03, 98.41, 96.16),
     ("mnist", "linear", "js"): (98.89, 96.95, 93.43, 63.00, 93.07, 87.40, 81.55),
     ("mnist", "student", "js"): (98.84, 98.84, 97.76, 87.99, 98.86, 97.25, 90.07),
-    ("cifar10", "linear", "ce"): (77.53, 58.95, 41.89, 42.35, 85.39, 81.25, 76.35),
-    ("cifar10", "student", "ce"): (89.92, 86.54, 79.76, 47.84, 88.53, 83.60, 76.66),
-    ("cifar10", "linear", "gce"): (89.43, 84.18, 71.75, 48.98, 87.58, 81.50, 75.38),
-    ("cifar10", "student", "gce"): (90.01, 86.72, 79.89, 50.43, 88.68, 83.88, 77.10),
-    ("cifar10", "linear", "sce"): (87.31, 78.10, 57.76, 37.14, 86.37, 81.08, 75.63),
-    ("cifar10", "student", "sce"): (89.38, 86.72, 80.68, 39.96, 89.27, 86.72, 80.38),
-    ("cifar10", "linear", "apl"): (89.64, 86.63, 80.65, 39.97, 89.13, 85.66, 79.24),
-    ("cifar10", "student", "apl"): (89.42, 86.82, 80.93, 40.87, 89.28, 86.29, 79.99),
-    ("cifar10", "linear", "js"): (89.41, 83.45, 76.21, 52.01, 84.76, 80.63, 75.05),
-    ("cifar10", "student", "js"): (89.93, 86.73, 80.70, 51.02, 88.94, 84.99, 77.39),
+    ("cifar10", "linear", "ce"): (77.53, 58.95, 41.89, 42.35),
+    ("cifar10", "student", "ce"): (89.92, 86.54, 79.76, 47.84),
+    ("cifar10", "linear", "gce"): (89.43, 84.18, 71.75, 48.98),
+    ("cifar10", "student", "gce"): (90.01, 86.72, 79.89, 50.43),
+    ("cifar10", "linear", "sce"): (87.31, 78.10, 57.76, 37.14),
+    ("cifar10", "student", "sce"): (89.38, 86.72, 80.68, 39.96),
+    ("cifar10", "linear", "apl"): (89.64, 86.63, 80.65, 39.97),
+    ("cifar10", "student", "apl"): (89.42, 86.82, 80.93, 40.87),
+    ("cifar10", "linear", "js"): (89.41, 83.45, 76.21, 52.01),
+    ("cifar10", "student", "js"): (89.93, 86.73, 80.70, 51.02),
     ("cifar100", "linear", "ce"): (56.87, 40.38, 22.71, 7.51),
     ("cifar100", "student", "ce"): (65.91, 58.69, 46.02, 26.83),
     ("cifar100", "linear", "gce"): (64.99, 56.88, 45.51, 26.12),

@@ -145,6 +145,7 @@ def test_a_figure_is_published_only_for_its_own_set_up():
     assert figure(base="sce:0.01:1") == 98.21
     assert figure(base="js:0.9", head="linear") == 93.43
     assert figure(sized([5000] * 10), preset="cifar10", base="sce") == 80.68
+    assert figure(sized([5000] * 10), preset="cifar10", noise="asymmetric:0.4") is None
     web = sized([65_895] + [1] * 49, kind="webvision-mini")
     assert figure(web, preset="webvision", noise="none", base="sce") == 79.04
     for other in (
