@@ -1,7 +1,5 @@
 """From a path to a data set, whatever its layout."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path

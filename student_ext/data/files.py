@@ -1,7 +1,5 @@
 """Which files count as images, and how files are written."""
 
-from __future__ import annotations
-
 import csv
 import errno
 import os

@@ -1,7 +1,5 @@
 """Seeded label noise. Each label is drawn once, from the original label."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

@@ -42,6 +42,7 @@ class Source:
     quoted: bool = True  # False if a quote in this table is an ordinary character
     sheet: str = ""
     pictures: dict[str, Callable[[int], bytes]] = field(default_factory=dict)  # by column and row
+    class_names: dict[str, list[str]] = field(default_factory=dict)  # of columns of class numbers
     left_out: dict[str, int] = field(default_factory=dict)
 
 

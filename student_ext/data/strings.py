@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Iterable, Iterator
+from itertools import accumulate, islice
 
 import numpy as np
 
@@ -18,13 +19,11 @@ class Strings:
     def __init__(self, items: Iterable[str] = ()) -> None:
         self._text = bytearray()
         self._ends = array("q", [0])
-        for item in items:
-            self.append(item)
-
-    def append(self, item: str) -> None:
+        items = iter(items)
         # File names need not be valid UTF-8.
-        self._text += item.encode("utf-8", "surrogateescape")
-        self._ends.append(len(self._text))
+        while chunk := [item.encode("utf-8", "surrogateescape") for item in islice(items, 4096)]:
+            self._ends.extend(accumulate(map(len, chunk), initial=self._ends.pop()))
+            self._text += b"".join(chunk)
 
     def __len__(self) -> int:
         return len(self._ends) - 1

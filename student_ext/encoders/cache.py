@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
 import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+
+from student_ext.data.files import cache_folder
 
 from .choice import Encoder
 
@@ -49,8 +49,7 @@ class Cache:
 @contextmanager
 def open_cache(encoder: Encoder, whole: bool, lasting: bool) -> Iterator[Cache]:
     """Open the user's cache, or an empty one that is deleted afterwards."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "student-ext")
-    path = Path(os.environ.get("STUDENT_EXT_CACHE") or home, "embeddings.sqlite")
+    path = cache_folder() / "embeddings.sqlite"
     try:
         if lasting:
             with suppress(OSError):  # connecting then fails, with the advice below

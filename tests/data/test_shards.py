@@ -150,6 +150,33 @@ def test_each_split_has_its_own_class_names(tmp_path):
         assert [data.classes[label] for label in split.labels] == split.texts.tolist()
 
 
+def test_class_numbers_beside_class_names(tmp_path):
+    parquet(tmp_path / "0.parquet", [0, 1])
+    dataset([0, 1]).cast_column("label", datasets.Value("int64")).to_parquet(tmp_path / "1.parquet")
+    with pytest.raises(InputError, match=r"1\.parquet numbers its classes"):
+        load(tmp_path)
+
+
+def test_an_empty_shard_and_a_repeated_member(tmp_path):
+    tar(tmp_path / "0.tar", {})
+    tar(path := tmp_path / "1.tar", samples([0, 1]))
+    assert_paired(load(tmp_path).train)
+    with tarfile.open(path, "a") as archive:
+        archive.addfile(tarfile.TarInfo("k0.cls"))
+    with pytest.raises(InputError, match=r"holds k0\.cls twice"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("compression", ["none", "zstd"])
+def test_every_row_of_many_row_groups_has_its_own_picture(tmp_path, compression):
+    blobs = [b"%d" % row * 300 for row in range(1500)]
+    rows = pd.DataFrame({"jpg": blobs, "label": [True, False] * 750})
+    rows.to_parquet(tmp_path / "t.parquet", row_group_size=333, compression=compression)
+    data = load(tmp_path / "t.parquet")
+    assert [data.train.blob(row) for row in range(1500)] == blobs
+    assert data.classes == ["False", "True"]
+
+
 def test_splits_without_labels(tmp_path):
     rows = pd.DataFrame({"text": ["a", "b"], "label": [0, 1]})
     rows.to_parquet(tmp_path / "train.parquet")
@@ -188,7 +215,7 @@ def test_a_saved_data_set_is_read_in_place(tmp_path):
 @pytest.mark.parametrize("output", ["files", "parquet", "webdataset"])
 def test_img2dataset(tmp_path, output):
     for shard in ("00000", "00001"):
-        rows = pd.DataFrame({"key": [f"{shard}000{n}" for n in range(4)], "caption": "a photo"})
+        rows = pd.DataFrame({"key": [f"{shard}000{n}" for n in range(4)], "url": "a photo"})
         rows = rows.assign(label=[*CLASSES, "cat"], status=["success"] * 3 + ["failed_to_download"])
         files = {}
         for label, row in enumerate(rows[:3].to_dict("records")):

@@ -44,7 +44,8 @@ def read_delimited(path: Path, text: str, encoding: str, named: set[str]) -> tup
     mark = _separator(path, head, named)
     rows = _outline(text, mark)
     stray = re.search(rf'(?m)(^|{re.escape(mark)}) *"', rows) if '"' in rows else None
-    if stray and mark != "\t":  # many writers of tabs never quote
+    # Many writers of tabs never quote, but one that quotes its header does.
+    if stray and (mark != "\t" or head[0].endswith('"')):
         line = 1 + rows.count("\n", 0, stray.end()) + rows.count("\r", 0, stray.end())
         raise InputError(
             f"{path}, line {line}: a stray quote; remove it, or put the whole value in quotes and"
@@ -65,8 +66,11 @@ def _outline(text: str, mark: str) -> str:
 def _cells(text: str, outline: str, mark: str, quoted: bool) -> Any:
     """pandas pads a short row and knows no line numbers, so the outline supplies both."""
     rows = outline.split("\n")
-    widths = np.array([row.count(mark) + bool(row.strip()) for row in rows])
+    widths = np.array([row.count(mark) + bool(row.strip() or mark in row) for row in rows])
     heights = np.array([row.count("\r") + 1 for row in rows])
+    if widths.max() > np.median(widths) + 1000:  # every row would be padded to that width
+        line = heights[: widths.argmax()].sum() + 1
+        raise ValueError(f"line {line} has {widths.max():,} fields; put its text in quotes")
     grid = pd.read_csv(
         io.StringIO(text + "\n"),
         sep=mark,

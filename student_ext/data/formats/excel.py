@@ -26,6 +26,7 @@ def read_excel(path: Path, named: set[str]) -> list[tuple[Source, Any]]:
     sheets = []
     for name in chosen:
         grid = grids.pop(name).rename(index=lambda row: row + 1, columns=int)
+        grid[(grid == "").all(axis=1)] = None
         sheets.append(with_header(Source(path, "excel", sheet=name), grid, named))
     source, frame = sheets[0]
     others = {f"rows on the sheet {name!r}": len(grid) for name, grid in grids.items()}

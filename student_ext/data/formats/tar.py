@@ -22,16 +22,17 @@ from .cache import cached
 from .text import as_text
 
 _CELLS = ("cls", "label", "txt", "json")  # the suffixes of the members that hold a sample's cells
+_SPAN = [".start", ".size"]  # the columns that say where a picture lies
 
 
 def read_tar(shard: Path) -> tuple[Source, Any]:
     path = shard.absolute()
-    if shard.suffix.lower() != ".tar":
-        with gzip.open(shard) as packed:
+    with gzip.open(shard) as packed, open(shard, "rb") as file:
+        if file.read(2) == b"\x1f\x8b":  # gzip has no way to the middle of a file
             path = cached(shard, "tar", partial(shutil.copyfileobj, packed))
     frame = pd.read_feather(cached(shard, "index", lambda file: _index(path).to_feather(file)))
-    spans = np.stack([frame.pop(".start"), frame.pop(".size")], 1)
-    pictures: dict = {"image": partial(_picture, path, spans)} if "image" in frame else {}
+    spans = np.stack([frame.pop(name).to_numpy() for name in _SPAN], 1)
+    pictures: dict = {"image": partial(_picture, path, spans)} if spans.any() else {}
     return Source(shard, "tar", pictures=pictures), frame
 
 
@@ -43,20 +44,23 @@ def _picture(path: Path, spans: np.ndarray, row: int) -> bytes:
 
 def _index(path: Path) -> Any:
     """Each key's cells, and where its picture lies. Keys are in the order of their first member."""
-    members = list(_members(path))
-    keys = {key for key, suffix, _ in members if suffix in _CELLS}
+    members = dict[tuple[str, str], dict]()
+    for stem, suffix, cells in _members(path):
+        if members.setdefault((stem, suffix), cells) is not cells:
+            raise tarfile.ReadError(f"it holds {stem}.{suffix} twice")
+    keys = {stem for stem, suffix in members if suffix in _CELLS}
     rows: dict[str, dict] = {}
-    for stem, suffix, cells in members:
+    for (stem, suffix), cells in members.items():
         key = stem
         while key not in keys and "." in key:  # KEY.input.jpg belongs to KEY.cls
             key = key.rpartition(".")[0]
-        row = rows.setdefault(key if key in keys else stem, {".start": 0, ".size": 0})
-        if row[".size"] and ".size" in cells:
+        row = rows.setdefault(key if key in keys else stem, {})
+        if _SPAN[0] in row and _SPAN[0] in cells:
             raise tarfile.ReadError(f"it has two pictures for the key {key!r}")
-        row |= cells | row.copy() if suffix == "json" else cells
+        row |= cells | row if suffix == "json" else cells  # KEY.label outranks a label in KEY.json
     frame = pd.DataFrame(list(rows.values()), list(rows), dtype=object)
-    spans = frame.reindex(columns=[".start", ".size"]).astype(np.int64)
-    return as_text(frame.drop(columns=spans.columns, errors="ignore")).join(spans)
+    spans = frame.reindex(columns=_SPAN).astype(float).fillna(0).astype(np.int64)
+    return as_text(frame.drop(columns=_SPAN, errors="ignore")).join(spans)
 
 
 def _members(path: Path) -> Iterator[tuple[str, str, dict]]:
@@ -72,11 +76,8 @@ def _members(path: Path) -> Iterator[tuple[str, str, dict]]:
             if suffix in _CELLS:
                 file.seek(member.offset_data)
                 text = file.read(member.size).decode("utf-8-sig")
-                cells = (
-                    {**json.loads(text)}
-                    if suffix == "json"
-                    else {suffix.replace("txt", "text"): text}
-                )
+                column = "text" if suffix == "txt" else suffix
+                cells = {**json.loads(text)} if suffix == "json" else {column: text}
             elif is_image_name(member.name):
                 cells = {"image": member.name, ".start": member.offset_data, ".size": member.size}
             yield stem or suffix, suffix, cells

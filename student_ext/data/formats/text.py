@@ -15,6 +15,8 @@ from ..split import Source
 # Unicode, and the code pages in which Windows saves text.
 _ENCODINGS = ["utf_16", "utf_32", "gb18030", "cp874", "cp932", "cp949", "cp950"]
 _ENCODINGS += [f"cp{number}" for number in range(1250, 1258)]
+# The first line is a whole object, and either more follows or its first value is no column.
+_JSON_LINES = re.compile(r'\s*\{(.*\}\s*\n\s*\S|\s*"[^"]*"\s*:\s*[^\s[{].*\}\s*\Z)')
 
 
 def read_text(path: Path, encoding: str | None) -> tuple[str, str]:
@@ -49,20 +51,21 @@ def _encoding(blob: bytes) -> str:
 
 def read_json(path: Path, text: str, encoding: str) -> tuple[Source, Any]:
     """One record a line, an array of records, or an object of columns."""
-    lines = {n: line for n, line in enumerate(text.split("\n"), 1) if line.strip()}
-    if not re.match(r'\s*\{.*\}\s*\n\s*\S|\s*\{\s*"[^"]*"\s*:\s*[^\s[{].*\}\s*\Z', text):
+    if not _JSON_LINES.match(text):
         frame = pd.DataFrame(json.loads(text), dtype=object).reset_index(drop=True)
         return Source(path, "json", encoding=encoding), as_text(frame)
-    records = []
-    for number, line in lines.items():
+    records: dict[int, dict] = {}
+    for number, line in enumerate(text.split("\n"), 1):
         try:
-            records.append({**json.loads(line)})
+            records |= {number: {**json.loads(line)}} if line.strip() else {}
         except (ValueError, TypeError):
             raise InputError(f"{path}, line {number}: expected one JSON object a line") from None
-    frame = pd.DataFrame(records, list(lines), dtype=object)
+    frame = pd.DataFrame(list(records.values()), list(records), dtype=object)
     return Source(path, "jsonl", encoding=encoding), as_text(frame)
 
 
 def as_text(frame: Any) -> Any:
     cells = frame.astype(object).where(frame.notna(), "")
-    return cells.map(lambda cell: str(cell).strip()).astype(object).rename(columns=str)
+    # JSON can hold half an emoji, which is no text.
+    cells = cells.map(lambda cell: str(cell).strip().encode(errors="replace").decode())
+    return cells.astype(object).rename(columns=str)

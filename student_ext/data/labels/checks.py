@@ -1,7 +1,5 @@
 """The one check of classes and splits, for every layout."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Labels as users write them, numbers or names, turned into class indices."""
 
-from __future__ import annotations
-
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence

@@ -1,7 +1,5 @@
 """Images on disk: class folders, ANIMAL-10N, and folders without labels."""
 
-from __future__ import annotations
-
 import re
 import unicodedata
 from collections import Counter
@@ -53,15 +51,11 @@ def _with_images(folder: Path) -> list[str]:
 
 def load_classes(root: Path) -> Data:
     """The images under each subfolder, labelled with its name. One without images is no class."""
-    paths, classes, counts, skipped = Strings(), [], [], Counter[str]()
-    folders, loose = contents(root)
-    for name in ordered(folders):
-        before = len(paths)
-        for path in walk(root / name, (root.resolve(),), skipped):
-            paths.append(f"{name}/{path}")
-        if len(paths) > before:
-            classes.append(unicodedata.normalize("NFC", name))
-            counts.append(len(paths) - before)
+    (folders, loose), skipped = contents(root), Counter[str]()
+    found = {n: Strings(walk(root / n, (root.resolve(),), skipped)) for n in ordered(folders)}
+    paths = Strings(f"{name}/{path}" for name in found for path in found[name])
+    classes = [unicodedata.normalize("NFC", name) for name in found if found[name]]
+    counts = [len(images) for images in found.values() if images]
     if not classes:
         raise InputError(
             f"{root} has no class folders with images; if a file lists the labels, give that file"

@@ -1,7 +1,5 @@
 """An .npz archive with x_train and y_train, and optionally x_test, y_test and y_train_clean."""
 
-from __future__ import annotations
-
 import zlib
 from pathlib import Path
 from zipfile import BadZipFile

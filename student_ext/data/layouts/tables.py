@@ -96,19 +96,23 @@ def read_table(
 
     named = [name for role in ROLES for o in (options, usual) if (name := o.get(f"{role}_column"))]
     files = _shards(path) if path.is_dir() else [path]
-    if not files:
-        raise InputError(f"{path} holds no Parquet or tar files")
     parts = [part for file in files for part in read_file(file, named, options.get("encoding"))]
+    if not (parts := [(source, frame) for source, frame in parts if len(frame)]):
+        raise InputError(f"{path} holds no rows of data")
     if (path.is_dir() or len(parts) > 1) and not options.get("split_column"):
         _name_splits(path, parts)
     frames = [frame for _, frame in parts]
     frame = pd.concat(frames).fillna("") if len(frames) > 1 else frames[0]
     pictures = list(dict.fromkeys(name for source, _ in parts for name in source.pictures))
     columns = choose_columns(path, frame, options, samples, labelled, usual, pictures)
-    sources, first = [], 0
+    numbered = {name for source, _ in parts for name in source.class_names}
+    sources, first, label = [], 0, columns.get("label")
     for source, part in parts:
         if columns.get("path") in pictures and columns["path"] not in source.pictures:
             raise InputError(f"{source.path} has no pictures called {columns['path']!r}")
+        unnamed = label in numbered and label not in source.class_names
+        if unnamed and any(map(str.isdecimal, part.get(label, []))):
+            raise InputError(f"{source.path} numbers its classes, which the other shards name")
         sources.append(replace(source, places=part.index, first=first, columns=columns))
         first += len(part)
     _check_rows(table := Table(path, frame, columns, tuple(sources)))

@@ -1,7 +1,5 @@
 """CIFAR-N's label files (Wei et al. 2022). Both kinds are pickles, read with an allow-list."""
 
-from __future__ import annotations
-
 import pickle
 from dataclasses import replace
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Clothing1M (Xiao et al. 2015) and Food-101N (Lee et al. 2018), as they are published."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import numpy as np

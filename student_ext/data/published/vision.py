@@ -1,7 +1,5 @@
 """MNIST, Fashion-MNIST and CIFAR, read by torchvision."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import numpy as np

@@ -1,9 +1,7 @@
 """WebVision 1.0, whole or as its first 50 Google classes, and ImageNet's validation set."""
 
-from __future__ import annotations
-
 from array import array
-from collections import Counter
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 
@@ -24,11 +22,11 @@ def is_webvision(root: Path) -> bool:
 
 
 def load_webvision(root: Path, mini: bool, imagenet: Path | None) -> Data:
-    info, others = root / "info", Counter[str]() if mini else None
+    info = root / "info"
     # Where info/ has train_filelist_all.txt too, it repeats the other two.
     lists = [info / f"train_filelist_{source}.txt" for source in ("google", "flickr")]
     lists = lists[:1] if mini else [path for path in lists if path.exists()]
-    parts = [read_numbered(path, others) for path in lists or [info / "train_filelist_all.txt"]]
+    parts = [read_numbered(path) for path in lists or [info / "train_filelist_all.txt"]]
     for paths, _ in parts:
         if paths and not (folder := root / paths[0].partition("/")[0]).is_dir():
             hint = "" if mini else "; the 50-class subset (webvision-mini) needs only google/"
@@ -41,8 +39,12 @@ def load_webvision(root: Path, mini: bool, imagenet: Path | None) -> Data:
         folders = [root / name for name in ("val_images_256", "val_images", "val")]
         if not (found := [folder for folder in folders if folder.is_dir()]):
             raise InputError(f"{listing} lists images in {folders[0]}, which is missing")
-        tests["test"] = Split(*read_numbered(listing, others), root=found[0])
+        tests["test"] = Split(*read_numbered(listing), root=found[0])
 
+    others = sum(int((split.labels >= MINI_CLASSES).sum()) for split in (train, *tests.values()))
+    if mini:
+        train = train.where(train.labels < MINI_CLASSES)
+        tests = {name: split.where(split.labels < MINI_CLASSES) for name, split in tests.items()}
     count = 1 + max(int(split.labels.max(initial=0)) for split in (train, *tests.values()))
     names = _synsets(info)[: MINI_CLASSES if mini else None]
     if names and len(names) < count:
@@ -53,25 +55,23 @@ def load_webvision(root: Path, mini: bool, imagenet: Path | None) -> Data:
     if imagenet is not None:
         tests["imagenet"] = _imagenet(imagenet, _synsets(info), len(classes))
     kind = "webvision-mini" if mini else "webvision"
-    return Data(train, classes, kind, tests, left_out=dict(others or {}))
+    return Data(train, classes, kind, tests, left_out={"rows of other classes": others * mini})
 
 
-def read_numbered(path: Path, others: Counter | None = None) -> tuple[Strings, np.ndarray]:
-    """A published list of millions of paths and class numbers, read with no object a row.
+def read_numbered(path: Path) -> tuple[Strings, np.ndarray]:
+    """A published list of millions of paths and class numbers, read with no object a row."""
+    labels = array("q")
 
-    Given `others`, it keeps the mini classes, and counts the rest there.
-    """
-    paths, labels = Strings(), array("q")
-    with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
-        for number, cells in enumerate((line.rsplit(None, 1) for line in file), 1):
-            if cells and not (len(cells) == 2 and cells[1].isdecimal()):
-                raise InputError(f"{path}, line {number}: expected a path and a class number")
-            if cells and others is not None and int(cells[1]) >= MINI_CLASSES:
-                others["rows of other classes"] += 1
-            elif cells:
-                paths.append(cells[0])
+    def paths(lines: Iterable[str]) -> Iterator[str]:
+        for number, cells in enumerate((line.rsplit(None, 1) for line in lines), 1):
+            if len(cells) == 2 and cells[1].isdecimal():
                 labels.append(int(cells[1]))
-    return paths, np.asarray(labels)
+                yield cells[0]
+            elif cells:
+                raise InputError(f"{path}, line {number}: expected a path and a class number")
+
+    with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
+        return Strings(paths(file)), np.asarray(labels)
 
 
 def _synsets(info: Path) -> list[str]:

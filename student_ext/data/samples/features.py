@@ -1,7 +1,5 @@
 """Feature columns, put on one scale."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from ..errors import InputError

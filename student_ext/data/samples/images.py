@@ -1,7 +1,5 @@
 """Images as the web serves them, turned into plain 8-bit pictures."""
 
-from __future__ import annotations
-
 import io
 import re
 from collections.abc import Callable

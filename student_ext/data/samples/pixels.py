@@ -1,7 +1,5 @@
 """Pixels of any depth and range, as 8 bits."""
 
-from __future__ import annotations
-
 import numpy as np
 
 _STRAY = 0.001  # the share of pixels at either end that has no say in the range
