@@ -1,4 +1,4 @@
-"""The `student-ext audit` and `student-ext clean` commands."""
+"""This module defines the commands `student-ext audit` and `student-ext clean`."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def _data_options(command: Callable) -> Callable:
 
 
 def _read(source: Path, label_file: Path | None, options: dict[str, Any]) -> Data:
-    """Load the data and say what it holds. The flags that this uses leave `options`."""
+    """Load the data, say what it holds, and remove the options that this used."""
     columns = {name: options.pop(name) for name in COLUMN_OPTIONS}
     layout = {name: options.pop(name) for name in ("dataset", "labels")}
     if label_file is not None:

@@ -1,4 +1,4 @@
-"""The audit of a data set: pictures and texts go through a pretrained encoder first."""
+"""To audit a data set, its pictures or texts first go through a pretrained encoder."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def audit_data(
     progress: Progress = iter,
     log: Callable[[str], object] = print,
 ) -> tuple[LabelIssues, Split]:
-    """The issues among the training rows, and those rows with the unlabelled ones in place."""
+    """Return the issues of the training samples, and those samples with the unlabelled ones."""
     samples, device = pooled(data), chosen_device(device)
     if samples.texts is None and not samples.has_images:
         if encoder or img_size:

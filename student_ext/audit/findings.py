@@ -1,4 +1,4 @@
-"""What an audit found about each sample. The table and the report are views of it."""
+"""Findings hold what an audit says of each sample. The table and the report are views of them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from .identity import Fingerprints
 
 @dataclass(frozen=True, eq=False)
 class Findings:
-    """One entry a sample, in the order of the input. Labels are indices into `classes`, or -1.
+    """Arrays have an entry for each sample, in input order. Labels index `classes`, or are -1.
 
     An audit during training judges the labels only, and leaves the other fields None.
     """

@@ -1,4 +1,4 @@
-"""Fingerprints, by which verdicts and decisions find their sample after the data has changed.
+"""A fingerprint lets a verdict or a decision find its sample after the data has changed.
 
 A fingerprint is a letter and 16 hexadecimal digits that hash the sample's content. The letter is
 `v` for a feature vector and `s` for a picture or a text, and stops a spreadsheet from seeing a
@@ -25,7 +25,7 @@ _BLOCK = 1024  # samples that a thread reads at a time
 
 @dataclass(frozen=True, eq=False)
 class Fingerprints:
-    """The fingerprint of each sample, which indexing gives as text."""
+    """Indexing this with a sample's position gives its fingerprint as text."""
 
     letter: str
     numbered: bool  # the ids are row numbers, and not names

@@ -1,4 +1,4 @@
-"""Features and labels, from files or from memory, checked against each other."""
+"""Features and labels are read from files or from memory, and checked against each other."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def load_features(
     ids: ArrayLike | None = None,
     **columns: str | None,
 ) -> Data:
-    """Finite features [N, D] as they are stored, with their labels and ids."""
+    """Return finite features [N, D] as they are stored, with their labels and ids."""
     x_name, y_name = _name(features, "features"), _name(labels, "labels")
     x, marker = checked_vectors(_array(features, x_name), x_name), columns.get("unlabelled")
     rows, table = np.arange(len(x)), None

@@ -1,4 +1,4 @@
-"""The result of an audit, and how it is saved."""
+"""The result of an audit is saved as a table, with a report beside it."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _MOST_COPIES = 100  # that one cell names, so that a spreadsheet can hold it
 
 
 class LabelIssues(Findings):
-    """An audit's findings, which can be saved as a table with a report."""
+    """These are an audit's findings, which can be saved."""
 
     def save(
         self,

@@ -1,4 +1,4 @@
-"""Features that may not fit in memory, read a few rows at a time."""
+"""Features may not fit in memory, so they are read a few rows at a time."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ WORKSPACE = 64 << 20
 
 @dataclass(frozen=True)
 class Rows:
-    """Row numbers -> `(x - centre) / scale`, in float32 on `device`."""
+    """Calling this with row numbers gives `(x - centre) / scale`, in float32 on `device`."""
 
     x: np.ndarray  # [N, D]; perhaps a mapped file, and never copied whole
     centre: np.ndarray
@@ -46,7 +46,7 @@ class Rows:
 def head_at_averages(
     features: Callable[[Tensor], Tensor], labels: Tensor, num_classes: int
 ) -> StudentLoss:
-    """A head whose means point at their classes' features, which `features` gives by row."""
+    """Return a head whose means point at their classes' features, which `features` gives by row."""
     rows = (labels >= 0).nonzero()[:, 0]
     rows = rows[torch.randperm(len(rows))]
     rows = rows[labels[rows].argsort(stable=True)]

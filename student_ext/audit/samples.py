@@ -1,4 +1,4 @@
-"""The samples that an audit judges, and that `clean` changes."""
+"""An audit judges the training samples, with or without a label, and `clean` changes them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from student_ext.data.strings import Strings
 
 
 def pooled(data: Data) -> Split:
-    """The training rows with and without a label, in the source's order."""
+    """Return the training rows with and without a label, in the source's order."""
     if not data.unlabelled:
         return data.train
     both: dict[str, Any] = {}

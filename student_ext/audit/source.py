@@ -1,4 +1,4 @@
-"""The data that `audit` and `clean` are given, and the command that leads from one to the other."""
+"""An audit prints the `clean` command that reads the same data in the same way."""
 
 from __future__ import annotations
 

@@ -83,13 +83,16 @@ def test_flags_yield_to_decisions_and_empty_no_class(photos, run, decision, opti
         (["id,action", "cat/1.png,relabel"], "only relabel has a new_label"),
         (["id,action,new_label", "cat/1.png,relabel,../x"], "'../x' is no class"),
         (["id,given_label,action", "cat/1.png,dog,drop"], "is about other data"),
+        (["id,given_label,action", "cat/1.png,02-Jan,keep"], "'02-Jan' is no class"),
+        (["id,action,fingerprint", f"cat/1.png,drop,s{0:016}"], "needs its given_label too"),
+        (["id,is_label_issue,predicted_label", "cat/1.png,1,fox"], "predicted_label of cat/1.png"),
         (["id,is_label_issue", "cat/1.png,maybe"], "neither True nor False"),
         (["path,label", "cat/1.png,dog"], "neither an audit's table nor"),
     ],
 )
 def test_bad_tables(photos, run, lines, message):
     write("d.csv", *lines)
-    run("clean photos d.csv -o out", message)
+    run("clean photos d.csv -o out --wrong-labels relabel", message)
     assert not Path("out").exists()
 
 

@@ -121,6 +121,12 @@ def test_a_picture_that_was_fetched_again_is_not_dropped_as_unreadable(run, tabl
     assert changes(table) == {"cat/1.png": "drop"}
 
 
+def test_a_label_that_a_spreadsheet_made_a_date_is_refused(audit, run):
+    audit(texts([(text, label.replace("neg", "1-2")) for text, label in TEXTS]), wrong=[0])
+    Path("issues.csv").write_text(Path("issues.csv").read_text().replace("1-2", "02-Jan"))
+    run("clean t.csv issues.csv -o out", "line 2: the given_label '02-Jan' is no class")
+
+
 def german(text):
     text = text.replace(",", ";").replace("0.", "0,")
     return text.replace("True", "WAHR").replace("False", "FALSCH")

@@ -1,4 +1,4 @@
-"""The `clean` command: tables of verdicts, matched to the samples, filter a copy of the data."""
+"""`clean` matches tables of verdicts to the samples, and filters a copy of the data by them."""
 
 from .matching import Matcher
 from .policy import Policy

@@ -1,4 +1,4 @@
-"""Where the cleaned data goes, and how it arrives there whole or not at all."""
+"""The cleaned data gets a new place, and arrives there whole or not at all."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Cleaned data in another format than its own: as a .csv list, or as an .npz archive."""
+"""Cleaned data can leave its own format, for a .csv list or an .npz archive."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Which sample each row of a table is about. The page's `identity.js` follows the same rules."""
+"""Each row of a table is matched to its sample. The page's `identity.js` has the same rules."""
 
 from __future__ import annotations
 
@@ -14,11 +14,12 @@ from ..identity import PATTERN, Fingerprints, fingerprints, is_numbered, written
 from .sheet import UNKNOWN, Sheet
 
 NONE = -1  # in place of a sample's position
+_NO_CLASS = "is no class of the data; if the class was renamed, rename it in the table too"
 _STALE = "the rows may have moved, so audit the data again, or add --trust-ids if they have not"
 
 
 class Matcher:
-    """Finds samples by their fingerprints, or by their ids where a table has none."""
+    """A matcher finds samples by their fingerprints, or by their ids where a table has none."""
 
     def __init__(self, samples: Split, classes: list[str], source: Path, trust_ids: bool) -> None:
         self.samples, self.classes, self.source = samples, classes, source
@@ -41,6 +42,8 @@ class Matcher:
         usable = parts[0].notna().to_numpy(copy=True)
         found = np.full(len(sheet), NONE)
         if usable.any():
+            if "given_label" not in sheet:
+                raise InputError(f"{sheet.path} has fingerprints, so it needs its given_label too")
             usable &= (parts[0] == self._prints.letter).to_numpy()
             found = self._by_content(sheet, named, parts.fillna({1: "0", 2: "0", 3: "1"}))
         if not usable.all():
@@ -77,7 +80,11 @@ class Matcher:
         alone = np.flatnonzero(~prints.shared)
         only = np.append(alone, NONE)[pd.Index(prints.hashes[alone]).get_indexer(hashes)]
         fits = (labels[only] == given) | ((labels[only] == new) & (new >= 0))
-        return np.where((found == NONE) & (copy == 0) & fits, only, found)
+        found = np.where((found == NONE) & (copy == 0) & fits, only, found)
+        # To skip a garbled "keep" would leave its sample to the flags.
+        garbled = (found == NONE) & (given == UNKNOWN) & np.isin(hashes, prints.hashes)
+        sheet.refuse(garbled, "given_label", _NO_CLASS)
+        return found
 
     def _by_id(self, sheet: Sheet, named: np.ndarray, among: np.ndarray) -> np.ndarray:
         labels, first = self.samples.labels, self._first_namesake()
@@ -91,7 +98,9 @@ class Matcher:
         if self.numbered:
             sheet.refuse(among & (found == NONE), "id", "is no row of the data, which has changed")
         if "given_label" in sheet:
-            changed = among & (sheet.indices("given_label", self.classes) != labels[found])
+            given = sheet.indices("given_label", self.classes)
+            sheet.refuse(among & (found != NONE) & (given == UNKNOWN), "given_label", _NO_CLASS)
+            changed = among & (given != labels[found])
             found[changed] = NONE
             if not self._ids_suffice:
                 sheet.refuse(changed, "given_label", f"is not that row's label now: {_STALE}")

@@ -1,4 +1,4 @@
-"""What is to become of each sample, given the audit's flags and people's decisions."""
+"""The audit's flags and people's decisions settle what becomes of each sample."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ import numpy as np
 
 from student_ext.data import InputError
 
+from .sheet import UNKNOWN
 from .verdicts import DROP, Verdicts
 
 
 @dataclass(frozen=True)
 class Policy:
-    """What is done about the flags on which nobody has decided."""
+    """A policy says what is done about the flags on which nobody has decided."""
 
     wrong_labels: str = "drop"  # or "relabel" or "keep"
     duplicates: str = "drop"  # or "keep"
@@ -38,6 +39,11 @@ def decide(verdicts: Verdicts, policy: Policy) -> Outcome:
     def change(rows: np.ndarray, to: np.ndarray | int, reason: str) -> None:
         labels[rows], reasons[rows] = np.broadcast_to(to, labels.shape)[rows], reason
 
+    wanted = (given < 0) * policy.fill_unlabelled
+    wanted |= flags["wrong label"] * (policy.wrong_labels == "relabel")
+    if len(unknown := np.flatnonzero(wanted & (predicted == UNKNOWN) & ~decided)):
+        name = verdicts.samples.ids[unknown[0]]
+        raise InputError(f"the predicted_label of {name} is no class of the data: correct it")
     suggested = predicted >= 0
     if policy.fill_unlabelled:
         change((given < 0) & suggested, predicted, "unlabelled")

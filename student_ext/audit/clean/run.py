@@ -1,4 +1,4 @@
-"""A copy of a data set with an audit's changes made, and a record of them."""
+"""This module writes the cleaned copy, with a record of the changes and a summary."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _NAMED = 20  # classes or samples in a line of the summary
 
 
 class Cleaning:
-    """The place for a cleaned copy. It is checked at once, so that a refusal comes before the work.
+    """A cleaning checks its output at once, so that a refusal comes before the work.
 
     `paths` are DATA, or FEATURES and LABELS. `output` is a new folder or file.
     """

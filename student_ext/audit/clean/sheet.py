@@ -1,8 +1,9 @@
-"""An audit's table or a file of decisions, which may have been through a spreadsheet."""
+"""An audit's table or a file of decisions is read here, even after a spreadsheet has saved it."""
 
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -30,10 +31,11 @@ _TRUTH = {
 
 
 class Sheet:
-    """Columns of text. A column that the file lacks reads as empty."""
+    """A sheet has columns of text. A column that the file lacks reads as empty."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.frame = path, read_csv(path, ["id", "action", *FLAGS]).fillna("")
+        self.frame.columns = [re.sub(r"\W+", "_", name.lower()) for name in self.frame]
         if self.frame.columns.has_duplicates:
             raise InputError(f"{path} has two columns of one name")
         if "id" not in self or not any(name in self for name in ("action", *FLAGS)):
@@ -88,8 +90,8 @@ class Sheet:
 
 
 def _respellings(name: str) -> set[str]:
-    """Return what Excel makes of a name: 007 is 7, true is TRUE, and UTF-8 is read as cp1252."""
-    found = {name.encode().decode("cp1252", "replace")}
+    """Return what a spreadsheet may make of a name: 7 of 007, TRUE of true, or other accents."""
+    found = {name.encode().decode("cp1252", "replace"), unicodedata.normalize("NFD", name)}
     if re.fullmatch(r"\d+(\.\d+)?", name):
         found.add(f"{float(name):.15g}")
     if name.lower() in ("true", "false"):

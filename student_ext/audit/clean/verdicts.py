@@ -1,4 +1,4 @@
-"""What the audit's tables and people's decisions say about each sample."""
+"""This module gathers what the audit's tables and people's decisions say about each sample."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _NAMED = 10  # conflicts in a message
 
 
 class Verdicts:
-    """The flags and the decisions of each sample. A later table's flags replace earlier ones."""
+    """Each sample has flags and perhaps a decision. A later table's flags replace earlier ones."""
 
     def __init__(self, tables: Sequence[Path], matcher: Matcher) -> None:
         self.samples, self.classes = matcher.samples, matcher.classes

@@ -1,4 +1,4 @@
-"""The page on which labels are reviewed. It is one HTML file, with nothing to fetch."""
+"""Labels are reviewed on a page that is one HTML file, with nothing to fetch."""
 
 from .previews import Previews
 from .report import write_report

@@ -1,4 +1,4 @@
-"""What a card shows of its sample: a thumbnail with the picture's size, or the text."""
+"""A card shows its sample as a thumbnail with the picture's size, or as a text."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The choice of samples for the page, and the page's assembly from its parts."""
+"""This module chooses the samples for the page, and assembles the page from its parts."""
 
 from __future__ import annotations
 

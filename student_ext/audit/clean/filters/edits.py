@@ -1,4 +1,4 @@
-"""The changes to make in a source, and the plan by which its files are copied."""
+"""Changes to samples become edits in files, and then a plan by which the files are copied."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ..verdicts import DROP
 
 
 class Label(NamedTuple):
-    """A new label, with a sample that already has it, whose cell shows how the source spells it."""
+    """A new label comes with a sample that has it, whose cell shows how the source spells it."""
 
     name: str
     source: Source
@@ -25,7 +25,7 @@ class Label(NamedTuple):
 
 @dataclass
 class Edits:
-    """The changes in one file or sheet, by the places that `Source` describes."""
+    """These are the changes in one file or sheet, by the places that `Source` describes."""
 
     source: Source
     dropped: set[Any] = field(default_factory=set)
@@ -38,7 +38,7 @@ class Edits:
 
 @dataclass(frozen=True)
 class Changes:
-    """The training samples, and the label that each is to have, or DROP."""
+    """`labels` holds the label that each training sample is to have, or DROP."""
 
     samples: Split
     labels: np.ndarray
@@ -75,7 +75,7 @@ Writer = Callable[[Path], object]  # writes a file's changed copy to the path th
 
 
 class Plan:
-    """What happens to the files that change. Every other file is copied byte for byte."""
+    """A plan names the files that change. Every other file is copied byte for byte."""
 
     def __init__(self) -> None:
         self.writers: dict[str, Writer] = {}

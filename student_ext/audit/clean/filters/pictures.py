@@ -1,4 +1,4 @@
-"""Folders of pictures, whose labels are in their paths or in a published data set's lists."""
+"""In folders of pictures, the labels are in the paths, or in a published data set's lists."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""WebDataset tar files, and the further places in which img2dataset repeats a sample's label."""
+"""Tar and Parquet shards are filtered with the files in which img2dataset repeats a label."""
 
 from __future__ import annotations
 
