@@ -39,12 +39,10 @@ def audit_data(
         if encoder or img_size:
             raise InputError("these samples are feature vectors already, and need no encoder")
         rows = scaled(samples, data.source or "features", device)
-        tests = {
-            name: Known(s, replace(rows, x=np.asarray(s.array))) for name, s in data.tests.items()
-        }
-        return audit_rows(
-            Known(samples, rows), tests, data.classes, epochs, seed, progress
-        ), samples
+        train, tests = Known(samples, rows), {}
+        for name, split in data.tests.items():
+            tests[name] = Known(split, replace(rows, x=np.asarray(split.array)))
+        return audit_rows(train, tests, data.classes, epochs, seed, progress), samples
 
     model = encoder_for(samples, encoder, img_size).to(device)
     log(f"  encoder: {model.name}" + (f" at {model.size} px" if samples.has_images else ""))
@@ -61,12 +59,11 @@ def audit_data(
     if spread <= 1e-4 * np.abs(x[0]).mean():  # a batch's size changes the last digits
         raise InputError(f"{data.source}: every sample is the same, so no label can be judged")
     rows = Rows(x, x.mean(0, float), np.full(x.shape[1], spread), device)
-    tests = {}
+    train, tests = Known(usable, rows, thumbnails), {}
     for name, split in data.tests.items():
         log(f"Looking for copies of training samples in the {name} split")
         test, features, small, _ = _embed_readable(model, split, cache)
         tests[name] = Known(test, replace(rows, x=features), small)
-    train = Known(usable, rows, thumbnails)
     issues = audit_rows(train, tests, data.classes, epochs, seed, progress)
     return _with_unreadable(issues, samples, readable) if unreadable else issues, samples
 

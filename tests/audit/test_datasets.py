@@ -10,6 +10,7 @@ from sklearn.metrics import f1_score
 
 from student_ext import encoders
 from student_ext.data import load, write_csv
+from student_ext.encoders.texts import MULTILINGUAL_ENCODER
 from tests.layouts import CLASSES, label_of, save_image
 
 
@@ -73,4 +74,31 @@ def test_scenes(shared_data, run, table):
     # The truth names only the copy in each pair.
     copies = [r["near_duplicate_group"] for r in rows if truth[r["id"]]["kind"].startswith("dup")]
     found = {row["near_duplicate_group"] for row in rows} - {""}
-    assert 2 * len(found & set(copies)) / (len(found) + len(copies)) >= 0.9
+    assert 2 * len(found & set(copies)) / (len(found) + len(copies)) >= 0.97
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("starts", "topics"),
+    [
+        ("我的 妈妈的 同事的 朋友的", ["包裹丢了 快递没到 货物破损", "密码忘了 软件崩溃 账号被锁"]),
+        ("พ่อ แม่ ฉัน เพื่อน", ["ทำพัสดุหาย รอพัสดุนาน ได้พัสดุผิด", "ลืมรหัสผ่าน ใช้แอปไม่ได้ ถูกล็อกบัญชี"]),
+    ],
+    ids=["chinese", "thai"],
+)
+def test_the_default_encoder_finds_a_wrong_label_in_other_languages(run, table, starts, topics):
+    try:
+        encoders.TextEncoder(MULTILINGUAL_ENCODER)
+    except ValueError as error:
+        pytest.skip(str(error))
+    rows = [
+        [start + what, label]
+        for label, topic in enumerate(topics)
+        for what in topic.split()
+        for start in starts.split()
+    ]
+    rows[0][1] = 1
+    write_csv("texts.csv", ("text", "label"), rows)
+    run("audit texts.csv -o issues.csv")
+    assert [row["id"] for row in table() if row["is_label_issue"] == "True"] == ["0"]
+    assert "Kept 23 of 24" in run("clean texts.csv issues.csv -o cleaned.csv")

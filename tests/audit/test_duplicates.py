@@ -105,6 +105,7 @@ def scratched(picture):
         pytest.param(lambda p: p.crop((0, 0, 160, 213)), False, id="half"),
         pytest.param(lambda p: p.transpose(Image.FLIP_LEFT_RIGHT), False, id="mirrored"),
         pytest.param(lambda p: Image.merge("RGB", p.split()[::-1]), False, id="other-colours"),
+        pytest.param(lambda p: p.resize((6, 4)), False, id="speck"),
         pytest.param(scratched, False, id="scratched"),
     ],
 )
@@ -120,10 +121,13 @@ def test_one_digit_makes_another_screenshot(size):
     assert same_picture(shot, jpeg(shot.resize((size[0] * 4 // 5, size[1] * 4 // 5)), 80))
 
 
-def test_fine_textures_and_plain_colours_are_told_apart():
+def test_fine_textures_plain_colours_and_dark_masks_are_told_apart():
     noise = np.random.default_rng(0).integers(0, 12, (2, 128, 128)) + np.arange(128)
     assert not same_picture(*map(Image.fromarray, noise.astype(np.uint8)))
     assert not same_picture(*(Image.new("L", (32, 32), grey) for grey in (100, 110)))
+    masks = np.zeros((2, 64, 64), np.uint8)
+    masks[0, :9], masks[1, :, :9] = 1, 1
+    assert not same_picture(*map(Image.fromarray, masks))
 
 
 def test_a_slow_drift_forms_no_single_group():

@@ -1,4 +1,4 @@
-"""Too little memory stops a command, and never passes for a fault of the data."""
+"""The audit's memory, and what happens when there is too little of it."""
 
 import sys
 from contextlib import contextmanager
@@ -9,6 +9,7 @@ import pytest
 import torch
 from PIL import Image
 
+from student_ext.audit import find_label_issues
 from student_ext.data.samples.images import read_image
 
 
@@ -53,3 +54,21 @@ def test_the_audit_stops_in_one_line(run, monkeypatch, vit, place, allocate):
     output = run(f"audit photos -o issues.csv --encoder {vit}", error="out of memory")
     assert output.splitlines()[-1].startswith("Error: out of memory")
     assert not Path("issues.csv").exists()
+
+
+@pytest.mark.long
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems count memory in other units")
+def test_half_a_million_rows_take_memory_in_proportion():
+    torch.multiprocessing.start_processes(audit_many_rows, start_method="spawn")
+
+
+def audit_many_rows(_):
+    import resource
+
+    rng = np.random.default_rng(0)
+    labels = rng.integers(100, size=500_000)
+    x = rng.standard_normal((len(labels), 64), "f4")
+    x += rng.standard_normal((100, 64), "f4")[labels]
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    find_label_issues(x, labels, epochs=1, device="cpu")
+    assert (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) << 10 < 4 * x.nbytes

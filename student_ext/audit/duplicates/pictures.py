@@ -21,7 +21,7 @@ from .vectors import Vectors
 _REACH = 3  # times that of vectors, since the pixels have the last word
 _THUMBNAIL_LEVELS = 2  # by which the thumbnails of a scaled or compressed copy differ, on average
 
-_LARGEST = 1280  # pixels on the longer side, at which pictures are compared
+_SMALLEST, _LARGEST = 48, 1280  # pixels on the longer side, at which pictures are compared
 _BLUR, _BLURRED_SIDE = 1.5, 100  # pixels; the blur shrinks with a picture below that side
 _MOST_GAIN = 1.25
 _MOST_OFFSET = 0.5  # standard deviations of the picture
@@ -49,7 +49,8 @@ class Pictures(Vectors):
         return self.neighbours.pairs(alike | (distances <= _REACH * self.reach))
 
     def counted(self, pairs: np.ndarray) -> Iterator[list[int]]:
-        return (pairs[n].tolist() for n in counted(range(len(pairs)), "Comparing"))
+        for n in counted(range(len(pairs)), "Comparing") if len(pairs) else ():
+            yield pairs[n].tolist()
 
     def same(self, row: int, other: int) -> bool:
         own, train = self.own.samples, self.train.samples
@@ -60,6 +61,9 @@ class Pictures(Vectors):
 
 def same_picture(a: Image, b: Image) -> bool:
     """Say whether one picture shows nothing but the other, or a large part of the other."""
+    small, large = sorted((max(a.size), max(b.size)))
+    if small < min(_SMALLEST, large / 2):  # so few pixels would fit many pictures
+        return False
     a, b = a.convert("RGB"), b.convert("RGB")
     for picture in (a, b):  # copies by now
         picture.thumbnail((_LARGEST, _LARGEST))
@@ -75,7 +79,7 @@ def _agree(whole: Image, part: Image, margins: np.ndarray) -> bool:
     views = _inside(whole, margins, size), part.resize(size)
     a, b = (np.asarray(view.filter(blur), np.float32) for view in views)
     errors = np.abs(_errors(a, b))
-    if errors.max() > max(_MOST_ERROR * np.ptp(b), _ROUNDING):
+    if errors.max() > _MOST_ERROR * np.ptp(b):
         return False
     # The blur hides fine textures, which must be alike too.
     fine_a, fine_b = np.asarray(views[0]) - a, np.asarray(views[1]) - b
