@@ -42,6 +42,14 @@ class Checker {
     return tensor ? array<Element>(name, *tensor, shape) : nullptr;
   }
 
+  // Of any shape.
+  template <class Element>
+  Element* flat(const char* name, const Tensor& tensor, int64_t count) const {
+    require(tensor.scalar_type() == kScalarType<Element>, name, "has the wrong dtype");
+    require(tensor.numel() == count, name, "has a size that does not match the other tensors");
+    return static_cast<Element*>(memory(name, tensor));
+  }
+
   // Of any float dtype.
   Matrix matrix(const char* name, const Tensor& tensor, int64_t rows, int64_t columns) const {
     void* data = address(name, tensor, {rows, columns});
@@ -53,11 +61,16 @@ class Checker {
   }
 
   void* address(const char* name, const Tensor& tensor, Shape shape) const {
-    require(tensor.device() == device_, name, "is on another device than the features");
     const auto sizes = tensor.sizes();
     const auto fits = [](int64_t want, int64_t has) { return want == kAnySize || want == has; };
     require(std::equal(shape.begin(), shape.end(), sizes.begin(), sizes.end(), fits), name,
             "has a shape that does not match the other tensors");
+    return memory(name, tensor);
+  }
+
+ private:
+  void* memory(const char* name, const Tensor& tensor) const {
+    require(tensor.device() == device_, name, "is on another device than the other tensors");
     require(tensor.is_contiguous(), name, "is not contiguous");
     int64_t bytes;  // sharding libraries free a parameter by shrinking its storage
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor.get(), &bytes));
@@ -66,14 +79,19 @@ class Checker {
     return tensor.data_ptr();
   }
 
- private:
   torch::stable::Device device_;
 };
+
+// Calls `use` with a zero of the type that sums are kept in, for a tensor of that type.
+template <class Use>
+void with_accumulator(const Tensor& wide, Use use) {
+  dtype_of(wide) == Dtype::kF64 ? use(0.0) : use(0.0f);
+}
 
 // Inputs in student_ext/backends/interface.py, and the numbers.
 struct Call {
   const Tensor &features, &means, &dof;
-  const MaybeTensor &labels, &weights, &class_weight, &uniforms, &prior;
+  const MaybeTensor &labels, &weights, &class_weight, &uniforms, &prior, &tally;
   const std::vector<int64_t>& integers;
   const std::vector<double>& reals;
 };
@@ -104,11 +122,8 @@ Problem<T> problem_of(const Call& call, const Checker& check) {
   p.class_weight = check.array<T>("weight", call.class_weight, {p.classes});
   if (p.spec.term == Term::kJNPL) require(call.uniforms.has_value(), "uniforms", "is missing");
   p.uniforms = check.array<float>("uniforms", call.uniforms, {p.batch, 2});
-  if (call.prior && call.prior->scalar_type() == ScalarType::Long) {
-    p.counts = check.array<int64_t>("counts", call.prior, {p.classes + 1});
-  } else {
-    p.prior = check.array<T>("prior", call.prior, {p.classes});
-  }
+  p.prior = check.array<T>("prior", call.prior, {p.classes});
+  p.tally = check.array<double>("tally", call.tally, {p.classes + 1});
   return p;
 }
 

@@ -24,17 +24,9 @@ struct Bytes {
   static constexpr int64_t message_fixed = 3 * kAlignment;
   static constexpr int64_t row = sizeof(Row<T>);       // x B
   static constexpr int64_t slot = sizeof(Slot<T>);     // x B S
-  static constexpr int64_t per_class = 6 * sizeof(T);  // x K
-  static constexpr int64_t fixed = 10 * kAlignment;
+  static constexpr int64_t per_class = 7 * sizeof(T);  // x K
+  static constexpr int64_t fixed = 11 * kAlignment;
 };
-
-// The size of the state on the CPU.
-template <class T>
-int64_t state_bytes(int64_t batch, int64_t slots, int64_t classes) {
-  using Size = Bytes<T>;
-  return batch * (Size::part + Size::row + slots * (Size::found + Size::slot)) +
-         classes * Size::per_class + Size::message_fixed + Size::fixed;
-}
 
 class Carver {
  public:
@@ -62,7 +54,7 @@ Message<T> carve_message(const Problem<T>& p, Carver& carver) {
 // Completes a problem whose spec, sizes and inputs are set, as a problem of one rank.
 template <class T>
 void lay_out(Problem<T>& p, Carver state, int64_t spare_rows) {
-  p.slots = p.given + (p.spec.term == Term::kJNPL);
+  p.slots = p.given + p.draws();
   p.delta = T(std::log(double(p.dim)) / 2);
   // From `total`, not `classes`: all ranks must agree.
   const int64_t most = std::max<int64_t>(spare_rows / std::max<int64_t>(p.batch, 1), 1);
@@ -74,7 +66,8 @@ void lay_out(Problem<T>& p, Carver state, int64_t spare_rows) {
   p.totals = state.take<Totals<T>>(1);
   p.row = state.take<Row<T>>(p.batch);
   p.slot = state.take<Slot<T>>(p.batch * p.slots);
-  for (T** vector : {&p.inv_norm, &p.peak, &p.power, &p.inv_dof, &p.peak_slope, &p.mass}) {
+  for (T** vector :
+       {&p.inv_norm, &p.deficit, &p.peak, &p.power, &p.inv_dof, &p.peak_slope, &p.lift}) {
     *vector = state.take<T>(p.classes);
   }
 }

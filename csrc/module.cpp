@@ -2,7 +2,6 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
-#include "cpu/small_products.h"
 #include "layout.h"
 #include "numbers.h"
 #ifdef STUDENT_WITH_CUDA
@@ -45,7 +44,6 @@ PyMODINIT_FUNC PyInit__native() {
       add(module, "DOUBLE_BYTES", bytes_of<double>()) &&
       add(module, "TERMS", PyUnicode_FromString(student::kTermNames)) &&
       add(module, "NUMBERS", PyUnicode_FromString(student::kNumberNames)) &&
-      add(module, "SMALL_WORK", PyLong_FromLongLong(student::cpu::kSmallWork)) &&
       add(module, "PITCH", PyLong_FromLongLong(student::kPitch)) &&
       add(module, "CUDA_SPARE_ROWS", PyLong_FromLongLong(student::kCudaSpareRows))) {
     return module;

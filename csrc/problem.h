@@ -7,6 +7,7 @@
 
 #include "math/bases.h"
 #include "math/density.h"
+#include "math/prior.h"
 #include "math/sums.h"
 
 namespace student {
@@ -54,44 +55,41 @@ struct Spec {
   DofRule dof_rule;
   Reduction reduction;
   int64_t ignore_index;
-  T a, b, scale, margin, center_weight, smoothing, order;
-  T root;  // q = 1 / order under the tempered link, else 0
+  bool centred;
+  T a, b, scale, margin, center_weight, smoothing, order, robustness, least_dof, shortest;
 };
 
 template <class T>
 struct Slot {
   int64_t label;  // among all classes; -1 if the slot is ignored, or merged into an earlier one
   T target;       // t
-  T weight;       // w t
+  T weight;       // w t, times ClassTerms::lift
   T distance, z;
   T grad;   // d(row's loss)/dz
   T logit;  // Posterior::logit(z)
-  T mass;   // ClassTerms::mass
 };
 
 // What only the rank that holds a slot's class knows. The other ranks leave zeros.
 template <class T>
 struct Found {
-  T distance, z, class_weight, mass;
+  T distance, z, class_weight, lift;
 };
 
 template <class T>
 struct Row {
-  int32_t counted;  // an ignored row gets inv_norm = 0, a zero unit row, and no gradient
-  int32_t drawn;    // the slot of JNPL's class c
-  T inv_norm;
+  int32_t counted;     // an ignored row gets inv_norm = 0, a zero unit row, and no gradient
+  int32_t drawn;       // the slot of JNPL's class c
+  T centre, inv_norm;  // the unit row is (features - centre) * inv_norm
 
   // The posterior. For a column of the rest, f = exp(z - top), v = gain * f, and
   // ln p = (bounded ? v : z - top) - log_norm.
   T top, gain, log_norm, sum_log_p;
-  T root_gain, bulk;  // tempered link: see tempered.h
-  T label_z;          // of slot 0
-  T lead_above;       // a column of the rest with f above this leads the row; see rows.h
+  T label_z;     // of slot 0
+  T lead_above;  // a column of the rest with f above this leads the row; see rows.h
 
   // The row's loss, its share of the mean's denominator, and d(loss)/dz in the rest: see rest_grad.
   T loss, share;
   T coefficient[kMoments<T> + 1];
-  T root_coefficient;  // of m f^q
   T lead_grad;
   T boost;  // JNPL's addend in column boost_class, which is -1 if there is none
   T bound;  // about the largest |d(loss)/dz| in the rest, to scale fp16 tiles
@@ -114,19 +112,13 @@ struct Message {
 };
 
 template <class T>
-STUDENT_INLINE ValueAndSlope<T> dof_from_raw(DofRule rule, T r) {
+STUDENT_INLINE ValueAndSlope<T> dof_from_raw(const Spec<T>& spec, T r) {
+  const DofRule rule = spec.dof_rule;
   const T sign = T(r > 0) - T(r < 0);
-  const T n = rule == DofRule::kSquare ? r * r + T(0.1) : r * sign + T(0.1);
+  const T n = (rule == DofRule::kSquare ? r * r : r * sign) + spec.least_dof;
   const T slope = rule == DofRule::kSquare ? 2 * r : sign;
   const T given = r > 0 ? r : T(NAN);  // a GPU cannot raise, so n <= 0 must reach the loss
   return {rule == DofRule::kItself ? given : n, rule == DofRule::kItself ? T(1) : slope};
-}
-
-// A class's prior from its count, as in student_ext/loss/prior.py.
-template <class T>
-STUDENT_INLINE T prior_from_count(int64_t count, int64_t counted, int64_t classes) {
-  constexpr T kEven = T(0.01);
-  return (1 - kEven) * T(count + 1) / T(counted + classes) + kEven / T(classes);
 }
 
 // The largest z of each row so far, in falling order, and their classes: Term::kBest.
@@ -155,7 +147,7 @@ struct Problem {
   const T* class_weight;   // [K]
   const float* uniforms;   // [B, 2]
   const T* prior;          // [K]; or else
-  const int64_t* counts;   // [K + 1], their sum last; or neither. The forward pass alone has them
+  const double* tally;     // [K + 1]; or neither. The backward pass has neither
   Best<T> best;
   T* loss;  // [B] or one number
 
@@ -167,9 +159,9 @@ struct Problem {
   int64_t kept_classes;
 
   Totals<T>* totals;
-  Row<T>* row;                                               // [B]
-  Slot<T>* slot;                                             // [B, S]
-  T *inv_norm, *peak, *power, *inv_dof, *peak_slope, *mass;  // [K] each
+  Row<T>* row;                                                         // [B]
+  Slot<T>* slot;                                                       // [B, S]
+  T *inv_norm, *deficit, *peak, *power, *inv_dof, *peak_slope, *lift;  // [K] each
   Message<T> own;
   Message<T> peers;  // rank 0's; the others follow `peer_stride` bytes apart
   int64_t peer_stride;
@@ -177,14 +169,16 @@ struct Problem {
 
   STUDENT_INLINE bool bounded() const { return spec.link == Link::kBounded; }
   STUDENT_INLINE bool tempered() const { return spec.link == Link::kTempered; }
+  // Whether the last slot is JNPL's drawn class.
+  STUDENT_INLINE bool draws() const { return spec.term == Term::kJNPL && !tempered(); }
   STUDENT_INLINE bool copies_means() const { return operand_means.data != means.data; }
   STUDENT_INLINE int64_t padded(int64_t n) const { return padded_for(unit_features.dtype, n); }
   STUDENT_INLINE T to_cosine(int64_t k) const { return copies_means() ? T(1) : inv_norm[k]; }
   STUDENT_INLINE ClassTerms<T> terms(int64_t k) const {
-    return {peak[k], power[k], inv_dof[k], peak_slope[k], mass[k]};
+    return {peak[k], power[k], inv_dof[k], peak_slope[k], lift[k]};
   }
   STUDENT_INLINE T prior_of(int64_t k) const {
-    if (counts) return prior_from_count<T>(counts[k], counts[classes], classes);
+    if (tally) return prior_from_tally<T>(tally, k, classes);
     return prior ? prior[k] : tempered() ? 1 / T(total) : T(1);
   }
   STUDENT_INLINE T coolness() const { return best.temperature ? 1 / *best.temperature : T(1); }
@@ -193,11 +187,11 @@ struct Problem {
     const ValueAndSlope<T> top = log_peak(n, delta);
     const T log_prior = log_(share);
     return {cool * (spec.order * top.value + log_prior), cool * spec.order * (n / 2 + delta), 1 / n,
-            top.slope, exp_((1 - spec.root) * log_prior)};
+            top.slope, exp_(-spec.robustness * log_prior)};
   }
   // What turns a class's sum of Slopes::dof into the gradient of `dof`.
   STUDENT_INLINE T dof_slope(int64_t k) const {
-    return spec.order * dof_from_raw(spec.dof_rule, dof[k]).slope;
+    return spec.order * dof_from_raw(spec, dof[k]).slope;
   }
   STUDENT_INLINE T weight_of(int64_t k) const { return class_weight ? class_weight[k] : T(1); }
   STUDENT_INLINE bool holds(int64_t label) const {
@@ -225,7 +219,6 @@ struct Gradients {
   const T* upstream;  // shaped as the loss
   Matrix features, means;
   T* dof;
-  int64_t* tally;  // [K + 1] or absent: each counted row adds 1 at its label and at the end
 
   Matrix tile;          // [B, chunk]: d(loss)/d(Chunk::cosines) in the rest, and 0 in the slots
   Matrix feature_sum;   // [B, D] of T: tile * operand_means, summed over the chunks so far

@@ -1,11 +1,11 @@
 """The Student (LT) loss: a classification head for noisy labels."""
 
-import sys
 from typing import TYPE_CHECKING
 
+from student_ext import bases, regularizers
 from student_ext.head import StudentLoss, base_loss, student_loss
-from student_ext.loss import bases, regularizers
 from student_ext.loss.targets import MixedTarget
+from student_ext.row_adam import RowAdam
 from student_ext.selection import SelfFilter
 
 if TYPE_CHECKING:
@@ -13,11 +13,9 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-# As with os.path, the two modules that users name can be imported from here.
-sys.modules.update({f"{__name__}.bases": bases, f"{__name__}.regularizers": regularizers})
-
 __all__ = [
     "MixedTarget",
+    "RowAdam",
     "SelfFilter",
     "ShardedStudentLoss",
     "StudentLoss",

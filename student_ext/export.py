@@ -32,7 +32,8 @@ class Predictor(nn.Module):
         self.k, classes = k, head._classes(head.use_prior)
         dtype = precision.accumulator(classes.means)
         peak, power, stretch = logits.terms(classes, head.options, dtype, slice(None))
-        self.register_buffer("unit_means", density.unit(classes.means.to(dtype)))
+        self.constants = constants = classes.constants(head.options)
+        self.register_buffer("unit_means", density.unit_means(classes.means.to(dtype), constants))
         self.register_buffer("peak", (peak - peak.max()) / head.temperature)
         self.register_buffer("power", power / head.temperature)
         self.register_buffer("stretch", stretch)
@@ -42,7 +43,8 @@ class Predictor(nn.Module):
         checks.checked_rows(features, self.unit_means)
         dtype = precision.accumulator(self.unit_means)  # wider than the constants, after half()
         with precision.no_autocast(features):
-            cos = density.unit(features.to(dtype)).to(self.unit_means.dtype) @ self.unit_means.T
+            rows = density.unit_features(features.to(dtype), self.constants)
+            cos = rows.to(self.unit_means.dtype) @ self.unit_means.T
             u = (self.stretch * (1 - cos.to(dtype))).clamp(min=0)
             p = (self.peak - self.power * _log1p(u)).softmax(-1)
         if self.k is None:

@@ -10,10 +10,9 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-in_functorch = torch._C._are_functorch_transforms_active
-graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph
-after_backward = torch.autograd.Variable._execution_engine.queue_callback
-assert_on_device = torch._assert_async
+
+def in_functorch() -> bool:
+    return torch._C._are_functorch_transforms_active()
 
 
 def needs_plain_operations() -> bool:
@@ -33,8 +32,12 @@ def is_batched(grad: Tensor) -> bool:
     return in_functorch() or torch._C._functorch.is_legacy_batchedtensor(grad)
 
 
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def assert_on_device(holds: Tensor, message: str) -> None:
+    torch._assert_async(holds, message)
 
 
 def raw_stream(device: int) -> int:
@@ -47,32 +50,11 @@ def constant(function: Function) -> Function:
     return function
 
 
-def bare_apply(function: Any) -> Callable[..., Tensor]:
-    """`function.apply`, without the Python that only serves torch.func."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
-
-
-def bare_op(op: Any) -> Callable[..., Any]:
-    return op.default._op
-
-
 def ddp_manages(parameter: Tensor) -> bool:
     ddp = DDP._active_ddp_module
     return ddp is not None and any(p is parameter for p in ddp._module_parameters)
 
 
-@constant
-def ddp_group() -> str:
-    """The process group of the DDP whose forward pass is running, unless a rank may skip steps."""
-    ddp = DDP._active_ddp_module
-    in_step = ddp is not None and not (ddp.find_unused_parameters or ddp._join_config.enable)
-    return ddp.process_group.group_name if ddp is not None and in_step else ""
-
-
 def ignore_in_ddp(model: torch.nn.Module, names: set[str]) -> None:
     names = names | set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
     DDP._set_params_and_buffers_to_ignore_for_model(model, names)
-
-
-def group_named(name: Any) -> Any:
-    return torch.distributed.distributed_c10d._resolve_process_group(name)

@@ -64,19 +64,15 @@ def _engine(name, monkeypatch):
     engine = Engine(backend, device, [])
     owner = eager if backend == "eager" else backends.kernels(backend)
 
-    def count(entry):
-        real = getattr(owner, entry)
+    entry = "student_loss" if backend == "eager" else "forward"
+    real = getattr(owner, entry)
 
-        def counted(*arguments):
-            if not torch.compiler.is_compiling():
-                engine.calls.append(entry)
-            return real(*arguments)
+    def counted(*arguments):
+        if not torch.compiler.is_compiling():
+            engine.calls.append(entry)
+        return real(*arguments)
 
-        monkeypatch.setattr(owner, entry, counted)
-
-    for entry in ("student_loss", "forward", "step"):
-        if hasattr(owner, entry):
-            count(entry)
+    monkeypatch.setattr(owner, entry, counted)
     return engine
 
 

@@ -25,7 +25,22 @@ def log_density(d, n, dim):
 
 
 def distances(x, means, form):
-    return (2 if form == "paper" else 1) * (1 - unit(x) @ unit(means).T)
+    if form != "tempered":
+        return (2 if form == "paper" else 1) * (1 - unit(x) @ unit(means).T)
+    x = x - x.mean(-1, keepdim=True) if x.shape[-1] >= 8 else x
+    return 1 - unit(x) @ (means / means.square().sum(1, keepdim=True).clamp(min=1e-4).sqrt()).T
+
+
+def order(classes):
+    return max(5, 2.25 * (math.log10(classes) - 1))
+
+
+def robustness(classes):
+    return max(2 / order(classes), min(0.9, 0.9 / math.log10(classes) ** 1.2))
+
+
+def surprise(classes):
+    return max(1, (1 - classes ** -robustness(classes)) / robustness(classes))
 
 
 def sharpness(classes, form):
@@ -89,16 +104,17 @@ FORMULAS = {
 
 def named(name, k, form):
     """The table of docs/loss.md: the tempered, the bounded and the paper form's weights."""
+    s = surprise(k)
     table = {
         "ce": [bases.CE()] * 3,
-        "gce": map(bases.GCE, [0.7, 0.01 if k < 100 else 0.001, min(0.7, 1.62 / math.log(k))]),
+        "gce": map(bases.GCE, [0.7 / s, 0.01 if k < 100 else 0.001, min(0.7, 1.62 / math.log(k))]),
         "sce": map(
-            bases.SCE, [0.5, 0.5, 0.1 if k < 100 else 6], [1 / A, k / 4 / A, 1 if k < 100 else 0.1]
+            bases.SCE, [0.5, 0.5, 0.1 if k < 100 else 6], [s / A, k / 4 / A, 1 if k < 100 else 0.1]
         ),
-        "mae": map(bases.MAE, [2, k / 2, max(2, k / 10)]),
+        "mae": map(bases.MAE, [2 * s, k / 2, max(2, k / 10)]),
         "focal": [bases.Focal(0.5)] * 3,
         "apl": map(
-            bases.APL, [k / 4, k * math.log(k) / 2, max(1, k / 10)], [1.5 / A, k / 4 / A, 1]
+            bases.APL, [k / 4, k * math.log(k) / 2, max(1, k / 10)], [1.5 * s / A, k / 4 / A, 1]
         ),
         "js": map(bases.JS, [0.1, min(0.1, 1 / k), min(0.1, 1 / k)]),
         "jnpl": map(bases.JNPL, [0.01, 0.1, 0.01]),
@@ -106,20 +122,17 @@ def named(name, k, form):
     return list(table[name])[["tempered", "bounded", "paper"].index(form)]
 
 
-def tempered(z, t, base, counts, center, d, uniforms):
+def tempered(z, t, base, q, pi, uniforms):
     classes = z.shape[1]
-    a, pi = max(2, 1.5 * (math.log10(classes) - 1)), prior(counts)
-    f = z.exp()
-    r = f / (pi * f**a).sum(1, keepdim=True) ** (1 / a)
-    p = (pi ** (1 / a) * (r - (pi * r).sum(1, keepdim=True)) - 1).exp()
-    of_row = 0
+    log_posterior = (order(classes) * z + pi.log()).log_softmax(1)
+    log_p = ((q * log_posterior).exp() - 1) / q if q else log_posterior
+    p = log_p.exp()
     if isinstance(base, bases.JNPL):
-        terms, of_row = 2 * (1 - p), jnpl(pi * r**a, t, base.weight, uniforms, draws=False)
-    elif isinstance(base, bases.APL):
-        terms = base.alpha * p.log() / -classes + base.beta * A * (1 - p)
-    else:
-        terms = FORMULAS[type(base)](base, p)
-    return a * pi ** (-1 / a) * terms + of_row + a * classes ** (1 / a) * center * d
+        positive = jnpl(log_posterior.exp(), t, base.weight, uniforms, draws=False)
+        return 2 * surprise(classes) * (1 - p) + positive
+    if isinstance(base, bases.APL):
+        return base.alpha * log_p / -classes + base.beta * A * (1 - p)
+    return FORMULAS[type(base)](base, p)
 
 
 def regularize(regularizer, p, y):
@@ -135,7 +148,7 @@ def loss(x, means, n, target, uniforms=None, **options):
     """`options` are the keywords of `student_loss`."""
     get, classes = options.get, len(means)
     form, smoothing = get("form", "tempered"), get("label_smoothing", 0.0)
-    base, center = get("base", "ce"), get("center_weight", 0.05)
+    base, center = get("base", "ce"), get("center_weight", 0 if form == "tempered" else 0.05)
     base = named(base, classes, form) if isinstance(base, str) else base
     w = torch.ones(classes).double() if get("weight") is None else get("weight").double()
     t, counted = dense(target, classes, get("ignore_index", -100))
@@ -144,10 +157,11 @@ def loss(x, means, n, target, uniforms=None, **options):
     t = (1 - smoothing) * t + smoothing / classes
 
     d = distances(x, means, form)
-    z = log_density(d * (1 + get("margin", 0.1) * t), n, x.shape[1])
+    z = log_density(d * (1 + get("margin", 0 if form == "tempered" else 0.1) * t), n, x.shape[1])
     p = (z.exp() / z.exp().norm(dim=1, keepdim=True) if form == "bounded" else z).softmax(1)
     if form == "tempered":
-        terms = tempered(z, t, base, get("counts", torch.zeros(classes)), center, d, uniforms)
+        q, pi = get("robustness", robustness(classes)), prior(get("counts", torch.zeros(classes)))
+        terms = pi**-q * (tempered(z, t, base, q, pi, uniforms) + center * d)
     elif isinstance(base, bases.JNPL):
         terms = jnpl(p, t, base.weight, uniforms, draws=True) + center * d
     else:

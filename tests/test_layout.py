@@ -12,7 +12,7 @@ LAYERS = [
     {"loss"},
     {"backends"},
     {"triton_kernels", "head"},
-    {"distributed", "export", "calibration", "selection"},
+    {"distributed", "export", "calibration", "selection", "row_adam", "bases", "regularizers"},
     {"__init__"},
     {"data", "progress"},
     {"encoders"},

@@ -21,18 +21,19 @@ void write_means(const Problem<T>& p, const Gradients<T>& g, const Chunk& chunk,
     const T *part = parts.read(column), *mean = means.read(k), inv_norm = p.inv_norm[k];
     T* grad = out.blank(k);
     const T factor = p.copies_means() ? inv_norm : T(1);  // else it is in the tile already
-    const T along = dot(part, mean, p.dim) * inv_norm;
+    const T projected = p.deficit[k] == 0, along = projected * dot(part, mean, p.dim) * inv_norm;
     STUDENT_SIMD for (int64_t c = 0; c < p.dim; ++c) {
       grad[c] = factor * (part[c] - along * (mean[c] * inv_norm));
     }
 
     for (; pull != by_class.end() && pull->column == k; ++pull) {
-      const T *x = features.read(pull->row), x_norm = p.row[pull->row].inv_norm;
+      const T *x = features.read(pull->row), centre = p.row[pull->row].centre;
+      const T x_norm = p.row[pull->row].inv_norm;
       const T strength = pull->strength * p.spec.scale * inv_norm;
       const T gap = pull->distance / p.spec.scale;
       STUDENT_SIMD for (int64_t c = 0; c < p.dim; ++c) {
-        const T unit = mean[c] * inv_norm;
-        grad[c] += strength * ((unit - x[c] * x_norm) - gap * unit);
+        const T unit = mean[c] * (projected * inv_norm);
+        grad[c] += strength * ((unit - (x[c] - centre) * x_norm) - gap * unit);
       }
     }
     out.commit(k);
@@ -47,8 +48,9 @@ void pull_feature(const Problem<T>& p, const Pull<T>* pulls, int64_t count, cons
     if (pull->column < 0) continue;
     const T *mean = means.read(pull->column), mean_norm = p.inv_norm[pull->column];
     const T strength = pull->strength * p.spec.scale, x_norm = p.row[pull->row].inv_norm;
+    const T centre = p.row[pull->row].centre;
     STUDENT_SIMD for (int64_t c = 0; c < p.dim; ++c) {
-      sum[c] += strength * (x[c] * x_norm - mean[c] * mean_norm);
+      sum[c] += strength * ((x[c] - centre) * x_norm - mean[c] * mean_norm);
     }
   }
 }
@@ -74,13 +76,16 @@ void write_features(const Problem<T>& p, const Gradients<T>& g, const Pull<T>* s
   RowBuffer<T> sums(g.feature_sum, p.dim), out(g.features, p.dim);
   RowBuffer<T> means(p.means, p.dim), features(p.features, p.dim);
   for (int64_t i = begin; i < end; ++i) {
-    T *sum = sums.blank(i), *grad = out.blank(i);
+    T *whole = sums.blank(i), *grad = out.blank(i);
     if (p.row[i].counted) {
-      const T *x = features.read(i), inv_norm = p.row[i].inv_norm;
-      pull_feature(p, slots + i * p.slots, p.slots, x, means, sum);
-      const T along = dot(sum, x, p.dim) * inv_norm;
+      const T *x = features.read(i), centre = p.row[i].centre, inv_norm = p.row[i].inv_norm;
+      pull_feature(p, slots + i * p.slots, p.slots, x, means, whole);
+      const T along =
+          sum<T>(p.dim, [=](int64_t c) { return whole[c] * (x[c] - centre); }) * inv_norm;
+      const T shift =
+          p.spec.centred ? sum<T>(p.dim, [=](int64_t c) { return whole[c]; }) / p.dim : 0;
       STUDENT_SIMD for (int64_t c = 0; c < p.dim; ++c) {
-        grad[c] = inv_norm * (sum[c] - along * (x[c] * inv_norm));
+        grad[c] = inv_norm * ((whole[c] - shift) - along * ((x[c] - centre) * inv_norm));
       }
     } else {
       std::fill_n(grad, p.dim, T(0));
@@ -177,7 +182,6 @@ void CpuKernels<T>::finish(const Problem<T>& p, const Gradients<T>& g) {
       write_features(p, g, slots_.data(), begin, end);
     });
   }
-  if (g.tally) count_labels(p.labels, p.batch, p.classes, p.spec.ignore_index, g.tally);
   if (!g.dof) return;
   for (size_t at = 0; at < slots_.size(); ++at) {
     if (slots_[at].column >= 0) g.dof[slots_[at].column] += slot_dof_[at];

@@ -6,15 +6,24 @@
 namespace student::cpu {
 namespace {
 
-// 1 / |x| at any scale, and 0 for a zero row.
+// 1 / |x - centre| at any scale, and 0 for a zero row.
 template <class T>
-T inverse_length(const T* x, int64_t dim) {
-  const T square = dot(x, x, dim);
+T inverse_length(const T* x, T centre, int64_t dim) {
+  const auto squares = [=](T over) {
+    return sum<T>(dim,
+                  [=](int64_t c) { return (x[c] - centre) / over * ((x[c] - centre) / over); });
+  };
+  const T square = squares(1);
   if (is_safe_square(square) || square != square) return inverse_norm(square);
   T most = 0;
-  for (int64_t c = 0; c < dim; ++c) most = at_least(most, magnitude(x[c]));
-  if (most == 0) return 0;
-  return inverse_norm(sum<T>(dim, [=](int64_t c) { return x[c] / most * (x[c] / most); })) / most;
+  for (int64_t c = 0; c < dim; ++c) most = at_least(most, magnitude(x[c] - centre));
+  return most == 0 ? T(0) : inverse_norm(squares(most)) / most;
+}
+
+// It is taken about the first entry, so that a row of equal entries centres to exact zeros.
+template <class T>
+T average(const T* x, int64_t dim) {
+  return x[0] + sum<T>(dim, [=](int64_t c) { return x[c] - x[0]; }) / T(dim);
 }
 
 // Merges a strip's z, of the classes from `first` on, into row i's best.
@@ -39,15 +48,15 @@ void keep_best(const Best<T>& best, int64_t i, const T* z, int64_t first, int wi
 
 template <class T>
 void prepare_classes(const Problem<T>& p, int64_t begin, int64_t end) {
-  const DofRule rule = p.spec.dof_rule;
+  const Spec<T> spec = p.spec;
   const T cool = p.coolness();
   for (int64_t k = begin; k < end; k += kLanes) {
     // Whole vectors only, so that a class's terms do not depend on where a thread's range ends.
     const int count = int(std::min<int64_t>(kLanes, end - k));
     T n[kLanes], prior[kLanes];
-    T peak[kLanes], power[kLanes], inv_dof[kLanes], peak_slope[kLanes], mass[kLanes];
+    T peak[kLanes], power[kLanes], inv_dof[kLanes], peak_slope[kLanes], lift[kLanes];
     for (int l = 0; l < kLanes; ++l) {
-      n[l] = l < count ? dof_from_raw(rule, p.dof[k + l]).value : 1;
+      n[l] = l < count ? dof_from_raw(spec, p.dof[k + l]).value : 1;
       prior[l] = l < count ? p.prior_of(k + l) : 1;
     }
     STUDENT_SIMD for (int l = 0; l < kLanes; ++l) {
@@ -56,19 +65,21 @@ void prepare_classes(const Problem<T>& p, int64_t begin, int64_t end) {
       power[l] = terms.power;
       inv_dof[l] = terms.inv_dof;
       peak_slope[l] = terms.peak_slope;
-      mass[l] = terms.mass;
+      lift[l] = terms.lift;
     }
     std::copy_n(peak, count, p.peak + k);
     std::copy_n(power, count, p.power + k);
     std::copy_n(inv_dof, count, p.inv_dof + k);
     std::copy_n(peak_slope, count, p.peak_slope + k);
-    std::copy_n(mass, count, p.mass + k);
+    std::copy_n(lift, count, p.lift + k);
   }
 
   RowBuffer<T> means(p.means, p.dim), units(p.operand_means, p.dim);
   for (int64_t k = begin; k < end; ++k) {
     const T* mean = means.read(k);
-    const T inv_norm = p.inv_norm[k] = inverse_length(mean, p.dim);
+    const MeanNorm<T> norm = mean_norm(inverse_length(mean, T(0), p.dim), spec.shortest);
+    const T inv_norm = p.inv_norm[k] = norm.inv_norm;
+    p.deficit[k] = norm.deficit;
     if (!p.copies_means()) continue;
     T* unit = units.blank(k);
     STUDENT_SIMD for (int64_t c = 0; c < p.dim; ++c) unit[c] = mean[c] * inv_norm;
@@ -100,8 +111,9 @@ void prepare_rows(const Problem<T>& p, int64_t begin, int64_t end) {
     T* unit = units.blank(i);
     if (row.counted) {
       const T* x = features.read(i);
-      const T inv_norm = row.inv_norm = inverse_length(x, p.dim);
-      STUDENT_SIMD for (int64_t c = 0; c < p.dim; ++c) unit[c] = x[c] * inv_norm;
+      const T centre = row.centre = p.spec.centred ? average(x, p.dim) : T(0);
+      const T inv_norm = row.inv_norm = inverse_length(x, centre, p.dim);
+      STUDENT_SIMD for (int64_t c = 0; c < p.dim; ++c) unit[c] = (x[c] - centre) * inv_norm;
     } else {
       std::fill_n(unit, p.dim, T(0));
     }
@@ -116,7 +128,7 @@ void prepare_rows(const Problem<T>& p, int64_t begin, int64_t end) {
         const T difference = unit[c] - mean[c] * inv_norm;
         return difference * difference;
       });
-      const T d = distance_from_difference(square, row.inv_norm, inv_norm, p.spec.scale);
+      const T d = distance_from_difference(square, row.inv_norm, p.deficit[k], p.spec.scale);
       found = find_slot(p, slot[j], p.terms(k), d);
     }
   }
@@ -144,7 +156,7 @@ void for_each_strip(const Problem<T>& p, const Chunk& chunk, Use use) {
 
 template <class T>
 void CpuKernels<T>::prepare(const Problem<T>& p) {
-  check_labels(p);
+  if (p.labels) check_labels(p.labels, p.batch * p.given, p.total, p.spec.ignore_index);
   ask_for_huge_pages(p.kept, p.batch * p.kept_classes * size_of(p.product));
   parallel<T>(p.classes, 10 + p.dim / 4,
               [&](int64_t begin, int64_t end) { prepare_classes(p, begin, end); });
@@ -178,7 +190,7 @@ template <class T>
 void CpuKernels<T>::weigh(const Problem<T>& p, const Chunk& chunk) {
   for_each_strip(p, chunk, [&](int64_t column, int64_t begin, int64_t end) {
     for_each_row(p, Strip<T>(p, chunk, column), begin, end, [&](Strip<T>& strip, int64_t i) {
-      p.own.dense[i] = merge(p.own.dense[i], strip.dense_sums(), p.spec.root);
+      p.own.dense[i] = merge(p.own.dense[i], strip.dense_sums());
     });
   });
 }

@@ -9,41 +9,12 @@
 namespace student::cpu {
 
 // Before the threads start: an exception inside them can lose its message.
-template <class T>
-void check_labels(const Problem<T>& p) {
-  for (int64_t at = 0; p.labels && at < p.batch * p.given; ++at) {
-    const int64_t label = p.labels[at];
-    if ((label < 0 || label >= p.total) && label != p.spec.ignore_index) {
-      throw std::invalid_argument("target holds the label " + std::to_string(label));
+inline void check_labels(const int64_t* labels, int64_t size, int64_t total, int64_t ignore_index) {
+  for (const int64_t* label = labels; label < labels + size; ++label) {
+    if ((*label < 0 || *label >= total) && *label != ignore_index) {
+      throw std::invalid_argument("target holds the label " + std::to_string(*label));
     }
   }
-}
-
-inline void count_labels(const int64_t* labels, int64_t batch, int64_t classes,
-                         int64_t ignore_index, int64_t* tally) {
-  for (const int64_t* label = labels; label < labels + batch; ++label) {
-    if (*label == ignore_index || *label < 0 || *label >= classes) continue;
-    ++tally[*label];
-    ++tally[classes];
-  }
-}
-
-// Target.strongest in student_ext/loss/targets.py, for one row of a mixed target.
-inline int64_t strongest(const int64_t* labels, const float* weights, int64_t given,
-                         int64_t ignore_index) {
-  int64_t y = ignore_index;
-  float most = 0;
-  for (int64_t j = 0; j < given; ++j) {
-    if (labels[j] == ignore_index) continue;
-    float merged = 0;
-    for (int64_t l = 0; l < given; ++l) merged += labels[l] == labels[j] ? weights[l] : 0;
-    if (merged > most || (merged == most && most > 0 && labels[j] < y)) {
-      y = labels[j], most = merged;
-    } else if (most == 0) {
-      y = 0;
-    }
-  }
-  return y;
 }
 
 // A row and a class whose gradient comes from their difference, and not through the products.

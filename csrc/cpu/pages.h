@@ -1,3 +1,4 @@
+// Hints about memory, which change no result.
 #pragma once
 
 #include <stdint.h>
@@ -18,6 +19,12 @@ inline void ask_for_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int
   const uintptr_t start = reinterpret_cast<uintptr_t>(data);
   const uintptr_t first = (start + kHuge - 1) & ~(kHuge - 1), end = (start + bytes) & ~(kHuge - 1);
   madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
+}
+
+inline void prefetch([[maybe_unused]] const void* data, [[maybe_unused]] int64_t bytes) {
+#if defined(__GNUC__)
+  for (int64_t b = 0; b < bytes; b += 64) __builtin_prefetch(static_cast<const char*>(data) + b);
 #endif
 }
 

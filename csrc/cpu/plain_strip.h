@@ -25,7 +25,6 @@ class PlainStrip : public StripColumns {
       power_[c] = p.power[k];
       peak_slope_[c] = p.peak_slope[k];
       w_slope_[c] = power_[c] * p.inv_dof[k] / p.spec.order;
-      mass_[c] = p.mass[k];
       dof_grad_[c] = 0;
       set_in_rest(c, c < width_);
     }
@@ -53,8 +52,8 @@ class PlainStrip : public StripColumns {
       Sums<float> own = empty_sums<float>();
       own.top = top;
       add_below<true>(own);
-      if (top == kLowest<float>) own.ties = own.top_mass = 0;  // every column is a slot
-      sums = first_ == 0 ? own : merge(sums, own, p_.spec.root);
+      if (top == kLowest<float>) own.ties = 0;  // every column is a slot
+      sums = first_ == 0 ? own : merge(sums, own);
     }
     if (p_.spec.term == Term::kAPL) {
       sums.z_sum += sum_padded<float>(padded_, [&](int c) { return in_rest(c, z_[c]); });
@@ -73,18 +72,18 @@ class PlainStrip : public StripColumns {
     const auto write = [&](auto grad_at) {
       STUDENT_LANES for (int c = 0; c < padded_; ++c) {
         const float x = (peak_[c] - row.top) - power_[c] * z_[c];
-        const float dz = in_rest(c, grad_at(x, c) * upstream), inverse = 1 / (1 + u_[c]);
+        const float dz = in_rest(c, grad_at(x) * upstream), inverse = 1 / (1 + u_[c]);
         dof_grad_[c] += dz * (peak_slope_[c] - 0.5f * z_[c] + w_slope_[c] * (u_[c] * inverse));
         out[c] = dz * inverse * power_[c] * u_slope_[c];
       }
     };
-    if (p_.tempered()) {
-      const float root = p_.spec.root;
-      write([&](float x, int c) {
-        return tempered_rest_grad(row, below(x), mass_[c] * below(root * x));
-      });
+    if (p_.bounded()) {
+      write([&](float x) { return rest_grad(row, below(x), -0.0f); });
     } else {
-      write([&](float x, int) { return rest_grad(row, below(x), -0.0f); });
+      write([&](float x) {
+        const float f = below(x);
+        return f > row.lead_above ? row.lead_grad : row.coefficient[0] + row.coefficient[1] * f;
+      });
     }
     return {-1, row_, 0, 0};
   }
@@ -99,35 +98,30 @@ class PlainStrip : public StripColumns {
 
   template <bool kTies>
   void add_below(Sums<float>& sums) const {
-    if (p_.bounded()) return add_below<kTies, Link::kBounded>(sums);
-    if (p_.tempered()) return add_below<kTies, Link::kTempered>(sums);
-    add_below<kTies, Link::kSoftmax>(sums);
+    p_.bounded() ? add_below<kTies, true>(sums) : add_below<kTies, false>(sums);
   }
 
-  template <bool kTies, Link kLink>
+  template <bool kTies, bool kBounded>
   void add_below(Sums<float>& sums) const {
-    const float root = p_.spec.root, top = sums.top;
-    float ties = 0, roots = 0, top_mass = 0, s1 = 0, s2 = 0, s3 = 0, s4 = 0, s5 = 0, s6 = 0;
+    const float top = sums.top;
+    float ties = 0, s1 = 0, s2 = 0, s3 = 0, s4 = 0, s5 = 0, s6 = 0;
     static_assert(kMoments<float> == 6);
-#pragma omp simd simdlen(16) reduction(+ : ties, roots, top_mass, s1, s2, s3, s4, s5, s6)
+#pragma omp simd simdlen(16) reduction(+ : ties, s1, s2, s3, s4, s5, s6)
     for (int c = 0; c < padded_; ++c) {
       const float x = z_[c] - top;
       const bool tie = kTies && x == 0;
       const float f = mask(!tie, below(x));
       s1 += f;
       if constexpr (kTies) ties += mask(tie, 1.0f);
-      if constexpr (kLink == Link::kBounded) {
+      if constexpr (kBounded) {
         const float large = mask(x > -13.8f, f);  // without_tiny
         const float f2 = large * large, f3 = f2 * large;
         s2 += f2, s3 += f3, s4 += f2 * f2, s5 += f2 * f3, s6 += f3 * f3;
-      } else if constexpr (kLink == Link::kTempered) {
-        roots += mask(!tie, below(root * x)) * mass_[c];
-        if constexpr (kTies) top_mass += mask(tie, mass_[c]);
       }
     }
     const float moments[] = {s1, s2, s3, s4, s5, s6};
     for (int j = 0; j < kMoments<float>; ++j) sums.moment[j] += moments[j];
-    sums.ties += ties, sums.roots += roots, sums.top_mass += top_mass;
+    sums.ties += ties;
   }
 
   float in_rest(int c, float value) const {
@@ -153,7 +147,7 @@ class PlainStrip : public StripColumns {
 
   // u = u_at_zero_ - u_slope_ * (the product's result). Outside the rest, peak_ is kLowest.
   alignas(64) float u_at_zero_[kStrip], u_slope_[kStrip], peak_[kStrip], power_[kStrip];
-  alignas(64) float peak_slope_[kStrip], w_slope_[kStrip], dof_grad_[kStrip], mass_[kStrip];
+  alignas(64) float peak_slope_[kStrip], w_slope_[kStrip], dof_grad_[kStrip];
   alignas(64) uint32_t in_rest_[kStrip];
   alignas(64) float u_[kStrip], z_[kStrip];  // in the backward pass z_ holds log1p(u)
 };

@@ -123,6 +123,7 @@ class Product {
 }  // namespace
 
 bool multiply_if_small(const Operand& out, const Operand& a, const Operand& b) {
+  constexpr int64_t kSmallWork = 4 << 20;  // multiply-adds
   const int64_t per_row = b.rows * b.columns;
   if (a.matrix.dtype != Dtype::kF32 || out.rows * per_row > kSmallWork) return false;
   const int64_t blocks = ceil_div(out.rows, kRows);

@@ -6,12 +6,6 @@
 
 namespace student::cpu {
 
-#if defined(__GNUC__)
-constexpr int64_t kSmallWork = 4 << 20;  // multiply-adds
-#else
-constexpr int64_t kSmallWork = 0;  // they are written with GCC's vector types
-#endif
-
 // Computes out = a b and returns true, or returns false and leaves the product to the library.
 bool multiply_if_small(const Operand& out, const Operand& a, const Operand& b);
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/kernels.h"
+#include "cpu/pages.h"
 #include "cpu/vectors.h"
 #include "math/rows.h"
 
@@ -15,10 +16,7 @@ static_assert(kPitch % kLanes == 0 && kStrip % kLanes == 0);
 
 // A strip's rows lie too far apart for the hardware to see them coming.
 inline void prefetch(const Matrix& matrix, int64_t row, int64_t column, int width) {
-#if defined(__GNUC__)
-  const char* start = static_cast<const char*>(matrix.at(row, column));
-  for (int64_t b = 0; b < width * size_of(matrix.dtype); b += 64) __builtin_prefetch(start + b);
-#endif
+  prefetch(matrix.at(row, column), width * size_of(matrix.dtype));
 }
 
 // Calls use(c) for row i's slots among the classes [first, first + width).
@@ -65,14 +63,11 @@ class Strip : public StripColumns {
       power_[c] = p.power[k];
       inv_dof_[c] = p.inv_dof[k];
       peak_slope_[c] = p.peak_slope[k];
-      mass_[c] = p.mass[k];
-      class_weight_[c] = p.weight_of(k);
+      class_weight_[c] = p.weight_of(k) * p.lift[k];
       target_[c] = p.smoothed(0);
       in_rest_[c] = c < width_;
-      dof_grad_[c] = f_root_[c] = cos_[c] = weight_[c] = slope_[c] = 0;
+      dof_grad_[c] = cos_[c] = weight_[c] = slope_[c] = 0;
     }
-    if (!(p.tempered() && p.weighs())) return;
-    STUDENT_LANES for (int c = 0; c < padded_; ++c) lift_[c] = lift_from_mass(p.spec, mass_[c]);
   }
 
   const T* z() const { return z_; }
@@ -109,7 +104,7 @@ class Strip : public StripColumns {
   // Adds the row's columns to `total`, and returns their largest z.
   T add_to(Sums<T>& total) {
     const Sums<T> own = sums(total.second);
-    total = first_ == 0 ? own : merge(total, own, p_.spec.root);
+    total = first_ == 0 ? own : merge(total, own);
     return own.top;
   }
 
@@ -127,14 +122,6 @@ class Strip : public StripColumns {
       for (int j = 1; j < kMoments<T>; ++j) {
         out.moment[j] = sum_padded<T>(padded_, [&](int c) { return value_[c] *= f_[c]; });
       }
-    } else if (p_.tempered()) {
-      const T root = p_.spec.root;
-      STUDENT_LANES for (int c = 0; c < padded_; ++c) {
-        value_[c] = mask(z_[c] != top, below(top, c, root)) * mass_[c];
-      }
-      out.roots = sum_padded<T>(padded_, [&](int c) { return value_[c]; });
-      out.top_mass =
-          sum_padded<T>(padded_, [&](int c) { return mask(z_[c] == top, in_rest_[c] * mass_[c]); });
     }
 
     if (p_.spec.term == Term::kJNPL && top > second_so_far) {
@@ -182,14 +169,7 @@ class Strip : public StripColumns {
       apply_base(row);
       STUDENT_LANES for (int c = 0; c < padded_; ++c) {
         const T own = weight_[c] * slope_[c] * own_slope_[c];
-        const T of_bulk = row.root_coefficient * mass_[c] * f_root_[c];
-        value_[c] = rest_grad(row, f_[c], own + of_bulk) * (upstream * in_rest_[c]);
-      }
-    } else if (p_.tempered()) {
-      const T root = p_.spec.root;
-      STUDENT_LANES for (int c = 0; c < padded_; ++c) {
-        const T dz = tempered_rest_grad(row, below(row.top, c), mass_[c] * below(row.top, c, root));
-        value_[c] = dz * (upstream * in_rest_[c]);
+        value_[c] = rest_grad(row, f_[c], own) * (upstream * in_rest_[c]);
       }
     } else {
       STUDENT_LANES for (int c = 0; c < padded_; ++c) {
@@ -234,23 +214,22 @@ class Strip : public StripColumns {
   // most, as a rule: that of its true class, when its label is wrong.
   void refine_nearest() {
     const int c = int(argmax(cos_, width_));
-    refined_ = cos_[c] > T(0.7) && in_rest_[c] != 0 ? c : -1;
+    refined_ = cos_[c] > T(0.5) && in_rest_[c] != 0 ? c : -1;
     if (refined_ < 0) return;
-    const T product = dot(features_.read(row_), means_.read(first_ + c), p_.dim);
+    const T *x = features_.read(row_), *mean = means_.read(first_ + c),
+            centre = p_.row[row_].centre;
+    const T product = sum<T>(p_.dim, [=](int64_t j) { return (x[j] - centre) * mean[j]; });
     cos_[c] = product * p_.row[row_].inv_norm * p_.inv_norm[first_ + c];
   }
 
-  // f^exponent. No z is much above `top`, and those outside the rest are far below it.
-  T below(T top, int c, T exponent = 1) const {
-    const T x = (z_[c] - top) * exponent;
+  // f. No z is much above `top`, and those outside the rest are far below it.
+  T below(T top, int c) const {
+    const T x = z_[c] - top;
     return mask(!(x < T(sizeof(T) == 4 ? -87 : -708)), exp_in_range(x));
   }
 
   void exponentiate(T top) {
     STUDENT_LANES for (int c = 0; c < padded_; ++c) f_[c] = below(top, c);
-    if (!p_.tempered()) return;
-    const T root = p_.spec.root;
-    STUDENT_LANES for (int c = 0; c < padded_; ++c) f_root_[c] = below(top, c, root);
   }
 
   // w t and the base loss of every column. Those outside the rest get no weight.
@@ -269,11 +248,6 @@ class Strip : public StripColumns {
         value_[c] = rest_log_p(true, row, T(0), f_[c]);
         own_slope_[c] = own_slope(true, row, f_[c]);
       }
-    } else if (p_.tempered()) {
-      STUDENT_LANES for (int c = 0; c < padded_; ++c) {
-        value_[c] = tempered_log_p(row, f_root_[c], lift_[c]);
-        own_slope_[c] = row.root_gain * f_root_[c] * lift_[c];
-      }
     } else {
       STUDENT_LANES for (int c = 0; c < padded_; ++c) {
         value_[c] = in_rest_[c] != 0 ? rest_log_p(false, row, z_[c], T(0)) : T(-1);
@@ -281,17 +255,19 @@ class Strip : public StripColumns {
       }
     }
     const T a = p_.spec.a, b = p_.spec.b, sum_log_p = row.sum_log_p;
-    with_base(p_.spec.term, [&](auto base) {
+    const auto apply = [&](auto base) {
       STUDENT_LANES for (int c = 0; c < padded_; ++c) {
         const BaseLoss<T> loss = base(BaseInput<T>{value_[c], sum_log_p, a, b});
         value_[c] = loss.value;
         slope_[c] = loss.slope;
         spread_[c] = loss.spread;
       }
+    };
+    const T q = p_.spec.robustness;
+    with_base(p_.spec.term, [&](auto base) {
+      if (!p_.tempered()) return apply(base);
+      apply([=](BaseInput<T> x) { return tempered(base, x, q); });
     });
-    if (!p_.tempered()) return;
-    const T order = p_.spec.order;
-    STUDENT_LANES for (int c = 0; c < padded_; ++c) value_[c] *= order * lift_[c];
   }
 
   const Problem<T>& p_;
@@ -302,10 +278,9 @@ class Strip : public StripColumns {
   // Of the classes.
   alignas(64) T to_cosine_[kStrip], peak_[kStrip], power_[kStrip], inv_dof_[kStrip];
   alignas(64) T peak_slope_[kStrip], class_weight_[kStrip], dof_grad_[kStrip];
-  alignas(64) T mass_[kStrip], lift_[kStrip];
   // Of the current row. in_rest_ is 1 or 0.
   alignas(64) T in_rest_[kStrip], cos_[kStrip], target_[kStrip], distance_[kStrip];
-  alignas(64) T log1p_u_[kStrip], z_[kStrip], f_[kStrip], f_root_[kStrip], own_slope_[kStrip];
+  alignas(64) T log1p_u_[kStrip], z_[kStrip], f_[kStrip], own_slope_[kStrip];
   alignas(64) T weight_[kStrip], value_[kStrip], slope_[kStrip], spread_[kStrip];
 };
 

@@ -100,6 +100,15 @@ struct AllNegatives {
   }
 };
 
+// The tempered link. `x.log_p` is ln P, and the base loss sees (P^q - 1) / q in its place.
+template <class T, class Base>
+STUDENT_INLINE BaseLoss<T> tempered(Base base, BaseInput<T> x, T q) {
+  const T exponent = q * x.log_p;
+  x.log_p = expm1_(exponent) * (1 / q);
+  const BaseLoss<T> loss = base(x);
+  return {loss.value, loss.slope * exp_(exponent), 0};
+}
+
 #if defined(__GNUC__)
 #pragma GCC diagnostic error "-Wswitch"  // a Term without a case must not run as another
 #endif
@@ -131,9 +140,11 @@ STUDENT_INLINE auto with_base(Term term, Use use) {
   return use(CE{});
 }
 
+// `robustness` is Spec's, which is 0 unless the link is tempered.
 template <class T>
-STUDENT_INLINE BaseLoss<T> base_loss(Term term, BaseInput<T> x) {
-  return with_base(term, [x](auto base) { return base(x); });
+STUDENT_INLINE BaseLoss<T> base_loss(Term term, BaseInput<T> x, T robustness) {
+  return with_base(
+      term, [=](auto base) { return robustness > 0 ? tempered(base, x, robustness) : base(x); });
 }
 
 }  // namespace student

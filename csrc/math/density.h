@@ -60,7 +60,7 @@ struct ClassTerms {
   T power;  // order * (n + L) / 2
   T inv_dof;
   T peak_slope;  // of log_peak
-  T mass;        // m = prior^(1 - q), for the tempered link
+  T lift;        // prior^-q, which multiplies the class's weight
 };
 
 template <class T>
@@ -105,10 +105,26 @@ STUDENT_INLINE T inverse_norm(T square) {
   return square == 0 ? T(0) : 1 / sqrt_(square);
 }
 
-// d from |x - mu|^2 of the unit rows: exact near cos = 1, where 1 - cos is not.
+// What normalises a mean: mu = inv_norm * mean.
 template <class T>
-STUDENT_INLINE T distance_from_difference(T square, T inv_norm_a, T inv_norm_b, T scale) {
-  return scale / 2 * (square + T(inv_norm_a == 0) + T(inv_norm_b == 0));
+struct MeanNorm {
+  T inv_norm;
+  T deficit;  // 1 - |mu|^2. It is above 0 for a short or zero mean, whose gradient is not projected
+};
+
+// `inv_length` is 1 / |mean|, or 0 for a zero mean.
+template <class T>
+STUDENT_INLINE MeanNorm<T> mean_norm(T inv_length, T shortest) {
+  if (inv_length == 0) return {shortest == 0 ? T(0) : 1 / shortest, 1};
+  if (!(inv_length * shortest > 1)) return {inv_length, 0};
+  const T length = 1 / (inv_length * shortest);
+  return {1 / shortest, 1 - length * length};
+}
+
+// d from |x - mu|^2 of the normalised rows: exact near cos = 1, where 1 - cos is not.
+template <class T>
+STUDENT_INLINE T distance_from_difference(T square, T row_inv_norm, T mean_deficit, T scale) {
+  return scale / 2 * (square + T(row_inv_norm == 0) + mean_deficit);
 }
 
 }  // namespace student

@@ -17,7 +17,7 @@ STUDENT_INLINE Record merged(const Problem<T>& p, const Record* first, int64_t i
   for (int rank = 0; rank < p.ranks; ++rank) {
     const Record* records = of_rank(first, rank, p.peer_stride);
     for (int part = rank == 0; part < p.parts; ++part) {
-      sum = merge(sum, records[part * p.batch + i], p.spec.root);
+      sum = merge(sum, records[part * p.batch + i]);
     }
   }
   return sum;
@@ -49,12 +49,11 @@ STUDENT_INLINE Posterior<T> settle_row(const Problem<T>& p, int64_t i, const Sum
     for (int rank = 0; rank < p.ranks; ++rank) {
       const Found<T> part = of_rank(p.peers.found, rank, p.peer_stride)[i * p.slots + j];
       found = {found.distance + part.distance, found.z + part.z,
-               found.class_weight + part.class_weight, found.mass + part.mass};
+               found.class_weight + part.class_weight, found.lift + part.lift};
     }
     slot[j].distance = found.distance;
     slot[j].z = found.z;
-    slot[j].mass = found.mass;
-    slot[j].weight = slot[j].target == 0 ? T(0) : found.class_weight * slot[j].target;
+    slot[j].weight = slot[j].target == 0 ? T(0) : found.class_weight * found.lift * slot[j].target;
     if (j == 0) row.label_z = found.z;
     if (j == 0) row.share = found.class_weight;
     at.rest_count -= 1;
@@ -103,14 +102,6 @@ STUDENT_INLINE Posterior<T> settle_row(const Problem<T>& p, int64_t i, const Sum
   at.log_partition = at.bounded ? log_(at.partition) : log1p_(excess);
   row.log_norm = at.bounded ? at.log_partition : at.log_partition + (at.top - rest.top);
   row.sum_log_p = logits - T(p.total) * at.log_partition;
-  if (!p.tempered()) return at;
-
-  row.root_gain = exp_(-p.spec.root * row.log_norm);
-  row.bulk = row.root_gain * (rest.roots + rest.top_mass);
-  for (int j = 0; j < p.slots; ++j) {
-    if (slot[j].label < 0) continue;
-    row.bulk += slot[j].mass * exp_(p.spec.root * (slot[j].logit - at.log_partition));
-  }
   return at;
 }
 

@@ -6,12 +6,11 @@
 //   dl_k = g_k + E - R p_k        softmax:  dz_k = dl_k
 //                                 bounded:  dz_k = v_k (dl_k - v_k V),  V = sum_j v_j dl_j
 //
-// In the rest, dz less its g is a polynomial in f, plus the tempered link's term. Both
-// formulas cancel in a column that holds
+// In the rest, dz less its g is a polynomial in f. Both formulas cancel in a column that holds
 // nearly all the density. Such a column *leads*: as the dz sum to zero, it gets minus the others.
 #pragma once
 
-#include "math/tempered.h"
+#include "math/posterior.h"
 
 namespace student {
 
@@ -21,7 +20,7 @@ STUDENT_INLINE T confidence_weight(const Problem<T>& p, const Row<T>& row, T z) 
   return at_least(p.spec.a - exp_(at_most(z - row.label_z, T(0))), T(0)) * (1 / T(p.total));
 }
 
-// What carries a column's own g into its dz. Under the tempered link it is v * lift instead.
+// What carries a column's own g into its dz.
 template <class T>
 STUDENT_INLINE T own_slope(bool bounded, const Row<T>& row, T f) {
   return bounded ? row.gain * f : T(1);
@@ -32,8 +31,7 @@ STUDENT_INLINE T rest_log_p(bool bounded, const Row<T>& row, T z, T f) {
   return (bounded ? row.gain * f : z - row.top) - row.log_norm;
 }
 
-// d(row's loss)/dz in a column of the rest. `own` is g * own_slope, plus under the tempered link
-// root_coefficient * m f^q. JNPL's boost comes on top.
+// d(row's loss)/dz in a column of the rest. `own` is g * own_slope. JNPL's boost comes on top.
 template <class T>
 STUDENT_INLINE T rest_grad(const Row<T>& row, T f, T own) {
   T sum = row.coefficient[kMoments<T>];
@@ -117,7 +115,6 @@ STUDENT_INLINE void differentiate_row(const Problem<T>& p, int64_t i, const Post
 
   row.bound = magnitude(row.lead_grad) + magnitude(row.boost) + dense.largest;
   for (int j = 0; j <= kMoments<T>; ++j) row.bound += magnitude(row.coefficient[j]);
-  row.bound += magnitude(row.root_coefficient) * at_most(at.rest.roots + at.rest.top_mass, T(1));
 }
 
 // The last step of the forward pass for a counted row. `dense` is zero without a second sweep.
@@ -136,20 +133,14 @@ STUDENT_INLINE void close_row(const Problem<T>& p, int64_t i, const Sums<T>& res
     const T weight = p.spec.term == Term::kConfidence ? T(0) : slot[j].weight;
     const T log_p = slot[j].logit - at.log_partition;
     const BaseLoss<T> base =
-        p.tempered() ? tempered_loss(p.spec, row, log_p, slot[j].mass)
-                     : base_loss<T>(p.spec.term, {log_p, row.sum_log_p, p.spec.a, p.spec.b});
+        base_loss<T>(p.spec.term, {log_p, row.sum_log_p, p.spec.a, p.spec.b}, p.spec.robustness);
     row.loss += weight * (base.value + p.spec.center_weight * slot[j].distance);
     slot[j].grad = weight * base.slope;
     dense.spread += weight * base.spread;
     dense.weight += weight;
   }
-  const bool jnpl = p.spec.term == Term::kJNPL;
-  if (p.tempered()) {
-    through_tempered_link(p, i, at, dense, row);
-  } else if (jnpl) {
-    add_drawn_negative(slot[row.drawn], at, dense.weight, row);
-  }
-  const T top_grad = jnpl ? add_positive(p, i, at, dense.weight, row) : T(0);
+  if (p.draws()) add_drawn_negative(slot[row.drawn], at, dense.weight, row);
+  const T top_grad = p.spec.term == Term::kJNPL ? add_positive(p, i, at, dense.weight, row) : T(0);
   if (at.rest_leads) {
     dense.lead_grad += top_grad;
   } else if (top_grad != 0) {

@@ -45,7 +45,7 @@ STUDENT_INLINE Row<T> complete_slots(const Problem<T>& p, int64_t i, Unlabelled 
     }
     slot[j].target = p.smoothed(slot[j].target);
   }
-  if (p.spec.term != Term::kJNPL) return row;
+  if (!p.draws()) return row;
 
   slot[p.given] = {-1, 0, 0, 0, 0, 0};
   if (!row.counted) return row;
@@ -61,11 +61,12 @@ template <class T>
 STUDENT_INLINE Found<T> find_slot(const Problem<T>& p, const Slot<T>& slot, ClassTerms<T> terms,
                                   T distance) {
   const T z = density(terms, distance, 1 + p.spec.margin * slot.target).z;
-  return {distance, z, p.weight_of(slot.label - p.offset), terms.mass};
+  return {distance, z, p.weight_of(slot.label - p.offset), terms.lift};
 }
 
 // d(row's loss)/dd and /dn of a slot whose class is held here. With c = upstream * .distance, the
-// unit feature gets c s (x - mu), and the mean gets c s ((1 - d / s) mu - x) / |mu|.
+// unit feature gets c s (x - mu), and the mean gets c s ((1 - d / s) mu - x) inv_norm, or without
+// the term in mu if it is short.
 template <class T>
 STUDENT_INLINE Slopes<T> slot_slopes(const Problem<T>& p, const Slot<T>& slot) {
   const ClassTerms<T> terms = p.terms(slot.label - p.offset);

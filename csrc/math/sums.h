@@ -18,12 +18,11 @@ struct Sums {
   T z_sum;
   // sum of f^(j + 1) over the columns below the top. Beside a 1 they would lose their digits.
   T moment[kMoments<T>];
-  T roots, top_mass;  // tempered link: the sum of m f^q below the top, and of m at the top
 };
 
 template <class T>
 STUDENT_INLINE Sums<T> empty_sums() {
-  return {0, kLowest<T>, kLowest<T>, 0, 0, {}, 0, 0};
+  return {0, kLowest<T>, kLowest<T>, 0, 0, {}};
 }
 
 // Higher powers of a tiny f add nothing, and would be denormal, which is slow on a CPU.
@@ -32,9 +31,8 @@ STUDENT_INLINE T without_tiny(T f) {
   return f < T(sizeof(T) == 8 ? 1e-25 : 1e-6) ? T(0) : f;
 }
 
-// `root` is Spec::root.
 template <class T>
-STUDENT_INLINE Sums<T> merge(const Sums<T>& a, const Sums<T>& b, T root) {
+STUDENT_INLINE Sums<T> merge(const Sums<T>& a, const Sums<T>& b) {
   const bool tie = a.top == b.top, b_wins = b.top > a.top;
   Sums<T> high = b_wins ? b : a;
   const Sums<T> low = b_wins ? a : b;
@@ -47,10 +45,6 @@ STUDENT_INLINE Sums<T> merge(const Sums<T>& a, const Sums<T>& b, T root) {
   for (int j = 0; j < kMoments<T>; ++j) {
     high.moment[j] += (low.moment[j] + below) * factor;
     factor *= without_tiny(ratio);
-  }
-  if (root != 0) {
-    high.roots += (low.roots + (tie ? 0 : low.top_mass)) * exp_(root * (low.top - high.top));
-    high.top_mass += tie ? low.top_mass : 0;
   }
   return high;
 }
@@ -69,7 +63,7 @@ struct DenseSums {
 };
 
 template <class T>
-STUDENT_INLINE DenseSums<T> merge(const DenseSums<T>& a, const DenseSums<T>& b, T) {
+STUDENT_INLINE DenseSums<T> merge(const DenseSums<T>& a, const DenseSums<T>& b) {
   return {a.loss + b.loss,
           a.weight + b.weight,
           a.spread + b.spread,

@@ -58,26 +58,21 @@ def fastest(device_type: str) -> str:
     return _fastest(device_type)
 
 
-def has_kernel(options: Options) -> bool:
-    return isinstance(options.base, str) or type(options.base) in bases.FUSED
-
-
 def choose(options: Options, features: Tensor) -> str:
-    """The backend that runs. A named one runs or raises; only "auto" falls back."""
-    backend = options.backend
-    if backend == "eager":
-        return backend
-    device_type = "cpu" if features.is_cpu else features.device.type
-    if not has_kernel(options):
+    """The backend that runs the loss."""
+    unsupported = ""
+    if not (isinstance(options.base, str) or type(options.base) in bases.FUSED):
         unsupported = "a custom base loss has no kernel"
     elif torch_private.needs_plain_operations():
         unsupported = "torch.func, forward-mode autograd and torch.jit.trace need the eager backend"
-    else:
-        unsupported = ""
+    return settle(options.backend, "cpu" if features.is_cpu else features.device.type, unsupported)
 
+
+def settle(backend: str, device_type: str, unsupported: str) -> str:
+    """A named backend runs or raises. Only "auto" falls back, if kernels are `unsupported`."""
     if backend == "auto":
         # An exported program should run without this package, at any batch size.
         return "eager" if unsupported or torch_private.is_exporting() else fastest(device_type)
-    if reason := unsupported or why_missing(backend, device_type):
+    if backend != "eager" and (reason := unsupported or why_missing(backend, device_type)):
         raise RuntimeError(f"backend {backend!r} cannot run on {device_type}: {reason}")
     return backend

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor
 
 from student_ext.loss import bases
+from student_ext.loss.sampling import Draw, Drawn
 
 # Spec.term is a position in TERMS: a base loss, or one of three passes that share the kernels.
 # Those have the softmax link and no margin, center term, smoothing or class weights.
@@ -30,6 +31,7 @@ class Spec(NamedTuple):
     half: int  # 1: the products may take half-precision operands
     keep: int  # 1: a backward pass may follow, so cosines are worth keeping
     workspace: int  # bytes
+    centred: int  # 1: each row of features loses its own average before it is normalised
     a: float  # a and b are Base.weights()
     b: float
     scale: float
@@ -37,6 +39,9 @@ class Spec(NamedTuple):
     center_weight: float
     smoothing: float
     order: float  # the logits are order * z + ln(prior)
+    robustness: float  # q. It is above 0 under the tempered link, and 0 under the others
+    least_dof: float  # what DOF_SQUARE and DOF_ABS add
+    shortest: float  # a mean is divided by its length, or by this if it is more. It may be 0
 
 
 INTEGERS = Spec._fields.index("a")
@@ -52,19 +57,22 @@ class Inputs(NamedTuple):
     weights: Tensor | None  # wide [B, T] if mixed; any float [B, K] if dense
     class_weight: Tensor | None  # [K], wide
     uniforms: Tensor | None  # [B, 2], float32, for JNPL
-    prior: Tensor | None = None  # as in Classes, wide if float. The backward pass gets None
+    # At most one of these two is there, as in Classes. The backward pass gets neither.
+    prior: Tensor | None = None  # [K], wide
+    tally: Tensor | None = None  # [K + 1], float64
+
+
+SAVED = Inputs._fields.index("prior")  # how many of the inputs the backward pass gets
+
+
+def readable(*tensors: Tensor | None) -> list[Any]:
+    """The tensors, or copies of those whose memory does not hold their values in order."""
+    return [None if t is None else t.contiguous().resolve_neg() for t in tensors]
 
 
 def outlines(tensors: Iterable[Tensor | None]) -> tuple[Any, ...]:
-    """Each one's shape, dtype and device, and whether its memory holds its values in order."""
-    found: list[Any] = []
-    for t in tensors:
-        found.append(
-            None
-            if t is None
-            else (t.shape, t.dtype, t.device, t.is_contiguous() and not t.is_neg())
-        )
-    return tuple(found)
+    """The shape, dtype and device of each tensor."""
+    return tuple([None if t is None else (t.shape, t.dtype, t.device) for t in tensors])
 
 
 class Shard(NamedTuple):
@@ -83,21 +91,41 @@ Needs = tuple[bool, bool, bool]  # gradients of the features, the means and the 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
-class Kernels(Protocol):
-    """A fused backend. No method waits on the GPU or writes to its inputs."""
+class Rows(NamedTuple):
+    """A matrix, Adam's state for it, and the gradient of some of its rows. All are contiguous.
 
-    def why_missing(self, device_type: str) -> str: ...
+    The floats are all float32 or all float64, but for `step`.
+    """
+
+    parameter: Tensor  # [K, ...]: a row has W numbers, which is 1 for a vector
+    exp_avg: Tensor  # as the parameter
+    exp_avg_sq: Tensor  # as the parameter
+    step: Tensor  # [K], float32: how many updates each row has had
+    values: Tensor  # [N, ...]: rows of the gradient
+    rows: Tensor  # [N], int64, sorted, each in [0, K). The values of equal rows add up, in order
+    order: Tensor  # [N], int64: values[order[j]] belongs to rows[j]
+    lr: Tensor  # [], so that a scheduler can change it under a CUDA graph
+
+
+class Adam(NamedTuple):
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+
+
+class Kernels(Protocol):
+    """A fused backend. No method waits on the GPU, and only `adam` writes to its inputs."""
+
+    def why_missing(self, device_type: str) -> str:
+        """Why the backend cannot run on this kind of device, or an empty string if it can."""
 
     def allocate(self, inputs: Inputs, spec: Spec) -> list[Tensor]:
-        """Empty outputs: the wide loss, [B] or [], and then what the backward pass needs.
+        """Empty tensors like those that `forward` returns. Sizes may be symbolic, so it must not
+        branch on B."""
 
-        This is the op's fake implementation too, so it must not branch on B.
-        """
-
-    def forward(
-        self, inputs: Inputs, outputs: list[Tensor], spec: Spec, shard: Shard | None
-    ) -> None:
-        """Fill `outputs`. B may be 0."""
+    def forward(self, inputs: Inputs, spec: Spec, shard: Shard | None) -> list[Tensor]:
+        """The wide loss, [B] or [], and then what the backward pass needs. B may be 0."""
 
     def backward(
         self,
@@ -107,14 +135,16 @@ class Kernels(Protocol):
         spec: Spec,
         needs: Needs,
         shard: Shard | None,
-        tally: Tensor | None,
     ) -> Gradients:
-        """Gradients in their inputs' dtypes. `grad` is contiguous; `saved` is outputs[1:].
-
-        Each counted row adds 1 to `tally` [K + 1] at its plain label, and 1 at the end.
-        """
+        """Gradients in their inputs' dtypes. `saved` is what `forward` returned after the loss."""
 
     def best(
         self, inputs: Inputs, spec: Spec, temperature: Tensor, k: int
     ) -> tuple[Tensor, Tensor, Tensor] | None:
         """What `logits.best` returns, or None if this k is not served. The target is [B, 0]."""
+
+    def draw(self, labels: Tensor, key: Tensor, tally: Tensor, draw: Draw) -> Drawn:
+        """What `sampling.draw` returns, with the same classes for the same key."""
+
+    def adam(self, rows: Rows, adam: Adam) -> None:
+        """What `row_adam.update` does, in one pass over the rows."""

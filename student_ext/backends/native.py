@@ -11,9 +11,19 @@ from torch import Tensor
 
 from student_ext import torch_private
 from student_ext.backends import interface
-from student_ext.backends.interface import INTEGERS, Gradients, Inputs, Needs, Shard, Spec
+from student_ext.backends.interface import (
+    INTEGERS,
+    Adam,
+    Gradients,
+    Inputs,
+    Needs,
+    Rows,
+    Shard,
+    Spec,
+)
 from student_ext.loss import precision
 from student_ext.loss.checks import checked_labels
+from student_ext.loss.sampling import Draw, Drawn
 
 # setup.py leaves this beside the package: for each device, why it has no kernels, or "".
 _RECORD = Path(__file__).parents[1] / "build.json"
@@ -28,9 +38,9 @@ _NUMBERS = list(Spec._fields)
 _NUMBERS[INTEGERS:INTEGERS] = "scratch", "offset", "total", "stream"  # as `_call` passes them
 if (_native.TERMS.split(), _native.NUMBERS.split()) != (list(interface.TERMS), _NUMBERS):
     raise ImportError("the extension's base losses or options are not the package's: build it anew")
-_forward, _backward, _best, _step, finish_step = (
-    torch_private.bare_op(getattr(torch.ops.student_ext_native, name))
-    for name in ("forward", "backward", "best", "step", "finish_step")
+_forward, _backward, _best, _draw, _adam = (
+    getattr(torch.ops.student_ext_native, name).default
+    for name in ("forward", "backward", "best", "draw", "adam")
 )
 
 _WEIGHING = interface.CONFIDENCE, interface.RANK
@@ -103,13 +113,14 @@ def allocate(inputs: Inputs, spec: Spec) -> list[Tensor]:
     ]
 
 
-def forward(inputs: Inputs, outputs: list[Tensor], spec: Spec, shard: Shard | None) -> None:
-    stages = _SWEEP if shard else _SWEEP | _WEIGH | _CLOSE
+def forward(inputs: Inputs, spec: Spec, shard: Shard | None) -> list[Tensor]:
+    outputs, stages = allocate(inputs, spec), _SWEEP if shard else _SWEEP | _WEIGH | _CLOSE
     _call(_forward, inputs, spec, shard, *outputs, stages, None)
     if shard:
         message = outputs[1][: _message_bytes(inputs, spec)]
         for stage in (_WEIGH, _CLOSE) if _weighs(inputs, spec) else (_CLOSE,):
             _call(_forward, inputs, spec, shard, *outputs, stage, shard.gather(message))
+    return outputs
 
 
 def backward(
@@ -119,7 +130,6 @@ def backward(
     spec: Spec,
     needs: Needs,
     shard: Shard | None,
-    tally: Tensor | None,
 ) -> Gradients:
     empty = inputs.features.shape[0] == 0
     like = torch.zeros_like if empty else torch.empty_like
@@ -127,7 +137,7 @@ def backward(
         like(t) if need else None for t, need in zip(inputs[:3], needs, strict=True)
     )
     if not empty:
-        _call(_backward, inputs, spec, shard, grad, *saved, features, means, dof, tally)
+        _call(_backward, inputs, spec, shard, grad, *saved, features, means, dof)
     return features, means, dof
 
 
@@ -142,32 +152,27 @@ def best(
     return z, classes, outputs[0]
 
 
-def is_small(inputs: Inputs, spec: Spec) -> bool:
-    """Whether `step` serves this call."""
-    features, means = inputs[:2]
-    batch, (classes, dim) = features.shape[0], means.shape
-    return (
-        0 < batch * classes * dim <= _native.SMALL_WORK
-        and features.is_cpu
-        and features.dtype == means.dtype == inputs.dof.dtype == torch.float32
-        and spec.reduction != 0
-        and not (spec.half and precision.cpu_has_bf16())
-        and batch * (classes + _native.PITCH) * 32 <= spec.workspace
-    )
+def draw(labels: Tensor, key: Tensor, tally: Tensor, draw: Draw) -> Drawn:
+    rows, prior = labels.new_empty(draw.count), labels.new_empty(draw.count, dtype=draw.wide)
+    drawn, ordered = Drawn(rows, prior, torch.empty_like(labels)), labels.flatten().sort().values
+    try:
+        _draw(labels, ordered, key, tally, draw[:5], *drawn, _stream(labels))
+    except (ValueError, RuntimeError):
+        checked_labels(labels, draw.total, draw.ignore_index)  # in every backend's words
+        raise
+    return drawn
 
 
-def step(inputs: Inputs, spec: Spec) -> tuple[Tensor, ...]:
-    """The loss and its three gradients, which `finish_step` scales by the upstream one."""
-    return _call(_step, inputs, spec, None)
+def adam(rows: Rows, adam: Adam) -> None:
+    _adam(*rows, adam, _stream(rows.parameter))
 
 
 def _call(
     op: Callable[..., Any], inputs: Inputs, spec: Spec, shard: Shard | None, *rest: Any
 ) -> Any:
     features = inputs.features
-    stream = torch_private.raw_stream(features.get_device()) if features.is_cuda else 0
     offset, total = shard[:2] if shard else (0, inputs.means.shape[0])
-    integers = (*spec[:INTEGERS], _scratch(features, spec), offset, total, stream)
+    integers = (*spec[:INTEGERS], _scratch(features, spec), offset, total, _stream(features))
     try:
         return op(*inputs, integers, spec[INTEGERS:], *rest)
     except MemoryError as error:
@@ -178,6 +183,10 @@ def _call(
         if inputs.labels is not None and inputs.labels.is_cpu:
             checked_labels(inputs.labels, total, spec.ignore_index)  # in every backend's words
         raise
+
+
+def _stream(tensor: Tensor) -> int:
+    return torch_private.raw_stream(tensor.get_device()) if tensor.is_cuda else 0
 
 
 def _scratch(features: Tensor, spec: Spec) -> int:
@@ -192,7 +201,7 @@ def _weighs(inputs: Inputs, spec: Spec) -> bool:
 def _slots(inputs: Inputs, spec: Spec) -> int:
     labels = inputs.labels
     given = labels.shape[1] if labels is not None and labels.ndim == 2 else 1
-    return given + int(spec.term == interface.JNPL)
+    return given + int(spec.term == interface.JNPL and spec.link != interface.TEMPERED)
 
 
 def _message_bytes(inputs: Inputs, spec: Spec) -> int:

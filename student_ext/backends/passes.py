@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,10 +12,18 @@ from torch import Tensor
 
 from student_ext import torch_private
 from student_ext.backends import autograd, choice, interface, ops
-from student_ext.backends.autograd import Call, plain
-from student_ext.backends.counting import Counting
-from student_ext.backends.interface import Inputs, Shard, Spec
-from student_ext.loss import bases, checks, eager, logits, precision, regularizers
+from student_ext.backends.autograd import Call
+from student_ext.backends.interface import Inputs, Shard, Spec, readable
+from student_ext.loss import (
+    bases,
+    checks,
+    eager,
+    logits,
+    precision,
+    regularizers,
+    sampling,
+    tempered,
+)
 from student_ext.loss.classes import Classes
 from student_ext.loss.logits import Best
 from student_ext.loss.options import REDUCTIONS, Options
@@ -25,7 +34,7 @@ _LINKS = {"paper": interface.SOFTMAX, "bounded": interface.BOUNDED, "tempered": 
 
 @dataclasses.dataclass(slots=True)
 class Passes:
-    """Under a shard, `features` are all ranks', and `classes` this rank's but for the weights."""
+    """Under a shard, `features` are all ranks', and `classes` this rank's means and dof."""
 
     features: Tensor  # [B, D]
     classes: Classes
@@ -33,8 +42,7 @@ class Passes:
     half: bool  # whether the products may take half-precision operands
     shard: Shard | None = None
 
-    def loss(self, target: Target, counting: Counting | None = None) -> Tensor:
-        """With `counting`, its backward pass counts the target's strongest labels."""
+    def loss(self, target: Target) -> Tensor:
         options, backend = self.options, choice.choose(self.options, self.features)
         if options.regularizer is not None:
             rows = dataclasses.replace(  # two passes keep cosines
@@ -42,18 +50,31 @@ class Passes:
             )
             part = dataclasses.replace(self, options=rows)
             losses = part.loss(target) + part._regularize(backend, options.regularizer, target)
-            loss = target.reduce(losses, self.classes.weight, options)
-        elif backend == "eager":
-            loss = eager.student_loss(self.features, self.classes, target, options)
-        else:
-            # The kernels count plain labels in passing, which saves a small step's launches.
-            direct = counting and not (counting.groups or self.shard or torch_private.is_traced())
-            inside = counting if direct and target.weights is None else None
-            again = functools.partial(eager_loss, options, self.classes.raw, self.classes.total)
-            loss = self._run(backend, *self.describe(target), again, inside)
-            if inside:
-                return loss
-        return counting.after(loss, target, options.ignore_index) if counting else loss
+            return target.reduce(losses, self.classes.weight, options)
+        if backend == "eager":
+            return eager.student_loss(self.features, self.classes, target, options)
+        again = functools.partial(_eager_loss, options, self.classes.raw, self.classes.total)
+        return self._run(backend, *self.describe(target), again)
+
+    def sampled_loss(self, target: Target, training: bool, sparse: bool) -> Tensor:
+        """The loss over the classes that a training step draws, with sparse gradients if asked."""
+        classes, options, first = self.classes, self.options, self.shard.offset if self.shard else 0
+        draw = sampling.plan(self.features, classes, first, target, options) if training else None
+        if draw is None:
+            every = torch.arange(len(classes.dof), device=classes.dof.device) if sparse else None
+            classes = classes if every is None else sampling.gather(classes, every, sparse)
+            return dataclasses.replace(self, classes=classes).loss(target)
+        backend, key = choice.choose(options, self.features), sampling.new_key(classes.dof.device)
+        by_torch = backend == "eager" or torch.compiler.is_compiling()
+        drawer: Any = sampling if by_torch else choice.kernels(backend)
+        given = readable(target.labels, key, _as(classes.tally, torch.float64))
+        rows, prior, labels = drawer.draw(*given, draw)
+        weight = None if classes.weight is None else classes.weight[rows + first]
+        classes = sampling.gather(classes, rows, sparse)
+        classes = classes._replace(weight=weight, prior=prior, tally=None)
+        options = dataclasses.replace(options, ignore_index=sampling.IGNORED)
+        part = dataclasses.replace(self, classes=classes, options=options)
+        return part.loss(Target(labels, target.weights))
 
     def label_rank(self, labels: Tensor) -> Tensor:
         backend, ignore_index = self._predicting_backend(), self.options.ignore_index
@@ -76,10 +97,12 @@ class Passes:
         return (z - log_sum[:, None]).exp(), top
 
     def _best(self, backend: str, first: int, stop: int, k: int, temperature: Tensor) -> Best:
-        features, whole, run = self.features, self.classes, slice(first, stop)
+        features, whole, run = self.features, self.held_classes(), slice(first, stop)
         wide = precision.accumulator(features, whole.means, whole.dof)
-        prior = None if whole.prior is None else whole.shares(wide, run)
-        classes = whole._replace(means=whole.means[run], dof=whole.dof[run], prior=prior)
+        prior = whole.shares(wide, run) if whole.has_prior else None
+        classes = whole._replace(
+            means=whole.means[run], dof=whole.dof[run], prior=prior, tally=None
+        )
         found, own = None, min(k, classes.dof.shape[0])
         if backend != "eager" and not torch_private.is_traced():
             none = features.new_empty(features.shape[0], 0)
@@ -92,32 +115,36 @@ class Passes:
 
     def describe(self, target: Target) -> tuple[Inputs, Spec]:
         """The loss without its regulariser, as the kernels take it."""
-        features, (means, dof, raw, weight, prior, total) = self.features, self.classes
-        labels, weights = target
+        features, (labels, weights) = self.features, target
+        means, dof, raw, weight, total, prior, tally = self.held_classes()
         wide = precision.accumulator(features, means, dof)
         keep = torch.is_grad_enabled() and (
             features.requires_grad or means.requires_grad or dof.requires_grad
         )
         make = make_spec if torch.compiler.is_dynamo_compiling() else _cached_spec
-        spec = make(self.options, total, raw, self.half and wide == torch.float32, keep)
+        half = self.half and wide == torch.float32
+        spec = make(self.options, total, means.shape[1], raw, half, keep)
         uniforms = bases.JNPL.uniforms(features) if spec.term == interface.JNPL else None
-        if self.shard:
-            uniforms = None if uniforms is None else self.shard.gather(uniforms)[0]
-            weight = None if weight is None else weight[self.shard.offset :][: dof.shape[0]]
-        return Inputs(
-            plain(features),
-            plain(means),
-            plain(dof if dof.dtype == wide else dof.to(wide)),
-            plain(labels),
-            plain(weights if labels is None or weights is None else weights.to(wide)),
-            None if weight is None else plain(weight.to(wide)),
-            uniforms,
-            plain(prior if prior is None or prior.dtype == torch.int64 else prior.to(wide)),
-        ), spec
+        if self.shard and uniforms is not None:
+            uniforms = self.shard.gather(uniforms)[0]
+        if labels is not None:
+            weights = _as(weights, wide)
+        per_class = _as(weight, wide), uniforms, _as(prior, wide), _as(tally, torch.float64)
+        return Inputs(*readable(features, means, _as(dof, wide), labels, weights, *per_class)), spec
+
+    def held_classes(self) -> Classes:
+        """`classes`, with the class weights and the prior of those alone that this rank holds."""
+        classes = self.classes
+        if not self.shard or classes.prior is not None:  # a draw has picked them
+            return classes
+        own = slice(self.shard.offset, self.shard.offset + classes.dof.shape[0])
+        weight = None if classes.weight is None else classes.weight[own]
+        prior = None if classes.tally is None else tempered.prior(classes.tally, own)
+        return classes._replace(weight=weight, prior=prior, tally=None)
 
     def _regularize(self, backend: str, term: regularizers.Regularizer, target: Target) -> Tensor:
         """Each row's regulariser, on the logits without margin or prior."""
-        options, classes = self.options, self.classes._replace(prior=None)
+        options, classes = self.options, self.classes._replace(prior=None, tally=None)
         features = target.without_ignored(self.features, options.ignore_index)
         labels = target.strongest(options.ignore_index)
         if backend == "eager":
@@ -146,8 +173,8 @@ class Passes:
         )
         passes = dataclasses.replace(self, classes=self.classes._replace(weight=None))
         inputs, spec = dataclasses.replace(passes, options=options).describe(target)
-        order = options.sharpness(self.classes.total)
-        return inputs, spec._replace(term=term, link=interface.SOFTMAX, order=order)
+        order = self.classes.constants(options).sharpness
+        return inputs, spec._replace(term=term, link=interface.SOFTMAX, order=order, robustness=0.0)
 
     def _run(
         self,
@@ -155,19 +182,17 @@ class Passes:
         inputs: Inputs,
         spec: Spec,
         again: Callable[[Inputs], Tensor] | None = None,
-        counting: Counting | None = None,
     ) -> Tensor:
         if not self.shard and torch_private.is_traced():
             return ops.run(backend, inputs, spec)
         falls_back = self.options.backend == "auto" and not self.shard
-        call = Call(backend, spec, self.shard, again if falls_back else None)
-        return autograd.run(call, inputs, counting)
+        return autograd.run(Call(backend, spec, self.shard, again if falls_back else None), inputs)
 
 
-def make_spec(options: Options, total: int, raw: bool, half: bool, keep: bool) -> Spec:
-    base = options.base_for(total)
+def make_spec(options: Options, total: int, dim: int, raw: bool, half: bool, keep: bool) -> Spec:
+    base, constants = options.base_for(total), options.constants(total, dim)
     assert isinstance(base, bases.Fused)
-    a, b = base.weights()
+    (a, b), is_tempered = base.weights(), options.form == "tempered"
     raw_rule = interface.DOF_ABS if options.form == "paper" else interface.DOF_SQUARE
     return Spec(
         term=bases.FUSED.index(type(base)),
@@ -178,22 +203,30 @@ def make_spec(options: Options, total: int, raw: bool, half: bool, keep: bool) -
         half=int(half),
         keep=int(keep),
         workspace=int(options.workspace),
+        centred=1 if constants.centred else 0,
         a=float(a),
         b=float(b),
         scale=options.scale,
-        margin=float(options.margin),
-        center_weight=float(options.center(total)),
+        margin=float(constants.margin),
+        center_weight=float(constants.center_weight),
         smoothing=float(options.label_smoothing),
-        order=options.order(total),
+        order=constants.order,
+        robustness=float(constants.robustness) + tempered.TINY if is_tempered else 0.0,
+        least_dof=constants.least_dof,
+        shortest=constants.shortest,
     )
 
 
 _cached_spec = functools.lru_cache(maxsize=256)(make_spec)
 
 
-def eager_loss(options: Options, raw: bool, total: int, inputs: Inputs) -> Tensor:
-    features, means, dof, labels, weights, weight, uniforms, prior = inputs
-    classes = Classes(means, dof, raw, weight, prior, total)
+def _as(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)
+
+
+def _eager_loss(options: Options, raw: bool, total: int, inputs: Inputs) -> Tensor:
+    features, means, dof, labels, weights, weight, uniforms, prior, tally = inputs
+    classes = Classes(means, dof, raw, weight, total, prior, tally)
     return eager.student_loss(features, classes, Target(labels, weights), options, uniforms)
 
 
@@ -201,7 +234,7 @@ def _eager_regularizer(
     options: Options, raw: bool, total: int, spec: Spec, inputs: Inputs
 ) -> Tensor:
     assert inputs.labels is not None
-    z = logits.logits(inputs.features, Classes(*inputs[1:3], raw, None, None, total), options)
+    z = logits.logits(inputs.features, Classes(*inputs[1:3], raw, None, total), options)
     if spec.term == interface.CE:
         return F.cross_entropy(z, inputs.labels, reduction="none")
     return regularizers.confidence(z, inputs.labels, spec.a, spec.ignore_index)

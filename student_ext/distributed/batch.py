@@ -31,19 +31,17 @@ class _Header(NamedTuple):
 class Batch:
     """All ranks' rows in rank order: `features` [B, D], in at least float32, and `target`."""
 
-    def __init__(
-        self, ranks: Ranks, device: torch.device, parse: Callable[[], tuple[Tensor, Target]]
-    ) -> None:
+    def __init__(self, ranks: Ranks, parse: Callable[[], tuple[Tensor, Target]]) -> None:
         """`parse` checks this rank's input. If it raises on one rank, every rank raises."""
         self.ranks = ranks
         try:
             self._features, self._target = rows, (labels, weights) = parse()
         except (TypeError, ValueError):
-            self._exchange(_Header(failed=1), device)
+            self._exchange(_Header(failed=1))
             raise
         slots = 0 if labels is None or weights is None else labels.shape[1]
         dtype = precision.FLOATS.index(rows.dtype)
-        headers = self._exchange(_Header(0, len(rows), slots, dtype, rows.requires_grad), device)
+        headers = self._exchange(_Header(0, len(rows), slots, dtype, rows.requires_grad))
         for rank, header in enumerate(headers):
             if header.failed:
                 raise RuntimeError(f"rank {rank} was given bad input; its own error says why")
@@ -54,9 +52,8 @@ class Batch:
         self._slots = max(header.slots for header in headers)
         self._trains = any(header.trains for header in headers)
 
-    def _exchange(self, header: _Header, device: torch.device) -> list[_Header]:
-        stacked = self.ranks.stack(torch.tensor(header, device=device))
-        return [_Header(*numbers) for numbers in stacked.tolist()]
+    def _exchange(self, header: _Header) -> list[_Header]:
+        return [_Header(*numbers) for numbers in self.ranks.tell(header)]
 
     def features(self) -> Tensor:
         rows = self._features

@@ -10,14 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from student_ext import backends, torch_private
-from student_ext.backends.counting import Counting
 from student_ext.backends.interface import Shard
 from student_ext.backends.passes import Passes
 from student_ext.distributed.batch import Batch
 from student_ext.distributed.ranks import Ranks
 from student_ext.head import StudentLoss
 from student_ext.head.base import Head, Own
-from student_ext.loss import bases, checks, precision, sampling
+from student_ext.loss import bases, checks, precision
 from student_ext.loss.classes import Classes
 from student_ext.loss.options import Options
 from student_ext.loss.targets import MixedTarget, Target
@@ -29,7 +28,7 @@ class ShardedStudentLoss(Head):
     """`StudentLoss`, of which each rank holds the means and dof of `classes` only.
 
     Every rank calls every method, with its own rows. The keywords are those of `StudentLoss`;
-    `weight` has all K entries, and `group` defaults to all ranks.
+    `weight` and `counts` have all K entries, and `group` defaults to all ranks.
     """
 
     def __init__(
@@ -39,6 +38,7 @@ class ShardedStudentLoss(Head):
         base: bases.BaseLike = "ce",
         *,
         weight: Tensor | None = None,
+        counts: Tensor | None = None,
         group: dist.ProcessGroup | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -47,7 +47,7 @@ class ShardedStudentLoss(Head):
         checks.check_integer("num_classes", num_classes, 2)
         self.ranks = ranks = Ranks(int(num_classes), group)
         checked = Options(base, **options)
-        super().__init__(num_classes, ranks.classes, dim, checked, weight, device, dtype)
+        super().__init__(num_classes, ranks.classes, dim, checked, weight, counts, device, dtype)
 
     @torch.compiler.disable
     def forward(self, features: Tensor, target: Tensor | MixedTarget) -> Tensor:
@@ -58,21 +58,10 @@ class ShardedStudentLoss(Head):
                 "student_ext.distributed.exclude_from_ddp(model), or the backbone alone"
             )
         self.backend_for(self.means)
-        batch, options = self._batch(features, target), self.options
-        joined = among = batch.target(self.ignore_index, precision.accumulator(self.means))
-        classes, chosen, starts = self._classes(True), None, self.ranks.starts
-        if self.training and self.negatives:
-            dist.broadcast(self.seed, group=self.ranks.group, group_src=0)  # all draw the same
-            chosen, classes, among, options = sampling.sample(classes, joined, options, self.seed)
-        if chosen is not None:
-            starts = torch.searchsorted(chosen, chosen.new_tensor(starts)).tolist()
-            chosen = chosen.tensor_split(starts[1:])[self.ranks.rank] - self.classes.start
-        rows, classes = batch.features(), sampling.gather(classes, chosen, self.sparse)
-        half = precision.wants_half(features)
-        loss = self._passes(rows, classes, options, half, starts).loss(among)
-        if self.training and self.form == "tempered":
-            loss = Counting(self.tally).after(loss, joined, self.ignore_index)
-        loss = batch.result(loss)
+        batch = self._batch(features, target)
+        joined = batch.target(self.ignore_index, precision.accumulator(self.means))
+        passes = self._passes(batch.features(), self._classes(True), precision.wants_half(features))
+        loss = batch.result(passes.sampled_loss(joined, self.training, self.sparse))
         return loss.view(features.shape[:-1]) if self.reduction == "none" else loss
 
     def backend_for(self, features: Tensor) -> str:
@@ -98,9 +87,8 @@ class ShardedStudentLoss(Head):
     @torch.no_grad()
     def gather(self, device: torch.device | str = "cpu") -> StudentLoss:
         """A plain head with all classes, on every rank. It is filled one shard at a time."""
-        whole = StudentLoss(
-            self.num_classes, self.dim, weight=self.weight, device="meta", **vars(self.options)
-        )
+        whole = StudentLoss(self.num_classes, self.dim, weight=self.weight, device="meta")
+        whole._store(**vars(self.options))
         whole.to(self.means.dtype).to_empty(device=device)
         for name, buffer in self.named_buffers():
             whole.get_buffer(name).copy_(buffer)
@@ -161,25 +149,16 @@ class ShardedStudentLoss(Head):
                 )
             return rows, parsed
 
-        return Batch(self.ranks, self.means.device, parse)
+        return Batch(self.ranks, parse)
 
     def _predictor(self, rows: Tensor, half: bool = False) -> Passes:
-        classes = self._classes(self.use_prior)
-        return self._passes(rows, classes, self.options, half, self.ranks.starts)
+        return self._passes(rows, self._classes(self.use_prior), half)
 
-    def _passes(
-        self, rows: Tensor, classes: Classes, options: Options, half: bool, starts: list[int]
-    ) -> Passes:
-        """Rank r holds the scored classes from starts[r] to starts[r + 1]."""
-        first, stop = starts[self.ranks.rank : self.ranks.rank + 2]
-        if first == stop:
+    def _passes(self, rows: Tensor, classes: Classes, half: bool) -> Passes:
+        if not self.classes:
             # The kernels need a class. Its sums are not gathered, and its gradients are dropped.
             rows = torch.where(rows.new_ones((), dtype=torch.bool), rows.detach(), rows)
-            means, first, stop = F.pad(classes.means, (0, 0, 0, 1), value=1), 0, 1
+            means = F.pad(classes.means, (0, 0, 0, 1), value=1)
             classes = classes._replace(means=means, dof=F.pad(classes.dof, (0, 1), value=1))
-        if classes.prior is not None:
-            wide = precision.accumulator(rows, classes.means)
-            classes = classes._replace(prior=classes.shares(wide, slice(first, stop)))
-        holders = [rank for rank in range(self.ranks.size) if starts[rank] < starts[rank + 1]]
-        shard = Shard(first, starts[-1], lambda message: self.ranks.stack(message, holders))
-        return Passes(rows, classes, options, half, shard)
+        shard = Shard(self.classes.start if self.classes else 0, self.num_classes, self._gather)
+        return Passes(rows, classes, self.options, half, shard)

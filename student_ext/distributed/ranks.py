@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -43,6 +44,19 @@ class Ranks:
         if of is None or len(of) == self.size:
             return stacked
         return torch.stack([stacked[rank] for rank in of])
+
+    def tell(self, numbers: Sequence[int]) -> list[list[int]]:
+        """Every rank's `numbers`. They travel between the hosts, so no GPU is waited for."""
+        stacked = torch.empty(self.size, len(numbers), dtype=torch.int64, device="cpu")
+        dist.all_gather(list(stacked.unbind()), stacked.new_tensor(numbers), self._hosts)
+        return stacked.tolist()
+
+    @functools.cached_property
+    def _hosts(self) -> dist.ProcessGroup | None:
+        if "cpu:" in dist.get_backend_config(self.group):
+            return self.group
+        members = dist.get_process_group_ranks(self.group or dist.group.WORLD)
+        return dist.new_group(members, backend="gloo", use_local_synchronization=True)
 
     def as_dtensor(self, rows: Tensor) -> DTensor:
         """This rank's `rows`, marked as their part of a tensor with a row for every class."""

@@ -11,13 +11,16 @@ from torch import Tensor, nn
 from student_ext import torch_private
 from student_ext.backends.passes import Passes
 from student_ext.head.temperature import fit_temperature
-from student_ext.loss import checks, density, logits, precision
+from student_ext.loss import checks, density, logits, precision, tempered
 from student_ext.loss.classes import Classes
-from student_ext.loss.options import FORMS, Options
+from student_ext.loss.options import FORMS, Constants, Options
 from student_ext.loss.targets import MixedTarget, Target
 
-FORMAT_VERSION = 2  # version 1 lacks only the tempered form
-START_LENGTH = 0.1  # of a tempered head's means: short, so that their first steps turn them
+# Version 1 lacks the tempered form. In version 2 that form is steep, and has a seed.
+FORMAT_VERSION = 3
+_USES_PRIOR, _STEEP = 4, 8  # added to the form's position in the record
+# A tempered head's means start so short that a fine-tune's small steps outweigh their random start.
+START_LENGTH, START_RAW_DOF = 1e-4, 0.1
 
 _OPTIONS = frozenset(field.name for field in dataclasses.fields(Options))
 Own = Callable[[Tensor], Tensor]  # from a result for all ranks' rows to that for this rank's
@@ -28,8 +31,7 @@ class Head(nn.Module):
 
     weight: Tensor | None
     temperature: Tensor
-    tally: Tensor  # [K + 1]: each label's count, and their sum
-    seed: Tensor  # of the sampled classes
+    tally: Tensor  # [K + 1]: the counts that the user gave, or zeros, and then their sum
 
     def __init__(
         self,
@@ -38,6 +40,7 @@ class Head(nn.Module):
         dim: int,
         options: Options,
         weight: Tensor | None,
+        counts: Tensor | None,
         device: torch.device | str | None,
         dtype: torch.dtype | None,
     ) -> None:
@@ -50,35 +53,45 @@ class Head(nn.Module):
         if weight is not None:
             checks.check_floats("weight", weight)
             checks.check_per_class("weight", weight, num_classes, weight.device)
-        # `to_empty` wipes buffers, and `reset_parameters` must bring the class weights back.
-        self._given_weight = None if weight is None else weight.detach().clone()
+        if counts is not None:
+            checks.check_counts(counts, num_classes, options.form)
+        # `to_empty` wipes buffers, and `reset_parameters` must bring these back.
+        self._given = {
+            "weight": None if weight is None else weight.detach().clone(),
+            "tally": None if counts is None else tempered.tally(counts),
+        }
         self.register_buffer("temperature", blank)
         self.register_buffer("weight", None if weight is None else blank.new_empty(num_classes))
         self.register_buffer("_extra_state", None)
         self._options = options
         self._begin_form()
-        self._set_form(options.form)
+        self._store()
         self.reset_parameters()
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Uniform means, Xavier-uniform r as a [K, 1] matrix would be, no counts, temperature 1."""
-        generator, bound = self._generator(), math.sqrt(6 / (self.num_classes + self.dim))
+        """Start afresh, with random means and the constructor's class weights and counts."""
+        generator = self._generator()
         if self.form == "tempered":
             bound = START_LENGTH * math.sqrt(3 / self.dim)
+            nn.init.uniform_(self.means, -bound, bound, generator)
+            nn.init.constant_(self.raw_dof, START_RAW_DOF)
+        else:  # Xavier's start, for which r counts as a [K, 1] matrix
+            for parameter, width in ((self.means, self.dim), (self.raw_dof, 1)):
+                bound = math.sqrt(6 / (self.num_classes + width))
+                nn.init.uniform_(parameter, -bound, bound, generator)
         nn.init.zeros_(self.tally)
-        nn.init.constant_(self.seed, torch.initial_seed() % 2**24)
-        nn.init.uniform_(self.means, -bound, bound, generator)
-        bound = math.sqrt(6 / (self.num_classes + 1))
-        nn.init.uniform_(self.raw_dof, -bound, bound, generator)
         nn.init.ones_(self.temperature)
-        if self.weight is None or self._given_weight is None or self.weight.is_meta:
-            return
-        if self._given_weight.is_meta:
-            raise ValueError("weight was made on the meta device; make it with device='cpu'")
-        self.weight.copy_(self._given_weight)
+        for name, given in self._given.items():
+            buffer = getattr(self, name)
+            if given is None or buffer is None or buffer.is_meta:
+                continue
+            if given.is_meta:
+                argument = "counts" if name == "tally" else name
+                raise ValueError(f"{argument} was made on the meta device; give it device='cpu'")
+            buffer.copy_(given)
 
-    # Options are attributes. Of them the form alone is stored, as it says what the tensors mean.
+    # Options are attributes. Those that decide the predictions are stored, in `_extra_state`.
 
     @property
     def options(self) -> Options:
@@ -89,37 +102,57 @@ class Head(nn.Module):
                 self.set_extra_state(record)
         return self._options
 
-    def _set_form(self, form: str) -> None:
-        if form != self._options.form or self.tally.is_meta:
-            self._options = dataclasses.replace(self._options, form=form)
+    def _store(self, **changes: Any) -> None:
+        """Change options, and bring the record of the stored ones up to date."""
+        form = changes.get("form", self._options.form)
+        is_new = form != self._options.form
+        if is_new:
+            changes = {"steep": False, "robustness": None} | changes
+        self._options = dataclasses.replace(self._options, **changes)
+        if is_new or self.tally.is_meta:
             self._begin_form()
-        self._buffers["_extra_state"] = self._record = _record(form, self.temperature.device)
+        self._record = _record(self._options, self.temperature.device)
+        self._buffers["_extra_state"] = self._record
 
     def _begin_form(self) -> None:
-        stored = self._options.form == "tempered"
-        for name, shape in (("tally", (self.num_classes + 1,)), ("seed", ())):
-            self.register_buffer(name, self.temperature.new_zeros(shape, dtype=torch.int64), stored)
+        dtype = tempered.tally_dtype(self.temperature.device)
+        tally = self.temperature.new_zeros(self.num_classes + 1, dtype=dtype)
+        self.register_buffer("tally", tally, persistent=self._options.form == "tempered")
 
     def get_extra_state(self) -> Tensor:
-        return _record(self.form, "cpu")
+        return _record(self.options, "cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
-        version, form = (round(number) for number in state.tolist()[:2])
+        version, flags = (round(number) for number in state.tolist()[:2])
+        form = flags % _USES_PRIOR
         if version not in range(1, FORMAT_VERSION + 1) or form not in range(len(FORMS)):
             raise ValueError(
                 f"the state dict has format version {version} and form {form}; this release "
                 f"reads up to version {FORMAT_VERSION}. Upgrade student-ext"
             )
-        self._set_form(FORMS[form])
+        if version < 3:
+            self._store(form=FORMS[form], steep=FORMS[form] == "tempered")
+        else:
+            use_prior, steep = bool(flags & _USES_PRIOR), bool(flags & _STEEP)
+            self._store(form=FORMS[form], use_prior=use_prior, steep=steep)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
         if prefix + "_extra_state" in state_dict:  # first, since the form decides the other keys
             self.set_extra_state(state_dict[prefix + "_extra_state"])
+        state_dict.pop(prefix + "seed", None)
+        if isinstance(tally := state_dict.get(prefix + "tally"), Tensor):
+            state_dict[prefix + "tally"] = tally.to(tempered.tally_dtype(tally.device))
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        form = self.form
-        super()._apply(fn, recurse)._set_form(form)  # `to_empty` wipes the record
+        self.options  # noqa: B018 - reads a new record before `to_empty` can wipe it
+        # The tally follows the device alone, since counts would overflow in half precision.
+        tally, self._buffers["tally"] = self.tally, None
+        super()._apply(fn, recurse)
+        device = self.temperature.device
+        tally = torch.zeros_like(tally, device="cpu") if tally.is_meta else tally
+        self._buffers["tally"] = tally.to(device, tempered.tally_dtype(device))
+        self._store()
         return self
 
     if TYPE_CHECKING:  # for the properties at the end of this file
@@ -127,16 +160,17 @@ class Head(nn.Module):
         def __getattr__(self, name: str) -> Any: ...
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "form":
-            self._set_form(value)
+        if name in ("form", "use_prior", "steep"):
+            self.options  # noqa: B018 - a record that a loader has put in place comes first
+            self._store(**{name: value})
         elif name in _OPTIONS:
             self._options = dataclasses.replace(self.options, **{name: value})
         elif name == "_extra_state":  # transformers hands over an uninitialised tensor
-            self._set_form(self._options.form)
+            self._store()
         else:
             super().__setattr__(name, value)
             if name == "temperature":  # a loader is taking the head off the meta device
-                self._set_form(self.form)
+                self._store(form=self.form)
 
     def extra_repr(self) -> str:
         usual = vars(Options())
@@ -146,18 +180,24 @@ class Head(nn.Module):
     @property
     def dof(self) -> Tensor:
         """The degrees of freedom n, derived from `raw_dof` as the form says."""
-        return self.options.dof_from(_whole(self.raw_dof).to(precision.accumulator(self.raw_dof)))
+        raw_dof = _whole(self.raw_dof)
+        return Classes(self.means, raw_dof, True, None, self.num_classes).n(self.options)
+
+    @property
+    def constants(self) -> Constants:
+        """The numbers of this head's loss, with the form's defaults filled in."""
+        return self.options.constants(self.num_classes, self.dim)
 
     @property
     def counts(self) -> Tensor:
-        """A copy of how often each label was trained on, [K]. Assign to it to change them."""
-        return self.tally[:-1].clone()
+        """A copy of how common each label is, [K], or zeros. Assign to it to change them."""
+        return self.tally[:-1].round().long()
 
     @counts.setter
-    def counts(self, counts: Tensor) -> None:
+    def counts(self, counts: Tensor | None) -> None:
+        counts = torch.zeros(self.num_classes) if counts is None else counts
         checks.check_counts(counts, self.num_classes, self.form)
-        counts = counts.round().long() if counts.is_floating_point() else counts.long()
-        self.tally.copy_(torch.cat([counts, counts.sum()[None]]))
+        self.tally.copy_(tempered.tally(counts))
 
     # Predictions, and starts. A sharded head overrides the last four.
 
@@ -180,14 +220,15 @@ class Head(nn.Module):
         """d_y [...], the distance to the mean of the strongest label; 0 in ignored rows."""
         rows, parsed, own = self._join(features, target)
         columns, held, _ = self._columns(parsed)
-        d = self.options.scale * density.paired(rows, self._predictor(rows).classes.means[columns])
+        means = self._predictor(rows).classes.means[columns]
+        d = self.options.scale * density.paired(rows, means, self.constants)
         return own(self._gather(d.masked_fill(~held, 0)).sum(0)).view(features.shape[:-1])
 
     @torch.no_grad()
     def calibrate(self, features: Tensor, labels: Tensor) -> float:
         """Fit the temperature on held-out data, store it, and return it."""
         rows, columns, held = self._labelled(features, labels)
-        given = rows, self._predictor(rows).classes, self.options
+        given = rows, self._predictor(rows).held_classes(), self.options
         own = self._gather(logits.of_labels(*given, columns).masked_fill(~held, 0)).sum(0)
         temperature = fit_temperature(lambda: logits.tiles(*given), own, self._gather)
         self.temperature.fill_(temperature)
@@ -210,7 +251,7 @@ class Head(nn.Module):
         if not rows.isfinite().all():
             raise ValueError("features hold NaN or inf")
         present, index = columns[held].unique(return_inverse=True)
-        rows = density.unit(rows[held].to(precision.accumulator(rows)))
+        rows = density.unit_features(rows[held].to(precision.accumulator(rows)), self.constants)
         sums = rows.new_zeros(len(present), self.dim).index_add_(0, index, rows)
         self.means[present] = density.unit(sums).to(self.means.dtype)
         self.raw_dof[present] = self._typical_raw_dof()
@@ -234,7 +275,7 @@ class Head(nn.Module):
             raise ValueError(f"none of the {len(rows)} rows has a label")
         return rows[~ignored], columns[~ignored], held[~ignored]
 
-    def _classes(self, with_prior: bool, check: bool = True) -> Classes:
+    def _classes(self, with_prior: bool) -> Classes:
         buffers = self._buffers  # quicker than attributes
         own: Any = self._parameters
         with_prior = with_prior and self._options.form == "tempered"
@@ -242,9 +283,8 @@ class Head(nn.Module):
         means, raw_dof = own.get("means"), own.get("raw_dof")
         if not type(means) is type(raw_dof) is nn.Parameter:  # parametrized, or sharded
             means, raw_dof = _whole(self.means), _whole(self.raw_dof)
-        classes = Classes(means, raw_dof, True, weight, tally, self.num_classes)
-        if check:
-            classes.check(len(self.classes))
+        classes = Classes(means, raw_dof, True, weight, self.num_classes, None, tally)
+        classes.check(len(self.classes))
         return classes
 
     def _predictor(self, rows: Tensor, half: bool = False) -> Passes:
@@ -267,11 +307,14 @@ class Head(nn.Module):
         return None
 
 
-def _record(form: str, device: torch.device | str) -> Tensor:
-    return torch.tensor([FORMAT_VERSION, FORMS.index(form)], dtype=torch.float32, device=device)
+def _record(options: Options, device: torch.device | str) -> Tensor:
+    flags = FORMS.index(options.form) + _USES_PRIOR * options.use_prior + _STEEP * options.steep
+    return torch.tensor([FORMAT_VERSION, flags], dtype=torch.float32, device=device)
 
 
 def _option(name: str) -> property:
+    if name in ("margin", "center_weight", "robustness"):  # None leaves these to the form
+        return property(lambda head: getattr(head.constants, name))
     return property(lambda head: getattr(head.options, name))
 
 

@@ -18,9 +18,10 @@ def student_loss(
     target: Tensor | MixedTarget,
     *,
     base: bases.BaseLike = "ce",
-    margin: float = 0.1,
-    center_weight: float = 0.05,
+    margin: float | None = None,
+    center_weight: float | None = None,
     form: str = "tempered",
+    robustness: float | None = None,
     weight: Tensor | None = None,
     counts: Tensor | None = None,
     label_smoothing: float = 0.0,
@@ -38,9 +39,10 @@ def student_loss(
     options = Options(
         *(base, margin, center_weight, form, label_smoothing, ignore_index, reduction),
         *(backend, workspace, regularizer),
+        robustness=robustness,
     )
     checks.check_means(means)
-    classes = Classes(means, dof, False, weight, None, means.shape[0])
+    classes = Classes(means, dof, False, weight, means.shape[0])
     classes.check(classes.total)
     checks.check_dof(dof)
     rows = checks.checked_rows(features, means)
@@ -48,8 +50,7 @@ def student_loss(
         classes = classes._replace(weight=weight.detach())
     if counts is not None:
         checks.check_counts(counts, classes.total, form, means.device)
-        counts = counts.detach().to(precision.accumulator(features, means, dof))
-        classes = classes._replace(prior=tempered.prior(counts, counts.sum(), classes.total))
+        classes = classes._replace(tally=tempered.tally(counts))
     passes = Passes(rows, classes, options, precision.wants_half(features))
     loss = passes.loss(Target.parse(target, features, classes.total))
     return loss.view(features.shape[:-1]) if reduction == "none" else loss

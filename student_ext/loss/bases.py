@@ -9,7 +9,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from student_ext.loss import tempered
 from student_ext.loss.checks import check_choice, check_number
+from student_ext.loss.tempered import one_minus_exp
 
 A = -math.log(1e-4)  # reverse cross-entropy's stand-in for -ln 0
 
@@ -189,8 +191,10 @@ def default(name: str, num_classes: int, form: str) -> Base:
     k = num_classes
     table: list[Base] = [CE(), Focal(0.5)]
     # Each pulls about as hard as CE. At 1, JNPL's positive term would merge classes.
-    if form == "tempered":  # p is 1 / e at chance
-        table += GCE(0.7), SCE(0.5, 1 / A), MAE(2.0), APL(k / 4, 1.5 / A), JS(0.1), JNPL(0.01)
+    if form == "tempered":
+        s = _surprise(k)
+        table += GCE(0.7 / s), SCE(0.5, s / A), MAE(2 * s), APL(k / 4, 1.5 * s / A)
+        table += JS(0.1), JNPL(0.01)
     elif form == "bounded":  # p stays near 1 / K, so terms whose gradient follows it grow with K
         table += GCE(0.01 if k < 100 else 0.001), SCE(0.5, k / (4 * A)), MAE(k / 2)
         table += APL(k * math.log(k) / 2, k / (4 * A)), JS(min(0.1, 1 / k)), JNPL(0.1)
@@ -205,16 +209,16 @@ def resolve(base: BaseLike, num_classes: int, form: str) -> Base:
     if isinstance(base, str):
         base = default(base, num_classes, form)
     if form == "tempered" and type(base) is APL:
-        return SCE(base.alpha / num_classes, base.beta)  # the tempered ln p sum to -K
+        return SCE(base.alpha / num_classes, base.beta)  # K stands in for -sum ln p
     if form == "tempered" and type(base) is JNPL:
-        return replace(base, all_negatives=2.0)
+        return replace(base, all_negatives=2 * _surprise(num_classes))
     return base if isinstance(base, Base) else Custom(base)
 
 
-def one_minus_exp(log_p: Tensor) -> Tensor:
-    # expm1's own derivative, result + 1, loses a small p; exp's derivative keeps it.
-    p = log_p.exp()
-    return -torch.expm1(log_p.detach()) - (p - p.detach())
+def _surprise(num_classes: int) -> float:
+    """The tempered -ln p at chance under the default robustness, but at least 1."""
+    q = tempered.robustness(num_classes)
+    return max(1.0, (1 - num_classes**-q) / q)
 
 
 def _above_zero(value: Tensor) -> Tensor:

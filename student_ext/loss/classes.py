@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from student_ext.loss import checks, precision, tempered
-from student_ext.loss.options import Options
+from student_ext.loss.options import Constants, Options
 
 
 class Classes(NamedTuple):
@@ -14,12 +14,14 @@ class Classes(NamedTuple):
     dof: Tensor  # [K]
     raw: bool  # dof is the head's r; the kernels derive n, which saves launches both ways
     weight: Tensor | None  # [K]
-    prior: Tensor | None  # pi [K]; or an int64 tally [K + 1] of counts and their sum; or even
     total: int  # how many classes the head has: more than K in a shard or a sample
+    # The prior comes from one of these two. With neither, it is even.
+    prior: Tensor | None = None  # pi [K]
+    tally: Tensor | None = None  # [K + 1]: each class's count, and then their sum
 
     def check(self, held: int) -> None:
         """A user may have replaced any of a head's tensors. It should have `held` classes."""
-        means, dof, raw, weight, tally, total = self
+        means, dof, raw, weight, total, _, tally = self
         checks.check_floats("means", means)
         if means.ndim != 2 or means.shape[0] != held:
             raise ValueError(
@@ -29,19 +31,29 @@ class Classes(NamedTuple):
         checks.check_per_class("raw_dof" if raw else "dof", dof, held, means.device)
         if weight is not None:
             checks.check_per_class("weight", weight, total, means.device)
-        if tally is not None and (tally.shape, tally.dtype) != ((total + 1,), torch.int64):
-            raise ValueError(f"tally must be int64 [{total + 1}]; assign to head.counts instead")
+        if tally is not None and tally.shape != (total + 1,):
+            raise ValueError(f"tally must have shape [{total + 1}]; assign to head.counts instead")
+
+    def constants(self, options: Options) -> Constants:
+        return options.constants(self.total, self.means.shape[1])
 
     def n(self, options: Options) -> Tensor:
+        """The degrees of freedom."""
         if not self.raw:
             return self.dof
-        return options.dof_from(self.dof.to(precision.accumulator(self.dof)))
+        r = self.dof.to(precision.accumulator(self.dof))
+        least = self.constants(options).least_dof
+        return (r.abs() if options.form == "paper" else r.square()) + least
+
+    @property
+    def has_prior(self) -> bool:
+        return self.prior is not None or self.tally is not None
 
     def shares(self, dtype: torch.dtype, of: Tensor | slice | None = None) -> Tensor:
         """pi, of some or all classes."""
         of = slice(None) if of is None else of  # torch 2.11 cannot compile a slice as a default
+        if self.tally is not None:
+            return tempered.prior(self.tally, of).to(dtype)
         if self.prior is None:
             return torch.full_like(self.dof, 1 / self.total, dtype=dtype)[of]
-        if self.prior.is_floating_point():
-            return self.prior[of].to(dtype)
-        return tempered.prior(self.prior[:-1][of].to(dtype), self.prior[-1], self.total)
+        return self.prior[of].to(dtype)

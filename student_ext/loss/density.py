@@ -6,10 +6,26 @@ import torch
 from torch import Tensor
 
 from student_ext.loss import precision
+from student_ext.loss.options import Constants
 
 # Stirling's series: lgamma(x) = (x - 1/2) ln x - x + ln(2 pi) / 2 + sum_j c_j / x^(2j + 1).
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360)
 _SHIFT = 8  # from here up, the series is good to 1e-14
+
+
+def unit_features(features: Tensor, constants: Constants) -> Tensor:
+    """Rows of length 1, centred first if the form says so. A zero row gets no gradient."""
+    if constants.centred:
+        features = features - features[..., :1].detach()  # so that equal entries give exact zeros
+        features = features - features.mean(-1, keepdim=True)
+    return unit(features)
+
+
+def unit_means(means: Tensor, constants: Constants) -> Tensor:
+    """Each mean over its length, or over `constants.shortest` if that is more."""
+    if not constants.shortest:
+        return unit(means)
+    return torch.where(_is_short(means, constants), means / constants.shortest, unit(means))
 
 
 def unit(rows: Tensor) -> Tensor:
@@ -20,21 +36,30 @@ def unit(rows: Tensor) -> Tensor:
     return rows * rows.square().sum(-1, keepdim=True).masked_fill(zero, 1).rsqrt() * ~zero
 
 
-def paired(features: Tensor, means: Tensor) -> Tensor:
+def cosines(features: Tensor, means: Tensor, constants: Constants) -> Tensor:
+    return unit_features(features, constants) @ unit_means(means, constants).T
+
+
+def paired(features: Tensor, means: Tensor, constants: Constants) -> Tensor:
     """1 - cos of each row with its own mean, from the difference: exact near cos = 1."""
     dtype = precision.accumulator(features, means)
-    features, means = unit(features.to(dtype)), unit(means.to(dtype))
-    either_zero = (features == 0).all(-1) | (means == 0).all(-1)
-    by_difference = (features - means).square().sum(-1) / 2
-    return torch.where(either_zero, 1 - (features * means).sum(-1), by_difference)
+    x, mu = unit_features(features.to(dtype), constants), unit_means(means.to(dtype), constants)
+    off_sphere = (
+        (x == 0).all(-1) | (mu == 0).all(-1) | _is_short(means.to(dtype), constants)[..., 0]
+    )
+    return torch.where(off_sphere, 1 - (x * mu).sum(-1), (x - mu).square().sum(-1) / 2)
 
 
-def distances(features: Tensor, means: Tensor, scale: float) -> Tensor:
+def distances(features: Tensor, means: Tensor, constants: Constants) -> Tensor:
     """d = s (1 - cos) from every row to every mean, [B, K], exact for the nearest mean."""
-    cos = unit(features) @ unit(means).T
+    cos = cosines(features, means, constants)
     nearest = cos.argmax(1)
-    exact = paired(features, means.index_select(0, nearest))
-    return scale * (1 - cos).scatter(1, nearest[:, None], exact[:, None])
+    exact = paired(features, means.index_select(0, nearest), constants)
+    return constants.scale * (1 - cos).scatter(1, nearest[:, None], exact[:, None])
+
+
+def _is_short(means: Tensor, constants: Constants) -> Tensor:
+    return means.detach().square().sum(-1, keepdim=True) < constants.shortest**2
 
 
 def log_density(d: Tensor, dof: Tensor, dim: int) -> Tensor:

@@ -20,24 +20,23 @@ def student_loss(
     uniforms: Tensor | None = None,  # [B, 2], JNPL's draws
 ) -> Tensor:
     dtype, dim = precision.accumulator(features, classes.means, classes.dof), features.shape[1]
-    base, order = options.base_for(classes.total), options.order(classes.total)
+    base, c = options.base_for(classes.total), classes.constants(options)
     with precision.no_autocast(features):
         features = target.without_ignored(features.to(dtype), options.ignore_index)
         t = target.dense(classes.means.shape[0], options, dtype)  # [B, K]
-        d = density.distances(features, classes.means.to(dtype), options.scale)  # [B, K]
-        z = density.log_density(d * (1 + options.margin * t), classes.n(options).to(dtype), dim)
+        d = density.distances(features, classes.means.to(dtype), c)  # [B, K]
+        z = density.log_density(d * (1 + c.margin * t), classes.n(options).to(dtype), dim)
 
         if options.form == "tempered":
             prior = classes.shares(dtype)
-            posterior = log_posterior(order * z + prior.log())
-            log_p, gain = tempered.link(posterior, prior, order)
-            terms = gain * base.loss(log_p, t)
+            posterior = log_posterior(c.order * z + prior.log())
+            log_p, lift = tempered.temper(posterior, c.robustness), prior**-c.robustness
         else:
-            posterior = log_posterior(z, bounded=options.form == "bounded")
-            terms = base.loss(posterior, t)
-        terms = terms + base.row_loss(posterior, t, uniforms) + options.center(classes.total) * d
+            posterior = log_p = log_posterior(z, bounded=options.form == "bounded")
+            lift = t.new_ones(())
+        terms = base.loss(log_p, t) + base.row_loss(posterior, t, uniforms) + c.center_weight * d
         weights = t if classes.weight is None else torch.where(t == 0, 0, classes.weight * t)
-        return target.reduce((weights * terms).sum(1), classes.weight, options)
+        return target.reduce((weights * lift * terms).sum(1), classes.weight, options)
 
 
 def log_posterior(z: Tensor, bounded: bool = False) -> Tensor:

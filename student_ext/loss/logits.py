@@ -32,42 +32,45 @@ def terms(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """peak, power and rate of some classes, whose logit is peak - power log1p(rate (1 - cos))."""
     n, dim = classes._replace(dof=classes.dof[of]).n(options).to(dtype), classes.means.shape[1]
-    sharpness = options.sharpness(classes.total)
+    sharpness = classes.constants(options).sharpness
     peak = sharpness * density.log_peak(n, dim) + _shift(classes, dtype, of)
     return peak, sharpness * (n + math.log(dim)) / 2, options.scale / n
 
 
 def _shift(classes: Classes, dtype: torch.dtype, of: Tensor | slice) -> Tensor | float:
-    return 0.0 if classes.prior is None else classes.shares(dtype, of).log()
+    return classes.shares(dtype, of).log() if classes.has_prior else 0.0
 
 
 def logits(features: Tensor, classes: Classes, options: Options) -> Tensor:
     """[..., K], in ordinary differentiable and exportable operations."""
     dtype = precision.accumulator(features, classes.means, classes.dof)
+    constants = classes.constants(options)
     with precision.no_autocast(features):
-        cos = density.unit(features.to(dtype)) @ density.unit(classes.means.to(dtype)).T
+        cos = density.cosines(features.to(dtype), classes.means.to(dtype), constants)
         n, dim = classes.n(options).to(dtype), features.shape[-1]
         z = density.log_density(options.scale * (1 - cos), n, dim)
-        return options.sharpness(classes.total) * z + _shift(classes, dtype, slice(None))
+        return constants.sharpness * z + _shift(classes, dtype, slice(None))
 
 
 def of_labels(features: Tensor, classes: Classes, options: Options, labels: Tensor) -> Tensor:
     """Each row's logit for its label, [B]."""
     dtype = precision.accumulator(features, classes.means, classes.dof)
     peak, power, rate = terms(classes, options, dtype, labels)
-    return peak - power * (rate * density.paired(features, classes.means[labels])).log1p()
+    gap = density.paired(features, classes.means[labels], classes.constants(options))
+    return peak - power * (rate * gap).log1p()
 
 
 def tiles(features: Tensor, classes: Classes, options: Options) -> Iterator[tuple[int, Tensor]]:
     """(first class, logits [B, some classes]) in class order. Call it under no_grad."""
     dtype = precision.accumulator(features, classes.means, classes.dof)
     per_class = _TEMPORARIES * dtype.itemsize * (sum(features.shape) + _PER_CLASS)
-    width, unit_features = max(16, options.workspace // per_class), density.unit(features.to(dtype))
+    width, constants = max(16, options.workspace // per_class), classes.constants(options)
+    unit_features = density.unit_features(features.to(dtype), constants)
     for first in range(0, classes.means.shape[0], width):
         some = slice(first, first + width)
         peak, power, rate = terms(classes, options, dtype, some)
         with precision.no_autocast(features):
-            cos = unit_features @ density.unit(classes.means[some].to(dtype)).T
+            cos = unit_features @ density.unit_means(classes.means[some].to(dtype), constants).T
         yield first, cos.sub_(1).mul_(-rate).clamp_(min=0).log1p_().mul_(-power).add_(peak)
 
 

@@ -1,8 +1,8 @@
 """The settings of the loss, as one frozen value that is checked when it is made."""
 
+import math
 from dataclasses import dataclass
-
-from torch import Tensor
+from typing import NamedTuple
 
 from student_ext.loss import bases, tempered
 from student_ext.loss.checks import check_choice, check_integer, check_number
@@ -14,11 +14,25 @@ BACKENDS = ("auto", "eager", "triton", "native")
 WORKSPACE = 256 << 20
 
 
+class Constants(NamedTuple):
+    """The numbers in the formulas of docs/loss.md, for a head of a given form and size."""
+
+    scale: float = 1.0  # s in d = s (1 - cos)
+    order: float = 1.0  # a, which multiplies z in training
+    sharpness: float = 1.0  # what multiplies z in predictions
+    robustness: float = 0.0  # q
+    margin: float = 0.1
+    center_weight: float = 0.05
+    least_dof: float = 0.1
+    shortest: float = 0.0  # a mean is divided by at least this length
+    centred: bool = False  # whether each row of features loses its own average
+
+
 @dataclass(frozen=True)
 class Options:
     base: bases.BaseLike = "ce"
-    margin: float = 0.1
-    center_weight: float = 0.05
+    margin: float | None = None  # here and in the next line, None leaves it to the form
+    center_weight: float | None = None
     form: str = "tempered"
     label_smoothing: float = 0.0
     ignore_index: int = -100
@@ -29,15 +43,23 @@ class Options:
     negatives: int | None = None
     sparse: bool = False
     use_prior: bool = False
+    robustness: float | None = None
+    steep: bool = False  # a tempered head from format version 2, which keeps its density
 
     def __post_init__(self) -> None:
         if isinstance(self.base, type):
             raise TypeError(f"base must be an instance, but is the class {self.base.__name__}")
         if not (isinstance(self.base, bases.Base) or callable(self.base)):
             check_choice("base", self.base, bases.NAMES)
-        check_number("margin", self.margin)
-        check_number("center_weight", self.center_weight)
         check_choice("form", self.form, FORMS)
+        if self.margin is not None:
+            check_number("margin", self.margin)
+        if self.center_weight is not None:
+            check_number("center_weight", self.center_weight)
+        if self.robustness is not None:
+            check_number("robustness", self.robustness, high=1)
+            if self.form != "tempered" and self.robustness:
+                raise ValueError(f"robustness is for the tempered form, but form is {self.form!r}")
         check_number("label_smoothing", self.label_smoothing, high=1)
         check_integer("ignore_index", self.ignore_index)
         check_choice("reduction", self.reduction, REDUCTIONS)
@@ -58,20 +80,31 @@ class Options:
         """s in d = s (1 - cos)."""
         return 2.0 if self.form == "paper" else 1.0
 
-    def order(self, num_classes: int) -> float:
-        return tempered.order(num_classes) if self.form == "tempered" else 1.0
-
-    def sharpness(self, num_classes: int) -> float:
-        return tempered.sharpness(num_classes) if self.form == "tempered" else 1.0
-
-    def center(self, num_classes: int) -> float:
-        """The weight of d. The tempered form scales it as the base loss of an average class."""
-        order = self.order(num_classes)
-        return self.center_weight * (order * num_classes ** (1 / order) if order > 1 else 1)
+    def constants(self, classes: int, dim: int) -> Constants:
+        own = _defaults(self, classes, dim)
+        return own._replace(
+            margin=own.margin if self.margin is None else self.margin,
+            center_weight=own.center_weight if self.center_weight is None else self.center_weight,
+            robustness=own.robustness if self.robustness is None else self.robustness,
+        )
 
     def base_for(self, num_classes: int) -> bases.Base:
         return bases.resolve(self.base, num_classes, self.form)
 
-    def dof_from(self, raw_dof: Tensor) -> Tensor:
-        """n from the head's raw parameter r."""
-        return (raw_dof.abs() if self.form == "paper" else raw_dof.square()) + 0.1
+
+def _defaults(options: Options, classes: int, dim: int) -> Constants:
+    if options.form != "tempered":
+        return Constants(options.scale)
+    order, robustness = tempered.order(classes), tempered.robustness(classes)
+    if options.steep:  # its z spans more, which a lower order makes up for
+        return Constants(1.0, 0.6 * order, max(2.0, math.log(classes) / 1.7), robustness, 0.0, 0.0)
+    return Constants(
+        order=order,
+        sharpness=tempered.sharpness(classes),
+        robustness=robustness,
+        margin=0.0,
+        center_weight=0.0,
+        least_dof=tempered.LEAST_DOF,
+        shortest=tempered.SHORTEST,
+        centred=dim >= tempered.NARROWEST_CENTRED,
+    )

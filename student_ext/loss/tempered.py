@@ -1,18 +1,32 @@
-"""What the tempered form adds to the density: its order, its class prior and its link."""
+"""What the tempered form adds to the density: its order, its robustness and its class prior."""
 
 import math
 
+import torch
 from torch import Tensor
 
-from student_ext.loss.bases import one_minus_exp
+LEAST_DOF = 0.5  # a flatter density than the authors', so that hard samples still pull
+SHORTEST = 0.01  # a shorter mean is divided by this length, and so acts as a linear layer's row
+NARROWEST_CENTRED = 8  # centring costs a dimension, which narrower features cannot spare
 
 # The share of the prior that is spread evenly. It caps the weight of a class that was never seen.
 EVEN = 0.01
+# Added to a robustness q, so that (P^q - 1) / q is ln P at q = 0 with no case of its own.
+TINY = 1e-13
 
 
 def order(classes: int) -> float:
-    """a. It grows as ln K, or the far classes would fill the mean and look-alikes get no push."""
-    return max(2.0, 1.5 * math.log10(classes / 10))
+    """a. It grows as ln K, or the far classes would fill the sum and look-alikes get no push."""
+    return max(5.0, 2.25 * math.log10(classes / 10))
+
+
+def robustness(classes: int) -> float:
+    """The default q.
+
+    A row that surely has its label weighs K^q times as much as one at chance. With few classes,
+    q rises to keep that factor from falling, or wrong labels would count almost in full.
+    """
+    return max(2 / order(classes), min(0.9, 0.9 / math.log10(classes) ** 1.2))
 
 
 def sharpness(classes: int) -> float:
@@ -20,13 +34,28 @@ def sharpness(classes: int) -> float:
     return max(2.0, math.log(classes) / 1.7)
 
 
-def prior(counts: Tensor, counted: Tensor, classes: int) -> Tensor:
-    """pi of some classes, from their counts as floats and the sum of all counts."""
-    return (1 - EVEN) * (counts + 1) / (counted + classes) + EVEN / classes
+def prior(tally: Tensor, of: Tensor | slice) -> Tensor:
+    """pi of some classes, from `tally` [K + 1], which holds each count and then their sum."""
+    classes = tally.shape[0] - 1
+    return (1 - EVEN) * (tally[:-1][of] + 1) / (tally[-1] + classes) + EVEN / classes
 
 
-def link(log_posterior: Tensor, prior: Tensor, order: float) -> tuple[Tensor, Tensor]:
-    """ln p [B, K] for the base loss, and that loss's weight [K]."""
-    log_v, lift = log_posterior / order, prior ** (-1 / order)
-    bulk = (prior * lift * log_v.exp()).sum(1, keepdim=True)
-    return -one_minus_exp(log_v) - bulk / lift, order * lift
+def tally(counts: Tensor) -> Tensor:
+    counts = counts.detach().to(tally_dtype(counts.device))
+    return torch.cat([counts, counts.sum()[None]])
+
+
+def tally_dtype(device: torch.device) -> torch.dtype:
+    """A float, since an EMA of a model's buffers would round integers down at every step."""
+    return torch.float32 if device.type == "mps" else torch.float64  # Apple's GPUs lack float64
+
+
+def temper(log_posterior: Tensor, robustness: float) -> Tensor:
+    """The ln p that the base loss sees: (P^q - 1) / q."""
+    return -one_minus_exp((robustness + TINY) * log_posterior) / (robustness + TINY)
+
+
+def one_minus_exp(log_p: Tensor) -> Tensor:
+    # expm1's own derivative, result + 1, loses a small p; exp's derivative keeps it.
+    p = log_p.exp()
+    return -torch.expm1(log_p.detach()) - (p - p.detach())

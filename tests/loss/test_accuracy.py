@@ -8,9 +8,11 @@ from hypothesis import strategies as st
 
 from student_ext import MixedTarget, bases, regularizers, student_loss
 from student_ext.loss import precision
-from tests.cases import FORMS, TARGETS, Case, check, error, make_case, run
+from tests import oracle
+from tests.cases import FORMS, TARGETS, Case, check, error, expect, make_case, run
 
 TAIL = torch.arange(21).flip(0) ** 4  # counts from 160,000 down to 0
+LEAST_DOF = {"bounded": 0.1, "paper": 0.1, "tempered": 0.5}
 
 every_base = pytest.mark.parametrize("base", bases.NAMES)
 every_form = pytest.mark.parametrize("form", FORMS)
@@ -49,7 +51,9 @@ def test_features_next_to_a_mean(engine, form, wrong, dtype):
     # With few classes, a large D and the starting n, one column holds all but 1e-4 of the density.
     spread = 0.01 if dtype == torch.float32 else 0.05
     case = make_case(rows=4, classes=10, dim=1024, spread=spread, wrong=wrong)
-    check(engine, case.but(dof=torch.full((10,), 0.1)).cast(dtype), form=form)
+    # The tempered gradient is so small here that float16 holds it only under loss scaling.
+    scaled = {"weight": torch.full((10,), 1e6), "reduction": "sum"} if form == "tempered" else {}
+    check(engine, case.but(dof=torch.full((10,), LEAST_DOF[form])).cast(dtype), form=form, **scaled)
 
 
 @every_base
@@ -57,7 +61,7 @@ def test_features_next_to_a_mean(engine, form, wrong, dtype):
 def test_as_the_labelled_probability_approaches_one(engine, base, form):
     case = make_case(rows=4, classes=2, dim=512, spread=0.01, wrong=0)
     options = {"base": base, "form": form, "center_weight": 0.0}
-    check(engine, case.but(dof=torch.full((2,), 0.1)), **options)
+    check(engine, case.but(dof=torch.full((2,), LEAST_DOF[form])), **options)
     exactly = case.but(features=case.means[case.target], dof=torch.full((2,), 1e-6))
     assert all(value.isfinite().all() for value in run(engine, exactly, **options))
 
@@ -67,6 +71,41 @@ def test_as_the_labelled_probability_approaches_one(engine, base, form):
 def test_small_and_large_dof(engine, form, n):
     case = make_case(dim=128)
     check(engine, case.but(dof=n * (1 - case.dof / 4)), form=form)
+
+
+@every_target
+@pytest.mark.parametrize("robustness", [0.0, 0.3, 1.0])
+def test_any_robustness(engine, target, robustness):
+    options = {"robustness": robustness, "counts": TAIL, "center_weight": 0.1, "margin": 0.2}
+    check(engine, make_case(target=target), base="sce", **options)
+
+
+def test_no_robustness_is_cross_entropy(engine):
+    case = make_case()
+    z = oracle.log_density(oracle.distances(*case.leaves()[:2], "tempered"), case.dof, 24)
+    want = torch.nn.functional.cross_entropy(oracle.order(21) * z, case.target)
+    assert error(run(engine, case, robustness=0).loss, want) < 1e-5
+
+
+@every_target
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_means_on_both_sides_of_the_shortest_length(engine, target, dtype):
+    case = make_case(rows=30, dim=64, target=target)
+    lengths = torch.logspace(-2.9, -1.3, 21)[:, None]
+    for factor in (1, 0.01):  # the second is as short as a new head's
+        means = oracle.unit(case.means) * lengths * factor
+        check(engine, case.but(means=means).cast(dtype), center_weight=0.1)
+
+
+@pytest.mark.parametrize("dim", [7, 8, 200])
+def test_features_that_share_an_offset(engine, dim):
+    case = make_case(dim=dim)
+    case.features[0] = 0.3  # nothing is left of this row once it is centred
+    got = run(engine, case.but(features=case.features + 5))
+    if dim >= 8:
+        assert not got.features[0].any()
+        case.features[0] = -5
+    assert max(map(error, got, expect(case.but(features=case.features + 5)))) < 1e-4
 
 
 def test_huge_dof_reaches_the_gaussian_limit(engine):

@@ -90,7 +90,7 @@ def filled_memory(monkeypatch):
 def arguments(engine, base, form, target):
     case = make_case(rows=3, classes=5, dim=4, target=target).to(engine.device)
     features, means, dof = case.leaves()
-    classes = Classes(means, dof, False, None, None, 5)
+    classes = Classes(means, dof, False, None, 5)
     parsed = Target.parse(case.target, features, 5)
     inputs, spec = Passes(features, classes, Options(base=base, form=form), False).describe(parsed)
     return ops.op_arguments(engine.backend, inputs, spec)

@@ -82,9 +82,10 @@ def test_zero_rows_have_cosine_zero_and_no_gradient(engine, target):
     labels = case.target if target == "plain" else case.target.labels[:, 0]
     unlabelled = next(k for k in range(21) if k not in labels)
     case.features[:2] = case.means[labels[1:3]] = case.means[unlabelled] = 0
-    got = check(engine, case)
-    assert not got.features[:2].any()
-    assert not got.means[labels[1:3]].any()
+    for form in ("bounded", "tempered"):
+        got = check(engine, case, form=form)
+        assert not got.features[:2].any()
+        assert got.means[labels[1:3]].any() == (form == "tempered")  # there it counts as short
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
@@ -223,7 +224,7 @@ def test_the_head_differentiates_its_raw_dof(engine, form):
     head.raw_dof.data[0] = 0
     got = head(case.features, case.target)
     r = head.raw_dof
-    n = r.abs() + 0.1 if form == "paper" else r**2 + 0.1
+    n = r.abs() + 0.1 if form == "paper" else r**2 + (0.5 if form == "tempered" else 0.1)
     want = student_loss(case.features, head.means, n, case.target, form=form, backend="eager")
     assert torch.equal(head.dof, n)
     assert error(got, want) < 1e-5
