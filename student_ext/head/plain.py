@@ -1,10 +1,11 @@
 """The Student loss as a module, which replaces a linear layer and its cross-entropy."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from student_ext import backends, torch_private
 from student_ext.backends.passes import Passes
+from student_ext.head import linear
 from student_ext.head.base import Head
 from student_ext.loss import bases, checks, logits, precision
 from student_ext.loss.options import WORKSPACE, Options
@@ -98,3 +99,24 @@ class StudentLoss(Head):
     def probabilities(self, features: Tensor) -> Tensor:
         """softmax(logits / temperature), [..., K]."""
         return (self.logits(features) / self.temperature).softmax(-1)
+
+    @torch.no_grad()
+    def to_linear(self, features: Tensor | None = None, labels: Tensor | None = None) -> nn.Linear:
+        """A plain linear layer that gives this head's answers, with its prior if it uses one.
+
+        Given `features` [..., D], the layer is scaled to the head's probabilities on them. Given
+        held-out `labels` [...] as well, it is calibrated on those. Without features, their length
+        is guessed, which affects the layer's confidence and how much the prior counts.
+        """
+        classes = self._classes(self.use_prior)
+        if features is None:
+            if labels is not None:
+                raise ValueError("labels were given without their features")
+            return linear.guessed(classes, self.options, self.temperature).module(self.means.dtype)
+        if labels is None:
+            rows = checks.checked_rows(features, classes.means)
+        else:
+            rows, labels, _ = self._labelled(features, labels)
+        with precision.no_autocast(rows):
+            layer = linear.fitted(classes, self.options, self.temperature, rows, labels)
+        return layer.module(self.means.dtype)
