@@ -16,14 +16,13 @@ class Outline(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
-    plain: bool
 
 
 def checked(
     outlines: tuple[Any, ...], integers: tuple[int, ...], smooths: bool, sharded: bool
 ) -> Signature:
     """`outlines` are those of Inputs."""
-    given = features, means, _, labels, weights, class_weight, _, prior = [
+    given = features, means, _, labels, weights, class_weight, _, prior, tally = [
         entry and Outline(*entry) for entry in outlines
     ]
     matrices = (features, means, labels if labels and weights else features)
@@ -33,7 +32,6 @@ def checked(
     double = torch.float64 in (s.features, s.means, s.wide) and not s.half
     wide, int64 = (torch.float64 if double else torch.float32,), (torch.int64,)
     slots = (s.batch, 0 if s.term == interface.BEST else s.given) if weights else (s.batch,)
-    counts = prior and prior.dtype == torch.int64
     dense = s.target == "dense" and not sharded
     wanted = (
         ((s.batch, s.dim), FLOATS),
@@ -43,20 +41,20 @@ def checked(
         ((s.batch, s.classes), FLOATS) if dense else weights and (slots, wide),
         class_weight and ((s.classes,), wide),
         ((s.batch, 2), (torch.float32,)) if s.term == interface.JNPL else None,
-        prior and (((s.classes + 1,), int64) if counts else ((s.classes,), wide)),
+        prior and ((s.classes,), wide),
+        tally and ((s.classes + 1,), (torch.float64,)),
     )
     _require(Inputs._fields, outlines, wanted, s.device)
     return s
 
 
 def check_backward(outlines: tuple[Any, ...], s: Signature) -> None:
-    """`outlines` are those of the upstream gradient, the forward pass's arena and the tally."""
+    """`outlines` are those of the upstream gradient and the forward pass's arena."""
     wanted = (
         (() if s.reduction else (s.batch,), (s.wide,)),
         ((s.state().size,), (torch.uint8,)),
-        outlines[2] and ((s.classes + 1,), (torch.int64,)),
     )
-    _require(("grad", "the saved state", "tally"), outlines, wanted, s.device)
+    _require(("grad", "the saved state"), outlines, wanted, s.device)
 
 
 def _require(names: Any, outlines: Any, wanted: Any, device: torch.device) -> None:
@@ -65,11 +63,9 @@ def _require(names: Any, outlines: Any, wanted: Any, device: torch.device) -> No
             raise ValueError(f"{name} is {'missing' if want else 'not expected'}")
         if want is None:
             continue
-        shape, dtype, place, plain = outline
+        shape, dtype, place = outline
         if (shape, place) != (want[0], device) or dtype not in want[1]:
             raise ValueError(
                 f"{name} is {dtype} {list(shape)} on {place}, but the other tensors need "
                 f"{' or '.join(map(str, want[1]))} {list(want[0])} on {device}"
             )
-        if not plain:
-            raise ValueError(f"{name} is not contiguous, or is a negated view")

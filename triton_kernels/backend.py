@@ -22,6 +22,8 @@ from student_ext.loss.checks import checked_labels
 from student_ext.triton_kernels import sums
 from student_ext.triton_kernels.plan import Plan, planned
 from student_ext.triton_kernels.signature import HEAD, numbers, sign
+from student_ext.triton_kernels.sparse.adam import adam as adam
+from student_ext.triton_kernels.sparse.draw import draw as draw
 from student_ext.triton_kernels.support import why_missing as why_missing
 
 MOST_BEST = 16
@@ -34,29 +36,13 @@ def allocate(inputs: Inputs, spec: Spec) -> list[Tensor]:
     return [loss, dof.new_empty(signature.state().size, dtype=torch.uint8)]
 
 
-def forward(inputs: Inputs, outputs: list[Tensor], spec: Spec, shard: Shard | None) -> None:
-    _forward(_plan(outlines(inputs), spec, shard), inputs, outputs[0], outputs[1], spec, shard)
-
-
-def step(
-    inputs: Inputs, seen: tuple[Any, ...], spec: Spec, shard: Shard | None
-) -> tuple[Tensor, Tensor, Plan]:
-    """`allocate` and `forward` for inputs whose outlines are `seen`, and their plan."""
-    plan, dof = _plan(seen, spec, shard), inputs.dof
+def forward(inputs: Inputs, spec: Spec, shard: Shard | None) -> list[Tensor]:
+    plan, dof = _plan(outlines(inputs), spec, shard), inputs.dof
     loss = dof.new_empty(() if spec.reduction else plan.batch)
     state = dof.new_empty(plan.state.size, dtype=torch.uint8)
-    _forward(plan, inputs, loss, state, spec, shard)
-    return loss, state, plan
-
-
-def _forward(
-    plan: Plan, inputs: Inputs, loss: Tensor, state: Tensor, spec: Spec, shard: Shard | None
-) -> None:
     if not plan.batch:
-        loss.zero_()
-        state.zero_()
-        return
-    features, means, dof, labels, weights, class_weight, uniforms, prior = inputs
+        return [loss.zero_(), state.zero_()]
+    features, means, dof, labels, weights, class_weight, uniforms, prior, tally = inputs
     target = None
     if labels is None:
         target, weights = weights, None
@@ -66,7 +52,7 @@ def _forward(
     starts, stream, p = plan.forward.begin((tensors, state, numbers(spec, plan.total, plan.double)))
     launches = iter(starts)
 
-    next(launches)(stream, p, labels, weights, class_weight, prior, None)  # prepare
+    next(launches)(stream, p, labels, weights, class_weight, prior, tally, None)  # prepare
     parts, count = loss, plan.parts
     if count:
         parts = loss.new_empty(plan.part_size * count)
@@ -87,6 +73,7 @@ def _forward(
             message[largest] = dense[:, largest].amax(0)
             dense, dense_count = shard.gather(message), count
     next(launches)(stream, p, loss, parts, count, dense, dense_count)  # close
+    return [loss, state]
 
 
 def backward(
@@ -96,12 +83,9 @@ def backward(
     spec: Spec,
     needs: Needs,
     shard: Shard | None,
-    tally: Tensor | None,
-    plan: Plan | None = None,
 ) -> Gradients:
-    """`plan` is that of `step`, from a caller who has seen that the outlines are unchanged."""
-    plan, (state,) = plan or _plan(outlines(inputs), spec, shard), saved
-    features, means, dof, labels, weights, _, uniforms, _ = inputs
+    plan, (state,) = _plan(outlines(inputs), spec, shard), saved
+    features, means, dof, labels, weights, _, uniforms, _, _ = inputs
     make = torch.empty_like if plan.batch else torch.zeros_like
     gradients = (
         make(features) if needs[0] else None,
@@ -110,13 +94,13 @@ def backward(
     )
     if not plan.batch:
         return gradients
-    (work, scratch, sorts), by_class = plan.backward(*needs, outlines((grad, state, tally))), None
+    (work, scratch, sorts), by_class = plan.backward(*needs, outlines((grad, state))), None
     if sorts:
         index: Any = plan.state.views(state)[1]
         by_class = index[HEAD : HEAD + plan.slots].argsort(stable=True)
     tensors = (features, means, dof, weights if labels is None else None, uniforms)
     p = (tensors, state, numbers(spec, plan.total, plan.double))
-    g = ((grad, *gradients, tally, by_class), state.new_empty(scratch), ())
+    g = ((grad, *gradients, by_class), state.new_empty(scratch), ())
     starts, stream, groups = work.begin(p, g)
     for start in starts:
         start(stream, groups)
@@ -126,7 +110,7 @@ def backward(
 def best(
     inputs: Inputs, spec: Spec, temperature: Tensor, k: int
 ) -> tuple[Tensor, Tensor, Tensor] | None:
-    features, means, dof, labels, weights, _, _, prior = inputs
+    features, means, dof, labels, weights, _, _, prior, tally = inputs
     if k > MOST_BEST or features.shape[0] == 0:
         return None
     plan, places = _plan(outlines(inputs), spec, None), max(1 << (k - 1).bit_length(), 2)
@@ -135,7 +119,7 @@ def best(
     classes = torch.empty_like(z, dtype=torch.int64)
     given = ((features, means, dof, None, None), state, numbers(spec, plan.total, plan.double))
     (prepare, sweep), stream, p = work.begin(given)
-    prepare(stream, p, labels, weights, None, prior, temperature)
+    prepare(stream, p, labels, weights, None, prior, tally, temperature)
     sweep(stream, p, (z, classes, logs))
     z, chosen = z.topk(k)
     return z, classes.gather(1, chosen), logs.logsumexp(1)

@@ -61,6 +61,18 @@ def js(log_p, a, b, ROUGH: tl.constexpr):
 
 @device
 def base_loss(log_p, sum_log_p, spec, C: tl.constexpr, ROUGH: tl.constexpr):
+    """Under the tempered link `log_p` is ln P, and the base loss sees (P^q - 1) / q instead."""
+    if C.tempered:
+        exponent = spec.robustness * log_p
+        seen = expm1(exponent, ROUGH) * (1 / spec.robustness)
+        value, slope = chosen_base(seen, sum_log_p, spec, C, ROUGH)
+        return value, slope * exp(exponent, ROUGH)
+    else:
+        return chosen_base(log_p, sum_log_p, spec, C, ROUGH)
+
+
+@device
+def chosen_base(log_p, sum_log_p, spec, C: tl.constexpr, ROUGH: tl.constexpr):
     if C.term == "ce" or C.term == "confidence":
         return ce(log_p)
     elif C.term == "gce":

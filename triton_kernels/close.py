@@ -1,7 +1,7 @@
 """The O(B) launches of the forward pass: a rank's message, the posterior, and the loss.
 
 `parts` holds `count` parts of the first sweep: a rank's own, or the messages of all ranks. A
-message is one part, followed by each slot's distance, z, class weight and mass.
+message is one part, followed by each slot's distance, z, class weight and share.
 """
 
 import triton
@@ -27,7 +27,7 @@ def summarise(p, message, parts, count, batch, classes, offset, C: tl.constexpr)
     batch = batch.to(tl.int64)
     rows, valid, slot = own_rows(batch, C)
     block = at.block(tl.program_id(0), ROWS)
-    rest = merged_sums(parts, count, MOMENT + C.moments, block, batch, spec, C)
+    rest = merged_sums(parts, count, MOMENT + C.moments, block, batch, C)
     store_sums(message + rows, rest, valid, batch, C)
     slots, _, _ = own_slots(p, rows, slot, classes, offset, spec, C)
     found = message + (MOMENT + C.moments + FOUND * slot) * batch + rows[:, None]
@@ -35,7 +35,7 @@ def summarise(p, message, parts, count, batch, classes, offset, C: tl.constexpr)
     tl.store(found, slots.distance, exists)
     tl.store(found + batch, slots.z, exists)
     tl.store(found + 2 * batch, slots.class_weight, exists)
-    tl.store(found + 3 * batch, slots.mass, exists)
+    tl.store(found + 3 * batch, slots.share, exists)
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -45,7 +45,7 @@ def settle(p, parts, count, batch, classes, offset, C: tl.constexpr):
     batch = batch.to(tl.int64)
     rows, valid, slot = own_rows(batch, C)
     slots, _, _ = own_slots(p, rows, slot, classes, offset, spec, C)
-    rest, slots = whole_rows(parts, count, slots, rows, slot, batch, spec, C)
+    rest, slots = whole_rows(parts, count, slots, rows, slot, batch, C)
     store_posterior(p, rows, valid, settle_rows(rest, slots, spec, C), rest, slots, C)
 
 
@@ -61,7 +61,7 @@ def close(p, loss, parts, count, dense, dense_count, batch, classes, offset, C: 
         spec = at.read_numbers(p, C)
         rows, valid, slot = own_rows(batch, C)
         slots, dz_dd, dz_dn = own_slots(p, rows, slot, classes, offset, spec, C)
-        rest, slots = whole_rows(parts, count, slots, rows, slot, batch, spec, C)
+        rest, slots = whole_rows(parts, count, slots, rows, slot, batch, C)
         sums = merged_dense_sums(dense, dense_count, at.block(program, ROWS), batch, C)
         counted = valid & (tl.load(p.record + rows * C.record + at.COUNTED) != 0)
         if C.term == "rank":
@@ -87,7 +87,7 @@ def close(p, loss, parts, count, dense, dense_count, batch, classes, offset, C: 
         losses = tl.where(counted, losses, 0.0)
         if C.reduction == "none":
             tl.store(loss + rows, losses, valid)
-        share = first_slot(slots.class_weight, C) if C.target == "plain" else 1.0
+        share = first_slot(slots.share, C) if C.target == "plain" else 1.0
         tl.store(p.subtotals + program, add_up(losses, 0))
         tl.store(p.subtotals + programs + program, add_up(tl.where(counted, share, 0.0), 0))
         tl.store(p.subtotals + 2 * programs + program, greatest(bound, 0))
@@ -123,24 +123,24 @@ def own_slots(p, rows, slot, classes, offset, spec, C: tl.constexpr):
     inv_dof = tl.load(terms + at.INV_DOF * padded, held, 0.0)
     peak_slope = tl.load(terms + at.PEAK_SLOPE * padded, held, 0.0)
     class_weight = tl.load(terms + at.WEIGHT * padded, held, 0.0)
-    mass = tl.load(terms + at.MASS * padded, held, 0.0)
+    share = tl.load(terms + at.SHARE * padded, held, 0.0)
 
     rate = (1 + spec.margin * target) * inv_dof
     u = distance * rate
     log1p_u, inverse = log1p(u, False), 1 / (1 + u)
     z = tl.load(terms + at.PEAK * padded, held, 0.0) - power * log1p_u
     dz_dn = dof_slope(peak_slope, C.delta * inv_dof, log1p_u, u * inverse, False)
-    slots = Slots(label >= 0, target, distance, z, class_weight, mass)
+    slots = Slots(label >= 0, target, distance, z, class_weight, share)
     return slots, -power * rate * inverse, dz_dn
 
 
 @device
-def whole_rows(parts, count, slots, rows, slot, batch, spec, C: tl.constexpr):
+def whole_rows(parts, count, slots, rows, slot, batch, C: tl.constexpr):
     """The rest's sums and the slots, over all classes of all ranks."""
     FIELDS: tl.constexpr = MOMENT + C.moments + (FOUND * C.slots if C.sharded else 0)
     if C.sharded:
         distance = tl.full(slots.z.shape, 0, C.wide)
-        z, class_weight, mass = distance, distance, distance
+        z, class_weight, share = distance, distance, distance
         for rank in span(0, count):
             found = (
                 parts
@@ -150,10 +150,10 @@ def whole_rows(parts, count, slots, rows, slot, batch, spec, C: tl.constexpr):
             distance += tl.load(found, slots.present, 0.0)
             z += tl.load(found + batch, slots.present, 0.0)
             class_weight += tl.load(found + 2 * batch, slots.present, 0.0)
-            mass += tl.load(found + 3 * batch, slots.present, 0.0)
-        slots = Slots(slots.present, slots.target, distance, z, class_weight, mass)
+            share += tl.load(found + 3 * batch, slots.present, 0.0)
+        slots = Slots(slots.present, slots.target, distance, z, class_weight, share)
     block = at.block(tl.program_id(0), ROWS)
-    return merged_sums(parts, count, FIELDS, block, batch, spec, C), slots
+    return merged_sums(parts, count, FIELDS, block, batch, C), slots
 
 
 @device
@@ -169,8 +169,7 @@ def read_draw(p, rows, C: tl.constexpr):
 def store_posterior(p, rows, valid, post, rest, slots, C: tl.constexpr):
     record = p.record + rows * C.record
     tl.store(record + at.TOP, at_least(rest.top, LOWEST / 2), valid)  # so that padding has f = 0
-    tl.store(record + at.GAIN, post.root_gain if C.tempered else post.gain, valid)
-    tl.store(record + at.BULK, post.bulk, valid)
+    tl.store(record + at.GAIN, post.gain, valid)
     tl.store(record + at.LOG_NORM, post.log_norm, valid)
     tl.store(record + at.SUM_LOG_P, post.sum_log_p, valid)
     tl.store(record + at.LABEL_Z, first_slot(slots.z, C), valid)

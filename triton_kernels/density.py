@@ -2,20 +2,30 @@
 
 import triton.language as tl
 
+from student_ext.loss import tempered
 from student_ext.triton_kernels.elementary import log1p
 from student_ext.triton_kernels.language import add_up, constant, device
 
 STIRLING = constant((1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360))
 SHIFT = constant(8)
+EVEN = constant(tempered.EVEN)
 
 
 @device
-def dof_from_raw(r, C: tl.constexpr):
+def prior_from_tally(tally, k, wanted, classes, wide: tl.constexpr):
+    """As `prior` in loss/tempered.py."""
+    count, even = tl.load(tally + k, wanted, 0.0).to(wide), tl.full((), EVEN, wide)
+    counted = tl.load(tally + classes).to(wide)
+    return (1 - even) * (count + 1) / (counted + classes.to(wide)) + even / classes.to(wide)
+
+
+@device
+def dof_from_raw(r, spec, C: tl.constexpr):
     """n and dn/dr."""
     if C.dof_rule == "square":
-        return r * r + 0.1, 2 * r
+        return r * r + spec.least_dof, 2 * r
     elif C.dof_rule == "abs":
-        return tl.abs(r) + 0.1, (r > 0).to(r.dtype) - (r < 0).to(r.dtype)
+        return tl.abs(r) + spec.least_dof, (r > 0).to(r.dtype) - (r < 0).to(r.dtype)
     else:
         # A GPU cannot raise, so n <= 0 must reach the loss.
         return tl.where(r > 0, r, float("nan")), tl.full(r.shape, 1, r.dtype)
@@ -72,9 +82,3 @@ def log_peak(n, C: tl.constexpr):
 def dof_slope(peak_slope, delta_per_dof, log1p_u, w, ROUGH: tl.constexpr):
     """dz/dn over the order."""
     return peak_slope - 0.5 * log1p_excess(log1p_u, w, ROUGH) + delta_per_dof * w
-
-
-@device
-def lift_from_mass(mass, spec):
-    """prior^-q from prior^(1 - q); 1 where there is no class."""
-    return tl.exp(tl.log(tl.where(mass == 0, 1.0, mass)) * (spec.root / (spec.root - 1)))

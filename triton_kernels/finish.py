@@ -7,36 +7,22 @@ import triton
 import triton.language as tl
 
 from student_ext.triton_kernels import problem as at
-from student_ext.triton_kernels.language import add_up, constant, device, span, store_rounded
+from student_ext.triton_kernels.language import add_up, device, span, store_rounded
 from student_ext.triton_kernels.slots import add_slots, upstream_of
 from student_ext.triton_kernels.tile import shared_upstream, tile_unit
-
-TALLIED = constant(256)  # rows in a program that counts labels
 
 
 @triton.jit(do_not_specialize=["splits", "batch", "classes", "offset"])
 def finish(p, g, splits, batch, classes, offset, C: tl.constexpr):
-    """Programs take, in this order, a block of features, of labels to count, or of slots."""
+    """Programs take, in this order, a block of features or of slots."""
     batch = batch.to(tl.int64)
     program = tl.program_id(0).to(tl.int64)
     row_programs = at.round_up(batch, C.whole_rows) // C.whole_rows * (g.features is not None)
-    before_slots = row_programs + at.round_up(batch, TALLIED) // TALLIED * (g.tally is not None)
     if program < row_programs:
         if g.features is not None:
             write_features(p, g, at.block(program, C.whole_rows), splits, batch, classes, offset, C)
-    elif program < before_slots:
-        if g.tally is not None:
-            count_labels(p, g, at.block(program - row_programs, TALLIED), batch, classes, C)
     elif g.column_sums is not None:
-        add_slots(p, g, program - before_slots, batch, classes, offset, C)
-
-
-@device
-def count_labels(p, g, rows, batch, classes, C: tl.constexpr):
-    label = tl.load(at.slot_labels(p) + rows * C.slots, rows < batch, -1)
-    counted = (label >= 0).to(tl.int64)
-    tl.atomic_add(g.tally + label, counted, label >= 0, sem="relaxed")
-    tl.atomic_add(g.tally + classes, add_up(counted, 0), sem="relaxed")
+        add_slots(p, g, program - row_programs, batch, classes, offset, C)
 
 
 @device
@@ -49,6 +35,7 @@ def write_features(p, g, rows, splits, batch, classes, offset, C: tl.constexpr):
     sums = g.feature_sums + rows[:, None] * C.pitch
 
     along = tl.full(rows.shape, 0, C.wide)
+    centre = along
     for first in range(0, C.dim, C.whole_columns):
         columns = at.columns_from(first, C.whole_columns)
         exists = counted[:, None] & (columns < C.pitch)
@@ -56,7 +43,7 @@ def write_features(p, g, rows, splits, batch, classes, offset, C: tl.constexpr):
         for split in span(0, splits, loop_unroll_factor=4):
             total += tl.load(sums + batch * C.pitch * split + columns, exists, 0.0)
         total *= unit
-        x = at.load_rows(p.features, rows, counted, columns, C) * inv_norm[:, None]
+        x = at.unit_features(p, rows, counted, columns, C)
         for j in range(C.slots):
             k = tl.load(at.slot_labels(p) + rows * C.slots + j, valid, -1).to(tl.int64) - offset
             held = (k >= 0) & (k < classes)
@@ -65,6 +52,8 @@ def write_features(p, g, rows, splits, batch, classes, offset, C: tl.constexpr):
             mu *= tl.load(at.class_field(p, k, at.MEAN_INV_NORM, classes), held, 0.0)[:, None]
             total += pull[:, None] * (x - mu)
         along += add_up(total * x, 1)
+        if C.centred:
+            centre += add_up(total, 1) / C.dim
         tl.debug_barrier()  # another thread may be the one that reads an entry
         tl.store(sums + columns, total, exists)
 
@@ -72,7 +61,8 @@ def write_features(p, g, rows, splits, batch, classes, offset, C: tl.constexpr):
     for first in range(0, C.dim, C.whole_columns):
         columns = at.columns_from(first, C.whole_columns)
         total = tl.load(sums + columns, counted[:, None] & (columns < C.pitch), 0.0)
-        x = at.load_rows(p.features, rows, counted, columns, C) * inv_norm[:, None]
+        x = at.unit_features(p, rows, counted, columns, C)
+        total -= centre[:, None]
         grad = tl.where(counted[:, None], (total - along[:, None] * x) * inv_norm[:, None], 0.0)
         exists = valid[:, None] & (columns < C.dim)
         store_rounded(g.features + rows[:, None] * C.dim + columns, grad, exists)

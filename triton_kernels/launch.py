@@ -146,6 +146,11 @@ def _start(launch: Launch, bare: Any) -> Start:
     )
 
 
+def launch(kernel: Any, programs: int, device: torch.device, *given: Any, **options: Any) -> None:
+    with _on(device):
+        kernel[(programs,)](*given, **options)
+
+
 def _no_memory(tensor: Tensor) -> int:
     if not tensor.is_meta:  # sharding libraries free a parameter by shrinking its storage
         raise ValueError(f"the memory of an input of shape {tuple(tensor.shape)} was freed")

@@ -170,8 +170,8 @@ class Plan:
         return min(width, round_up(s.classes, GRAIN))
 
     def _backward(self, features: bool, means: bool, dof: bool, outlines: Any) -> Backward:
-        """`outlines` are those of the upstream gradient, the state and the tally."""
-        s, config, tallies = self.signature, self.config, outlines[2] is not None
+        """`outlines` are those of the upstream gradient and the state."""
+        s, config = self.signature, self.config
         arguments.check_backward(outlines, s)
         tile, product = self.tile("weighted tile" if s.weighs else "tile"), self.tile("products")
         while product.columns >= 2 * max(s.pitch, 64):
@@ -197,7 +197,6 @@ class Plan:
         if runs:
             launches.append(Launch(slots.sum_runs, runs * across, last, {"num_warps": 8}))
         programs = ceil_div(s.batch, config.whole_rows) * features
-        programs += ceil_div(s.batch, int(finish.TALLIED)) * tallies
         programs += ceil_div(self.slots, int(slots.SLOTS)) * across
         options = {"num_warps": 8, "maxnreg": 128}
         launches.append(Launch(finish.finish, programs, (splits, *last), options))
@@ -208,7 +207,7 @@ class Plan:
             (splits * s.batch * s.pitch, s.wide),
             (runs * (s.dim + 1), s.wide),
         )
-        work = self._pass(launches, (features, means, dof, tallies), (problem.Gradients, scratch))
+        work = self._pass(launches, (features, means, dof), (problem.Gradients, scratch))
         return Backward(work, scratch.size, runs > 0)
 
 

@@ -17,15 +17,12 @@ class Slots(NamedTuple):
     # What only the rank that holds the class knows. The other ranks have zeros.
     distance: Any
     z: Any
-    class_weight: Any
-    mass: Any
+    class_weight: Any  # w prior^-q
+    share: Any  # w
 
 
 class Posterior(NamedTuple):
-    """In the rest f = exp(z - rest.top), v = gain * f, ln p = (v or z - rest.top) - log_norm.
-
-    The tempered link takes that p for its P, and has v = P^q = root_gain * f^q.
-    """
+    """In the rest f = exp(z - rest.top), v = gain * f, ln p = (v or z - rest.top) - log_norm."""
 
     top: Any  # max z of the whole row
     leads: Any  # the slot that leads, if one does
@@ -39,8 +36,6 @@ class Posterior(NamedTuple):
     logit: Any  # of each slot; 0 if it is absent
     moment: Any  # sums of v^(j + 1), or of p, over the rest without its leading column
     rest_count: Any  # how many columns that is
-    root_gain: Any
-    bulk: Any
 
 
 @device
@@ -100,11 +95,6 @@ def settle_rows(rest, slots, spec, C: tl.constexpr):
         log_partition = log1p(excess, False)
         log_norm = log_partition + (top - rest.top)
 
-    root_gain, bulk = gain, gain  # unused
-    if C.tempered:
-        root_gain = tl.exp(-spec.root * log_norm)
-        v = tl.exp(spec.root * (logit - log_partition[:, None]))
-        bulk = root_gain * (rest.roots + rest.top_mass) + add_up(slots.mass * v, 1)
     return Posterior(
         top=top,
         leads=leads,
@@ -118,6 +108,4 @@ def settle_rows(rest, slots, spec, C: tl.constexpr):
         logit=logit,
         moment=moment,
         rest_count=rest_count - rest_leads.to(C.wide),
-        root_gain=root_gain,
-        bulk=bulk,
     )

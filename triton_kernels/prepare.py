@@ -4,12 +4,11 @@ import triton
 import triton.language as tl
 
 from student_ext.triton_kernels import problem as at
-from student_ext.triton_kernels.density import dof_from_raw, log_peak
+from student_ext.triton_kernels.density import dof_from_raw, log_peak, prior_from_tally
 from student_ext.triton_kernels.elementary import LOWEST
 from student_ext.triton_kernels.language import add_up, constant, device, greatest, least, span
 
 BLANKS = constant(4096)  # entries that a program of spares writes
-EVEN = constant(0.01)  # the share of a counted prior that is spread evenly
 # Where RATE, about 1 / n, needs neither a series nor a clamp. Above the first, an error of 2^-22 in
 # log(1 + u) costs dz/dn less than 1e-3. Below the second, a cos of 1 + 2^-10 leaves 1 + u >= 3/4.
 LEAST_RATE, MOST_RATE = constant(1 / 32), constant(256.0)
@@ -18,7 +17,14 @@ LEAST_RATE, MOST_RATE = constant(1 / 32), constant(256.0)
 # Only this launch reads the vectors that follow `p`. They may be slices that start anywhere.
 @triton.jit(
     do_not_specialize=["batch", "classes", "offset", "total", "ignore_index"],
-    do_not_specialize_on_alignment=["labels", "weights", "class_weight", "prior", "temperature"],
+    do_not_specialize_on_alignment=[
+        "labels",
+        "weights",
+        "class_weight",
+        "prior",
+        "tally",
+        "temperature",
+    ],
 )
 def prepare(
     p,
@@ -26,6 +32,7 @@ def prepare(
     weights,
     class_weight,
     prior,
+    tally,
     temperature,
     batch,
     classes,
@@ -44,12 +51,15 @@ def prepare(
         label, counted = write_slots(p, labels, weights, rows, batch, total, ignore_index, C)
         write_features(p, rows, rows < batch, counted, label - offset, classes, C)
     elif program < row_programs + term_programs:
-        write_terms(p, class_weight, prior, temperature, program - row_programs, classes, C)
+        vectors = (class_weight, prior, tally, temperature)
+        write_terms(p, vectors, program - row_programs, classes, C)
     elif program < row_programs + term_programs + mean_programs:
         k = at.block(program - row_programs - term_programs, C.whole_rows)
-        inv_norm = inverse_norms(p.means, k, k < classes, C)
+        inv_norm, deficit = mean_norms(p, k, k < classes, C)
         tl.store(at.class_field(p, k, at.MEAN_INV_NORM, classes), inv_norm, k < classes)
-        write_units(p.unit_means, p.means, k, k < classes, k < classes, inv_norm, C)
+        tl.store(at.class_field(p, k, at.SHORT, classes), (deficit > 0).to(C.wide), k < classes)
+        zero = tl.full(k.shape, 0, C.wide)
+        write_units(p.unit_means, p.means, k, k < classes, k < classes, zero, inv_norm, C)
     else:
         write_spares(p, program - row_programs - term_programs - mean_programs, batch, classes, C)
 
@@ -64,13 +74,14 @@ def write_spares(p, number, batch, classes, C: tl.constexpr):
 
 
 @device
-def write_terms(p, class_weight, prior, temperature, number, classes, C: tl.constexpr):
+def write_terms(p, vectors, number, classes, C: tl.constexpr):
+    class_weight, prior, tally, temperature = vectors[0], vectors[1], vectors[2], vectors[3]
     spec = at.read_numbers(p, C)
     k = at.block(number, at.CLASS_BLOCK)
     real = k < classes
-    n, _ = dof_from_raw(tl.load(p.dof + k, real, 1.0), C)
+    n, _ = dof_from_raw(tl.load(p.dof + k, real, 1.0), spec, C)
     peak, peak_slope = log_peak(n, C)
-    log_prior = tl.log(read_prior(prior, k, real, classes, spec, C))
+    log_prior = tl.log(read_prior(prior, tally, k, real, classes, spec, C))
     peak = spec.order * peak + log_prior
     power = tl.where(real, spec.order * (n * 0.5 + C.delta), 0.0)
     if temperature is not None:
@@ -84,9 +95,9 @@ def write_terms(p, class_weight, prior, temperature, number, classes, C: tl.cons
     tl.store(terms + at.POWER * padded, power)
     tl.store(terms + at.RATE * padded, rate)
     tl.store(terms + at.PEAK_SLOPE * padded, peak_slope)
-    tl.store(terms + at.WEIGHT * padded, weight)
+    tl.store(terms + at.WEIGHT * padded, weight * tl.exp(-spec.robustness * log_prior))
     tl.store(terms + at.INV_DOF * padded, inv_dof)
-    tl.store(terms + at.MASS * padded, tl.where(real, tl.exp((1 - spec.root) * log_prior), 0.0))
+    tl.store(terms + at.SHARE * padded, weight)
     tl.store(terms + at.MEAN_INV_NORM * padded, 0.0, k >= classes)
 
     # Half-precision products cannot resolve a d below 2^-12, so the slope there need not fit.
@@ -100,13 +111,11 @@ def write_terms(p, class_weight, prior, temperature, number, classes, C: tl.cons
 
 
 @device
-def read_prior(prior, k, real, classes, spec, C: tl.constexpr):
-    if prior is None:
+def read_prior(prior, tally, k, real, classes, spec, C: tl.constexpr):
+    if tally is not None:
+        return prior_from_tally(tally, k, real, classes, C.wide)
+    elif prior is None:
         return tl.full(k.shape, 1, C.wide) / (spec.total if C.tempered else 1)
-    elif prior.dtype.element_ty == tl.int64:  # counts, as in loss/prior.py
-        count, counted = tl.load(prior + k, real, 0) + 1, tl.load(prior + classes) + classes
-        even = tl.full((), EVEN, C.wide)
-        return (1 - even) * count.to(C.wide) / counted.to(C.wide) + even / classes.to(C.wide)
     else:
         return tl.load(prior + k, real, 1.0)
 
@@ -206,19 +215,21 @@ def draw_class(p, rows, valid, label, target, total, spec):
 def write_features(p, rows, valid, counted, local, classes, C: tl.constexpr):
     """The unit rows, and d of the slots whose class, `local`, is held here."""
     scale = at.read_numbers(p, C).scale
-    inv_norm = inverse_norms(p.features, rows, counted, C)
+    centre = centres(p.features, rows, counted, C)
+    inv_norm = inverse_norms(p.features, rows, counted, centre, C)
+    tl.store(p.record + rows * C.record + at.CENTRE, centre, valid)
     tl.store(p.record + rows * C.record + at.INV_NORM, inv_norm, valid)
-    write_units(p.unit_features, p.features, rows, valid, counted, inv_norm, C)
+    write_units(p.unit_features, p.features, rows, valid, counted, centre, inv_norm, C)
 
     slot = tl.arange(0, C.slot_block)[None, :]
     for j in range(C.slots):
         k = add_up(tl.where(slot == j, local, 0), 1)
         held = (k >= 0) & (k < classes)
-        mean_inv_norm = inverse_norms(p.means, k, held, C)
-        square = (inv_norm == 0).to(C.wide) + (mean_inv_norm == 0).to(C.wide)
+        mean_inv_norm, deficit = mean_norms(p, k, held, C)
+        square = (inv_norm == 0).to(C.wide) + deficit
         for first in range(0, C.dim, C.whole_columns):
             columns = at.columns_from(first, C.whole_columns)
-            x = at.load_rows(p.features, rows, held, columns, C) * inv_norm[:, None]
+            x = at.load_centred(p.features, rows, held, columns, centre, C) * inv_norm[:, None]
             difference = x - at.load_rows(p.means, k, held, columns, C) * mean_inv_norm[:, None]
             square += add_up(difference * difference, 1)
         distance = tl.where(held, square * (scale * 0.5), 0.0)
@@ -226,12 +237,38 @@ def write_features(p, rows, valid, counted, local, classes, C: tl.constexpr):
 
 
 @device
-def inverse_norms(matrix, rows, wanted, C: tl.constexpr):
+def centres(features, rows, wanted, C: tl.constexpr):
+    """Each row's average. It is taken around the first entry, so that equal entries give zeros."""
+    centre = tl.full(rows.shape, 0, C.wide)
+    if C.centred:
+        origin = tl.load(features + rows * C.dim, wanted, 0.0).to(C.wide)
+        for first in range(0, C.dim, C.whole_columns):
+            columns = at.columns_from(first, C.whole_columns)
+            centre += add_up(at.load_centred(features, rows, wanted, columns, origin, C), 1)
+        centre = origin + centre / C.dim
+    return centre
+
+
+@device
+def mean_norms(p, k, held, C: tl.constexpr):
+    """What normalises each mean, and 1 - |unit mean|^2, which is above 0 if it is short or zero."""
+    shortest = at.read_numbers(p, C).shortest
+    inverse = inverse_norms(p.means, k, held, tl.full(k.shape, 0, C.wide), C)
+    short = (inverse == 0) | (inverse * shortest > 1)
+    length = tl.where(inverse == 0, 0.0, 1 / (inverse * shortest))
+    inv_norm = tl.where(short, tl.where(shortest > 0, 1 / shortest, 0.0), inverse)
+    return inv_norm, tl.where(short, 1 - length * length, 0.0)
+
+
+@device
+def inverse_norms(matrix, rows, wanted, centre, C: tl.constexpr):
     """1 / |row| at any scale, and 0 for a zero row, which then has cos = 0 and no gradient."""
     square = tl.full(rows.shape, 0, C.wide)  # in units of the largest entry so far
     largest = tl.full(rows.shape, 1e-300 if C.wide == tl.float64 else 1e-30, C.wide)
     for first in range(0, C.dim, C.whole_columns):
-        x = at.load_rows(matrix, rows, wanted, at.columns_from(first, C.whole_columns), C)
+        x = at.load_centred(
+            matrix, rows, wanted, at.columns_from(first, C.whole_columns), centre, C
+        )
         before, largest = largest, tl.maximum(largest, greatest(tl.abs(x), 1))
         shrink = 1 / largest
         x *= shrink[:, None]
@@ -240,9 +277,9 @@ def inverse_norms(matrix, rows, wanted, C: tl.constexpr):
 
 
 @device
-def write_units(units, matrix, rows, valid, wanted, inv_norm, C: tl.constexpr):
+def write_units(units, matrix, rows, valid, wanted, centre, inv_norm, C: tl.constexpr):
     for first in range(0, C.dim, C.whole_columns):
         columns = at.columns_from(first, C.whole_columns)
-        unit = at.load_rows(matrix, rows, wanted, columns, C) * inv_norm[:, None]
+        unit = at.load_centred(matrix, rows, wanted, columns, centre, C) * inv_norm[:, None]
         inside = valid[:, None] & (columns < C.pitch)
         tl.store(units + rows[:, None] * C.pitch + columns, unit.to(units.dtype.element_ty), inside)

@@ -29,6 +29,7 @@ class Config:
     target: str  # "plain", "mixed" or "dense"
     weighs: bool  # the rest carries weight, which takes the second sweep
     sharded: bool
+    centred: bool  # each row of features loses its own average
     half: bool  # the operands are fp16
     lean: bool  # tiles with no extreme n take a shorter epilogue
     wide: tl.dtype  # of every sum
@@ -57,7 +58,9 @@ class Numbers(NamedTuple):
     center_weight: Any
     smoothing: Any
     order: Any
-    root: Any  # q = 1 / order
+    robustness: Any
+    least_dof: Any
+    shortest: Any
     total: Any  # K over all ranks
 
 
@@ -86,7 +89,6 @@ class Gradients(NamedTuple):
     features: Any
     means: Any
     dof: Any
-    tally: Any
     by_class: Any  # the slots in the order of their classes, if `close` has not listed them
     largest: Any  # max |upstream| * bound, for half-precision tiles under reduction="none"
     tile: Any  # G, [B, chunk]: scaled d(loss)/d(cos) in the rest, and 0 in the slots
@@ -101,7 +103,7 @@ NO_CLASS = constant(2**31 - 1)
 
 # A row's record. It goes on with the SLOT_FIELDS of each slot, and ends with the coefficients.
 INV_NORM, COUNTED, DRAWN, TOP, GAIN, LOG_NORM, SUM_LOG_P, LABEL_Z = map(constant, range(8))
-BULK, LEAD_ABOVE, LEAD_GRAD, BOOST, BOOST_CLASS, BOUND, ROW_FIELDS = map(constant, range(8, 15))
+CENTRE, LEAD_ABOVE, LEAD_GRAD, BOOST, BOOST_CLASS, BOUND, ROW_FIELDS = map(constant, range(8, 15))
 # PULL is scale * d(row's loss)/dd, and DOF_GRAD is d(row's loss)/dn.
 # LABEL and BOOST_CLASS are int32. LABEL repeats `index`, which saves a tile an address a row.
 LABEL, TARGET, DISTANCE, PULL, DOF_GRAD, SLOT_FIELDS = map(constant, range(6))
@@ -109,8 +111,11 @@ LABEL, TARGET, DISTANCE, PULL, DOF_GRAD, SLOT_FIELDS = map(constant, range(6))
 # The classes' vectors, padded to whole blocks with classes of no density and no weight. In the
 # rest, u = RATE * (1 - cos), before a dense target's margin. PEAK and POWER give the logit z: they
 # include the order and the prior. A tile may read past a vector's end, so the last is none of its.
-PEAK, POWER, RATE, PEAK_SLOPE, WEIGHT, INV_DOF, MASS, MEAN_INV_NORM = map(constant, range(8))
-CLASS_FIELDS, CLASS_BLOCK = constant(8), constant(256)
+# WEIGHT is w prior^-q, and SHARE is w. SHORT is 1 for a mean whose gradient is not projected.
+PEAK, POWER, RATE, PEAK_SLOPE, WEIGHT, INV_DOF, SHARE, SHORT, MEAN_INV_NORM = map(
+    constant, range(9)
+)
+CLASS_FIELDS, CLASS_BLOCK = constant(9), constant(256)
 # Of a block: its steepest dz/dd, and 1 if some n is too large or too small for the LEAN density.
 SLOPE, EXTREME, BLOCK_FIELDS = map(constant, range(3))
 
@@ -127,8 +132,10 @@ def read_numbers(p, C: tl.constexpr):
         for piece in tl.static_range(1, len(p.numbers)):
             value += tl.full((), p.numbers[piece][j], C.wide)
         values += (value,)
-    a, b, scale, margin, center_weight, smoothing, order, root, total = values
-    return Numbers(a, b, scale, margin, center_weight, smoothing, order, root, total)
+    a, b, scale, margin, center_weight, smoothing, order, q, least_dof, shortest, total = values
+    return Numbers(
+        a, b, scale, margin, center_weight, smoothing, order, q, least_dof, shortest, total
+    )
 
 
 @device
@@ -197,3 +204,18 @@ def load_rows(matrix, rows, wanted, columns, C: tl.constexpr):
     """Part of a [.., D] matrix, wide, with zeros past D and in the rows that are not wanted."""
     inside = wanted[:, None] & (columns < C.dim)
     return tl.load(matrix + rows[:, None] * C.dim + columns, inside, 0.0).to(C.wide)
+
+
+@device
+def load_centred(matrix, rows, wanted, columns, centre, C: tl.constexpr):
+    """`load_rows`, less each row's centre."""
+    x = load_rows(matrix, rows, wanted, columns, C)
+    return tl.where(wanted[:, None] & (columns < C.dim), x - centre[:, None], 0.0)
+
+
+@device
+def unit_features(p, rows, wanted, columns, C: tl.constexpr):
+    """Part of the unit features, in full precision."""
+    centre = tl.load(p.record + rows * C.record + CENTRE, wanted, 0.0)
+    inv_norm = tl.load(p.record + rows * C.record + INV_NORM, wanted, 0.0)
+    return load_centred(p.features, rows, wanted, columns, centre, C) * inv_norm[:, None]

@@ -45,6 +45,7 @@ def products(
             part = mean_part(p, g, inside, program % across, width, batch, C, T)
             # Through the normalisation: unit mean . part is the column sum of G * cos.
             along = column_totals(g.column_sums, inside, width, row_blocks, C)
+            along *= 1 - tl.load(at.class_field(p, k, at.SHORT, classes), held, 0.0)
             inv_norm = tl.load(at.class_field(p, k, at.MEAN_INV_NORM, classes), held, 0.0)
             factor = inv_norm * (tile_unit(p, g, C) * upstream)
             parts = cut(part, constant(T.strip))

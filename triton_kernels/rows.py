@@ -6,8 +6,6 @@ term, E = d(loss)/d(sum ln p) and R = sum_k g_k + K E:
     dl_k = g_k + E - R p_k        softmax:  dz_k = dl_k
                                   bounded:  dz_k = v_k (dl_k - v_k V),  V = sum_j v_j dl_j
 
-The tempered link turns g_k into v_k (g_k lift_k - m_k sum_j g_j), and goes on as the softmax.
-
 In the rest, dz less its own g is a polynomial in f. The formulas cancel in a column that holds
 nearly all the density. Such a column *leads*: as the dz sum to zero, it gets minus the others.
 """
@@ -17,8 +15,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from student_ext.triton_kernels.bases import apl_spread, base_loss, miss_of
-from student_ext.triton_kernels.density import lift_from_mass
-from student_ext.triton_kernels.elementary import LOWEST, at_least, expm1, log1p
+from student_ext.triton_kernels.elementary import LOWEST, at_least, log1p
 from student_ext.triton_kernels.language import add_up, constant, device, greatest
 from student_ext.triton_kernels.posterior import logit_of, slot_weights
 from student_ext.triton_kernels.sums import DenseSums
@@ -28,7 +25,7 @@ class Gradient(NamedTuple):
     """d(row's loss)/dz."""
 
     slots: Any
-    coefficient: Any  # of f^j in the rest. Under the tempered link the first is of m f^q
+    coefficient: Any  # of f^j in the rest
     lead_grad: Any  # in a column of the rest that leads
     boost: Any  # JNPL's addend in the rest's top column
     bound: Any  # about the largest |dz| in the rest
@@ -38,30 +35,13 @@ class Gradient(NamedTuple):
 def close_rows(post, rest, slots, dense, draw, spec, C: tl.constexpr):
     """Each row's loss and Gradient. `draw` is JNPL's: its slot, and its second uniform."""
     log_p = tl.where(slots.present, post.logit - post.log_partition[:, None], -1.0)
-    seen = log_p
-    if C.tempered:
-        lift = lift_from_mass(slots.mass, spec)
-        seen = expm1(spec.root * log_p, False) - post.bulk[:, None] / lift
-    value, slope = base_loss(seen, post.sum_log_p[:, None], spec, C, False)
-    if C.tempered:
-        value *= spec.order * lift
+    value, slope = base_loss(log_p, post.sum_log_p[:, None], spec, C, False)
     weight = slot_weights(slots) * (0 if C.term == "confidence" else 1)
     loss = dense.loss + add_up(weight * (value + spec.center_weight * slots.distance), 1)
     g = weight * slope
 
     spread, grad, grad_v, lead_grad = dense.spread, dense.grad, dense.grad_v, dense.lead_grad
-    largest = dense.largest
     boost = tl.full(loss.shape, 0, C.wide)
-    of_roots = boost
-    if C.tempered:
-        every = grad + lead_grad + add_up(g, 1)
-        g = tl.exp(spec.root * log_p) * (g * lift - every[:, None] * slots.mass)
-        of_roots = -every * post.root_gain
-        at_top = of_roots * rest.top_mass
-        grad = grad_v + of_roots * rest.roots + tl.where(post.rest_leads, 0.0, at_top)
-        lead_grad *= post.root_gain * lift_from_mass(rest.top_mass, spec)
-        lead_grad = tl.where(post.rest_leads, lead_grad + at_top, 0.0)
-        largest += tl.abs(of_roots) * tl.minimum(rest.roots + rest.top_mass, 1.0)
     if C.term == "apl":
         spread += apl_spread(add_up(weight * log_p, 1), post.sum_log_p, spec)
     if C.term == "jnpl":
@@ -81,8 +61,8 @@ def close_rows(post, rest, slots, dense, draw, spec, C: tl.constexpr):
         if C.bounded:
             boost *= post.gain
             grad_v += boost
-    dense = DenseSums(loss, dense.weight, spread, grad, grad_v, lead_grad, largest)
-    return loss, differentiate(post, slots, g, log_p, dense, boost, of_roots, spec, C)
+    dense = DenseSums(loss, dense.weight, spread, grad, grad_v, lead_grad, dense.largest)
+    return loss, differentiate(post, slots, g, log_p, dense, boost, spec, C)
 
 
 @device
@@ -112,7 +92,7 @@ def positive_term(post, rest, slots, uniform, spec, C: tl.constexpr):
 
 
 @device
-def differentiate(post, slots, g, log_p, dense, boost, of_roots, spec, C: tl.constexpr):
+def differentiate(post, slots, g, log_p, dense, boost, spec, C: tl.constexpr):
     """Turns the g, of the slots and in `dense`, into dz: the formulas at the head of this file."""
     e = dense.spread
     r = dense.grad + dense.lead_grad + spec.total * e + add_up(g, 1)
@@ -138,12 +118,12 @@ def differentiate(post, slots, g, log_p, dense, boost, of_roots, spec, C: tl.con
             coefficient += (pull * -C.q[j] * factor,)
     else:
         others = dense.grad + post.rest_count * e - r * post.moment[0]
-        coefficient = (of_roots if C.tempered else e, -r * post.gain)
+        coefficient = (e, -r * post.gain)
     others += add_up(tl.where(post.leads, 0.0, dz), 1)
     lead_grad = tl.where(post.rest_leads, -others, 0.0)
 
     bound = tl.abs(lead_grad) + tl.abs(boost) + dense.largest
-    for j in tl.static_range(1 if C.tempered else 0, constant(C.moments + 1)):
+    for j in tl.static_range(constant(C.moments + 1)):
         bound += tl.abs(coefficient[j])
     dz = tl.where(post.leads, -others[:, None], dz)
     return Gradient(dz, coefficient, lead_grad, boost, bound)

@@ -59,6 +59,7 @@ class Signature(NamedTuple):
     half: int
     keep: int
     workspace: int
+    centred: int
 
     @property
     def weighs(self) -> bool:
@@ -121,7 +122,7 @@ class Signature(NamedTuple):
 
 def sign(inputs: Any, integers: tuple[Any, ...], smooths: bool) -> Signature:
     """`inputs` are Inputs, of tensors or of their outlines, and `integers` are Spec's."""
-    features, means, dof, labels, weights, _, _, _ = inputs
+    features, means, dof, labels, weights, *_ = inputs
     if weights is None or integers[0] == interface.BEST:
         given, target, dense = 1, "plain", None
     elif labels is None:
@@ -148,6 +149,7 @@ def configure(s: Signature, sharded: bool) -> Config:
         target=s.target,
         weighs=s.weighs,
         sharded=sharded,
+        centred=bool(s.centred),
         half=bool(s.half),
         lean=bool(s.half) and not s.weighs,
         wide=tl.float64 if double else tl.float32,
@@ -170,7 +172,7 @@ def configure(s: Signature, sharded: bool) -> Config:
 @functools.lru_cache(256)
 def numbers(spec: Spec, total: int, double: bool) -> tuple[Any]:
     """Problem's last field. Triton passes a float as fp32; three of those hold an fp64's bits."""
-    values = tuple(map(float, (*spec[interface.INTEGERS :], 1 / spec.order, total)))
+    values = tuple(map(float, (*spec[interface.INTEGERS :], total)))
     if not double:
         return ((values,),)
     pieces, rest = [], np.array(values)

@@ -1,6 +1,7 @@
 """The slots' share of the gradients of the means and of n, summed by class in a fixed order.
 
-With c = upstream * PULL, a slot gives its mean c ((mu - x) - (1 - cos) mu) / |mu|.
+With c = upstream * PULL, a slot gives its mean c ((mu - x) - (1 - cos) mu) / |mu|. A short
+mean gets -c x over the shortest length.
 
 The slots are listed by class. A class belongs to the program that has its first slot. In a long
 list that program goes no further than the end of its *run* of RUN places. An earlier launch has
@@ -130,12 +131,12 @@ def shares(p, g, slot, k, held, columns, classes, C: tl.constexpr):
     if g.means is not None:
         scale = at.read_numbers(p, C).scale
         inv_norm = tl.load(at.class_field(p, k, at.MEAN_INV_NORM, classes), held, 0.0)
-        feature_inv_norm = tl.load(p.record + rows * C.record + at.INV_NORM, held, 0.0)
+        short = tl.load(at.class_field(p, k, at.SHORT, classes), held, 0.0) != 0
         gap = tl.load(at.slot_field(p, rows, j, at.DISTANCE, C), held, 0.0) / scale
         pull = tl.load(at.slot_field(p, rows, j, at.PULL, C), held, 0.0) * upstream * inv_norm
         mu = at.load_rows(p.means, k, held, columns, C) * inv_norm[:, None]
-        x = at.load_rows(p.features, rows, held, columns, C) * feature_inv_norm[:, None]
-        mean_share = pull[:, None] * ((mu - x) - gap[:, None] * mu)
+        x = at.unit_features(p, rows, held, columns, C)
+        mean_share = pull[:, None] * tl.where(short[:, None], -x, (mu - x) - gap[:, None] * mu)
     return mean_share, dof_share
 
 
@@ -150,5 +151,6 @@ def upstream_of(p, g, rows, wanted, C: tl.constexpr):
 @device
 def raw_slope(p, k, held, C: tl.constexpr):
     """What turns a class's sum of dz * dof_slope into the gradient of p.dof."""
-    _, slope = dof_from_raw(tl.load(p.dof + k, held, 1.0), C)
-    return slope * at.read_numbers(p, C).order
+    spec = at.read_numbers(p, C)
+    _, slope = dof_from_raw(tl.load(p.dof + k, held, 1.0), spec, C)
+    return slope * spec.order

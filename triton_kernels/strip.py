@@ -10,13 +10,12 @@ import triton.language as tl
 
 from student_ext.triton_kernels import problem as at
 from student_ext.triton_kernels.bases import base_loss
-from student_ext.triton_kernels.density import dof_slope, lift_from_mass
+from student_ext.triton_kernels.density import dof_slope
 from student_ext.triton_kernels.elementary import (
     LN2,
     at_least,
     at_most,
     exp,
-    exp_below,
     inverse_of,
     log1p,
 )
@@ -38,7 +37,6 @@ class Columns(NamedTuple):
     rate: Any
     peak_slope: Any
     weight: Any
-    mass: Any
 
 
 class Density(NamedTuple):
@@ -130,7 +128,6 @@ def read_columns(p, first, done, classes, offset, SIZE: tl.constexpr, AXIS: tl.c
         rate=tl.expand_dims(tl.load(terms + at.RATE * padded + lane + done), 1 - AXIS),
         peak_slope=tl.expand_dims(tl.load(terms + at.PEAK_SLOPE * padded + lane + done), 1 - AXIS),
         weight=tl.expand_dims(tl.load(terms + at.WEIGHT * padded + lane + done), 1 - AXIS),
-        mass=tl.expand_dims(tl.load(terms + at.MASS * padded + lane + done), 1 - AXIS),
     )
 
 
@@ -190,15 +187,7 @@ def apply_base(rows, columns, target, z, f, slotted, spec, C: tl.constexpr):
         slotted |= target == 0  # w may be inf
     weight = tl.where(slotted, 0.0, columns.weight * target)
     top, gain = field(rows, at.TOP), field(rows, at.GAIN)
-    if C.tempered:
-        lift = lift_from_mass(columns.mass, spec)
-        v = gain * exp_below(z, top, spec.root, C.half)
-        log_p = at_most(v - 1, 0.0) - field(rows, at.BULK) * (1 / lift)
-        own_slope = v * lift
-    else:
-        own_slope = gain * f if C.bounded else 1.0
-        log_p = (own_slope if C.bounded else z - top) - field(rows, at.LOG_NORM)
+    own_slope = gain * f if C.bounded else 1.0
+    log_p = (own_slope if C.bounded else z - top) - field(rows, at.LOG_NORM)
     value, slope = base_loss(log_p, field(rows, at.SUM_LOG_P), spec, C, C.half)
-    if C.tempered:
-        value *= spec.order * lift
     return weight, log_p, value, slope, own_slope

@@ -11,7 +11,7 @@ from student_ext.triton_kernels.elementary import LOWEST, exp_below
 from student_ext.triton_kernels.language import add_up, constant, device, greatest, least, span
 from student_ext.triton_kernels.problem import NO_CLASS, columns_from, integers
 
-TOP, TIES, Z_SUM, SECOND, TOP_CLASS, ROOTS, TOP_MASS, MOMENT = map(constant, range(8))
+TOP, TIES, Z_SUM, SECOND, TOP_CLASS, MOMENT = map(constant, range(6))
 LARGEST, DENSE_FIELDS = constant(6), constant(7)
 PARTS_AT_ONCE = constant(16)
 
@@ -24,8 +24,6 @@ class Sums(NamedTuple):
     z_sum: Any  # for APL in the paper form
     second: Any  # for JNPL: the largest z below the top
     top_class: Any  # for JNPL: the lowest class with z = top
-    roots: Any  # for the tempered link: the sum of m f^q below the top
-    top_mass: Any  # and of m at the top
     moment: Any  # the sums of f^(j + 1) below the top. Beside a 1 they would lose their digits
 
 
@@ -49,11 +47,11 @@ def empty_sums(like, C: tl.constexpr):
     for _ in tl.static_range(constant(C.moments)):
         moment += (zero,)
     none = tl.full(like.shape, NO_CLASS, tl.int32)
-    return Sums(lowest, zero, zero, lowest, none, zero, zero, moment)
+    return Sums(lowest, zero, zero, lowest, none, moment)
 
 
 @device
-def under(sums, top, spec, C: tl.constexpr):
+def under(sums, top, C: tl.constexpr):
     """The same sums, seen from a `top` that is at least their own."""
     same = sums.top == top
     ratio = tl.exp(sums.top - top)
@@ -68,16 +66,11 @@ def under(sums, top, spec, C: tl.constexpr):
     if C.term == "jnpl":
         second = tl.where(same, second, sums.top)
         top_class = tl.where(same, top_class, NO_CLASS)
-    roots, top_mass = sums.roots, sums.top_mass
-    if C.tempered:
-        roots += tl.where(same, 0.0, top_mass)
-        roots *= tl.exp(spec.root * (sums.top - top))
-        top_mass = tl.where(same, top_mass, 0.0)
-    return Sums(top, ties, sums.z_sum, second, top_class, roots, top_mass, moment)
+    return Sums(top, ties, sums.z_sum, second, top_class, moment)
 
 
 @device
-def add_strip(sums, z, top, columns, spec, C: tl.constexpr):
+def add_strip(sums, z, top, columns, C: tl.constexpr):
     """Entry by entry, to sums that have a strip's shape. `z` is LOWEST outside the rest."""
     tie = (z == top).to(C.wide)
     below = z + tie * LOWEST
@@ -86,17 +79,13 @@ def add_strip(sums, z, top, columns, spec, C: tl.constexpr):
     for j in tl.static_range(1, constant(C.moments)):
         terms += (terms[j // 2] * terms[(j - 1) // 2],)
         moment += (sums.moment[j] + terms[j],)
-    roots, top_mass = sums.roots, sums.top_mass
-    if C.tempered:
-        roots += exp_below(below, top, spec.root, C.half) * columns.mass
-        top_mass += tie * columns.mass
     z_sum, second, top_class = sums.z_sum, sums.second, sums.top_class
     if C.term == "apl" and not C.bounded:
         z_sum += tl.where(z < LOWEST / 2, 0.0, z)
     if C.term == "jnpl":
         second = tl.maximum(second, tl.where(z == top, LOWEST, z))
         top_class = tl.minimum(top_class, tl.where(z == top, columns.label, NO_CLASS))
-    return Sums(sums.top, sums.ties + tie, z_sum, second, top_class, roots, top_mass, moment)
+    return Sums(sums.top, sums.ties + tie, z_sum, second, top_class, moment)
 
 
 @device
@@ -109,12 +98,8 @@ def join(sums, more, z_sum, C: tl.constexpr):
     if C.term == "jnpl":
         second = tl.maximum(second, greatest(more.second, 1))
         top_class = tl.minimum(top_class, least(more.top_class, 1))
-    roots, top_mass = sums.roots, sums.top_mass
-    if C.tempered:
-        roots += add_up(more.roots, 1)
-        top_mass += add_up(more.top_mass, 1)
     ties = sums.ties + add_up(more.ties, 1)
-    return Sums(sums.top, ties, z_sum, second, top_class, roots, top_mass, moment)
+    return Sums(sums.top, ties, z_sum, second, top_class, moment)
 
 
 @device
@@ -125,15 +110,12 @@ def store_sums(start, sums, valid, batch, C: tl.constexpr):
     if C.term == "jnpl":
         tl.store(start + SECOND * batch, sums.second, valid)
         tl.store(integers(start + TOP_CLASS * batch), sums.top_class, valid)
-    if C.tempered:
-        tl.store(start + ROOTS * batch, sums.roots, valid)
-        tl.store(start + TOP_MASS * batch, sums.top_mass, valid)
     for j in tl.static_range(constant(C.moments)):
         tl.store(start + (MOMENT + j) * batch, sums.moment[j], valid)
 
 
 @device
-def merged_sums(parts, count, fields, rows, batch, spec, C: tl.constexpr):
+def merged_sums(parts, count, fields, rows, batch, C: tl.constexpr):
     """The sums of `rows`, over `count` parts of `fields` vectors each, in a fixed order."""
     sums = empty_sums(rows, C)
     # Triton's compiler aborts on a loop that reduces a load into a sum with several later uses.
@@ -144,8 +126,8 @@ def merged_sums(parts, count, fields, rows, batch, spec, C: tl.constexpr):
         more = load_sums(start, (part < count) & (rows < batch)[:, None], batch, C)
         top = tl.maximum(sums.top, greatest(more.top, 1))
         z_sum += more.z_sum
-        sums = join(under(sums, top, spec, C), under(more, top[:, None], spec, C), sums.z_sum, C)
-    return Sums(sums[0], sums[1], add_up(z_sum, 1), sums[3], sums[4], sums[5], sums[6], sums[7])
+        sums = join(under(sums, top, C), under(more, top[:, None], C), sums.z_sum, C)
+    return Sums(sums[0], sums[1], add_up(z_sum, 1), sums[3], sums[4], sums[5])
 
 
 @device
@@ -155,17 +137,13 @@ def load_sums(start, exists, batch, C: tl.constexpr):
     if C.term == "jnpl":
         second = tl.load(start + SECOND * batch, exists, second)
         top_class = tl.load(integers(start + TOP_CLASS * batch), exists, top_class)
-    roots, top_mass = lowest, lowest  # unused
-    if C.tempered:
-        roots = tl.load(start + ROOTS * batch, exists, 0.0)
-        top_mass = tl.load(start + TOP_MASS * batch, exists, 0.0)
     moment = ()
     for j in tl.static_range(constant(C.moments)):
         moment += (tl.load(start + (MOMENT + j) * batch, exists, 0.0),)
     top = tl.load(start + TOP * batch, exists, lowest)
     ties = tl.load(start + TIES * batch, exists, 0.0)
     z_sum = tl.load(start + Z_SUM * batch, exists, 0.0)
-    return Sums(top, ties, z_sum, second, top_class, roots, top_mass, moment)
+    return Sums(top, ties, z_sum, second, top_class, moment)
 
 
 @device

@@ -91,13 +91,13 @@ def add_tile(sums, p, cos, rows, place, spec, C: tl.constexpr, T: tl.constexpr, 
         found = strips.density(p, cos[j], rows, columns, classes, spec, C, LEAN, False)
         z += (tl.where(strips.is_slot(rows, columns, C), LOWEST, found.z),)
         largest = tl.maximum(largest, z[j])
-    sums = under(sums, tl.maximum(sums.top, greatest(largest, 1)), spec, C)
+    sums = under(sums, tl.maximum(sums.top, greatest(largest, 1)), C)
 
     more = empty_sums(largest, C)
     for j in tl.static_range(len(cos)):
         if len(cos) > 1:
             columns = strips.read_columns(p, column, j * T.strip, classes, offset, T.strip, 1)
-        more = add_strip(more, z[j], sums.top[:, None], columns, spec, C)
+        more = add_strip(more, z[j], sums.top[:, None], columns, C)
     z_sum = sums.z_sum
     if C.term == "apl" and not C.bounded:
         z_sum += add_up(more.z_sum, 1)
@@ -161,7 +161,7 @@ def add_weighted(sums, rows, columns, target, z, cos, slotted, spec, C: tl.const
         whole += weight
     if C.term == "apl":
         spread += apl_spread(weight * log_p, strips.field(rows, at.SUM_LOG_P), spec)
-    if C.bounded or C.tempered:
+    if C.bounded:
         follower *= own_slope
         grad_v += follower
     if C.half:

@@ -9,13 +9,12 @@ import triton.language as tl
 
 from student_ext.triton_kernels import problem as at
 from student_ext.triton_kernels import strip as strips
-from student_ext.triton_kernels.elementary import LN2, LOWEST, at_least, exp_below
+from student_ext.triton_kernels.elementary import LOWEST, at_least, exp_below
 from student_ext.triton_kernels.language import (
     add_up,
     constant,
     device,
     greatest,
-    rough_log2,
     saturated,
     span,
 )
@@ -135,9 +134,7 @@ def rest_grad(rows, columns, found, slotted, spec, C: tl.constexpr):
     dz = strips.field(rows, FIRST + C.moments) * f
     for j in tl.static_range(constant(C.moments - 1), 0, -1):
         dz = (dz + strips.field(rows, FIRST + j)) * f
-    if C.tempered:
-        dz += strips.field(rows, FIRST) * weighted_root(z, top, columns.mass, spec, C)
-    elif C.term == "apl" and not C.bounded:
+    if C.term == "apl" and not C.bounded:
         dz += strips.field(rows, FIRST)
 
     weight = 0.0
@@ -152,15 +149,6 @@ def rest_grad(rows, columns, found, slotted, spec, C: tl.constexpr):
     leads = f > strips.field(rows, at.LEAD_ABOVE)
     dz = tl.where(leads, strips.field(rows, at.LEAD_GRAD), dz)
     return tl.where(slotted, 0.0, dz), weight
-
-
-@device
-def weighted_root(z, top, mass, spec, C: tl.constexpr):
-    """m f^q. With f's own exponent at hand, the first takes two instructions."""
-    if C.half:
-        return tl.exp2((z * (1 / LN2) - top * (1 / LN2)) * spec.root + rough_log2(mass))
-    else:
-        return mass * exp_below(z, top, spec.root, False)
 
 
 @device

@@ -113,7 +113,7 @@ class Figures:
     def _watch(self, step: Callable[[], None]) -> tuple[list[device.Launch], list[int]]:
         """The step's own launches, and the bytes of those that it leaves to torch."""
         work, launches = TorchWork(), device.Launches()
-        names = ("allocate", "forward", "step", "backward")
+        names = ("allocate", "forward", "backward")
         methods = {name: getattr(self.kernels, name) for name in names}
 
         def watched(method: Callable[..., Any]) -> Callable[..., Any]:

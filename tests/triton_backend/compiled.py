@@ -69,8 +69,10 @@ class Call:
             target = Target(*(part if part is None else shifted(part) for part in target))
         options = Options(**self.options)
         counts = self.counts and options.form == "tempered" and not self.ranks
-        tally = labels.new_empty(self.classes + 1) if counts else None
-        classes = Classes(means, means.new_empty(self.classes), True, None, tally, self.classes)
+        tally = means.new_empty(self.classes + 1, dtype=torch.float64) if counts else None
+        classes = Classes(
+            means, means.new_empty(self.classes), True, None, self.classes, None, tally
+        )
         passes = Passes(features, classes, options, self.dtype.itemsize == 2 and not self.best)
         if term := interface.BEST if self.best else self.term:
             return passes._on_logits(target, term)
@@ -80,18 +82,17 @@ class Call:
         if self.best:
             backend.best(inputs, spec._replace(keep=0), inputs.dof[0], self.best)
             return
-        shard, tally = None, inputs.prior if self.target == "plain" else None
+        shard = None
         if self.ranks:
             shard = interface.Shard(
                 offset=self.classes,
                 total=self.classes * self.ranks,
                 gather=lambda message: message.new_empty(self.ranks, *message.shape),
             )
-        loss, *saved = outputs = backend.allocate(inputs, spec)
-        backend.forward(inputs, outputs, spec, shard)
+        loss, *saved = backend.forward(inputs, spec, shard)
         if self.term != interface.RANK:
-            grad, inputs = torch.empty_like(loss), inputs._replace(prior=None)
-            backend.backward(grad, inputs, saved, spec, self.needs, shard, tally)
+            grad, inputs = torch.empty_like(loss), inputs._replace(prior=None, tally=None)
+            backend.backward(grad, inputs, saved, spec, self.needs, shard)
 
 
 def shifted(tensor):

@@ -12,7 +12,7 @@ from student_ext.loss.classes import Classes
 from student_ext.loss.options import Options
 from student_ext.loss.targets import Target
 from student_ext.triton_kernels import backend, launch
-from tests.cases import error, make_case
+from tests.cases import make_case
 
 pytestmark = pytest.mark.parametrize(
     "engine", ["triton-cuda" if torch.cuda.is_available() else "triton-cpu"], indirect=True
@@ -21,7 +21,6 @@ pytestmark = pytest.mark.parametrize(
 FAULTS = {
     "short": lambda tensor: tensor[1:],
     "dtype": lambda tensor: tensor.short(),
-    "strided": lambda tensor: tensor.repeat_interleave(2, -1)[..., ::2],
     "device": lambda tensor: tensor.to("meta"),
     "axes": lambda tensor: tensor[..., None],
 }
@@ -34,8 +33,8 @@ def no_launch(monkeypatch):
 
 def described(engine, target="mixed"):
     case = make_case(target=target).to(engine.device)
-    tally = torch.ones(22, dtype=torch.int64, device=engine.device)
-    classes = Classes(case.means, case.dof, False, torch.ones_like(case.dof), tally, 21)
+    tally = torch.ones(22, dtype=torch.float64, device=engine.device)
+    classes = Classes(case.means, case.dof, False, torch.ones_like(case.dof), 21, None, tally)
     passes = Passes(case.features, classes, Options(base="jnpl", reduction="none"), False)
     return passes.describe(Target.parse(case.target, case.features, 21))
 
@@ -43,25 +42,23 @@ def described(engine, target="mixed"):
 @pytest.mark.parametrize("target", ["plain", "mixed", "dense"])
 def test_a_bad_input_is_refused(engine, no_launch, target):
     inputs, spec = described(engine, target)
-    outputs = backend.allocate(inputs, spec)
     for field, tensor in inputs._asdict().items():
         for spoil in FAULTS.values() if tensor is not None else ():
             with pytest.raises(ValueError):
-                backend.forward(inputs._replace(**{field: spoil(tensor)}), outputs, spec, None)
+                backend.forward(inputs._replace(**{field: spoil(tensor)}), spec, None)
     for absent in ({"uniforms": None}, {"labels": None, "weights": None}):
         with pytest.raises(ValueError, match="is missing"):
-            backend.forward(inputs._replace(**absent), outputs, spec, None)
+            backend.forward(inputs._replace(**absent), spec, None)
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("name", ["grad", "state", "tally"])
+@pytest.mark.parametrize("name", ["grad", "state"])
 def test_a_bad_argument_of_the_backward_pass_is_refused(engine, no_launch, name, fault):
     inputs, spec = described(engine, "plain")
     given = dict(zip(("grad", "state"), backend.allocate(inputs, spec), strict=True))
-    given["tally"] = inputs.prior
-    grad, state, tally = (given | {name: FAULTS[fault](given[name])}).values()
+    grad, state = (given | {name: FAULTS[fault](given[name])}).values()
     with pytest.raises(ValueError, match=name):
-        backend.backward(grad, inputs, [state], spec, (True, True, True), None, tally)
+        backend.backward(grad, inputs, [state], spec, (True, True, True), None)
 
 
 def test_a_traced_op_refuses_other_sizes(engine, no_launch):
@@ -70,26 +67,10 @@ def test_a_traced_op_refuses_other_sizes(engine, no_launch):
         ops.run("triton", inputs._replace(labels=inputs.labels[:4]), spec)
 
 
-def test_a_head_whose_tensors_are_elsewhere_or_freed(engine):
+def test_a_head_whose_tensors_are_freed(engine):
     case = make_case().to(engine.device)
     head = StudentLoss(21, 24, backend="triton", device=engine.device)
     loss = head(case.features, case.target)
     head.means.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="freed"):
         loss.backward()
-    head.tally = head.tally.to("meta")
-    with pytest.raises(ValueError, match="meta"):
-        head(case.features, case.target)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_the_usual_call_leaves_its_checks_to_the_backend(engine, monkeypatch, dtype):
-    case, found = make_case(ignored=1).cast(dtype).to(engine.device), []
-    for name in ("eager", "triton"):
-        torch.manual_seed(0)
-        head = StudentLoss(21, 24, weight=case.dof, backend=name, device=engine.device)
-        loss = head(case.features, case.target)
-        found.append((loss, *torch.autograd.grad(loss, list(head.parameters())), head.tally))
-        monkeypatch.setattr(Passes, "describe", lambda *_: pytest.fail("the long way"))
-    assert max(map(error, *found)) < (1e-4 if dtype == torch.float32 else 1e-2)
-    assert engine.calls == ["step"]

@@ -50,7 +50,7 @@ def test_every_kernel_in_half_precision(compiler, arch):
     for name, code in kernels.items():
         assert code.stack == 0, name
         assert code.shared <= (HOPPER if arch == 90 else SMALLEST_CARD), name
-        assert not re.search(r"\.f64\b", code.ptx), name
+        assert not re.search(r"(add|mul|fma|div)\S*\.f64\b", code.ptx), name
         assert not re.search(r"\b(atom|red)\.\S*\.b?f\d\d", code.ptx), name
         assert not code.narrow_products, name
         assert ("__assertfail" in code.ptx) == (name == "prepare"), name
@@ -125,7 +125,7 @@ def test_grids_and_memory_stay_within_their_limits(compiler, launches, call):
     unit = 2 if spec.half else 4
     gradients = call.batch * call.dim * call.dtype.itemsize + call.classes * (call.dim + 1) * 4
     copies = call.classes * call.dim * unit + call.batch * call.dim * (unit + 4)
-    vectors = 200 * call.batch + 33 * call.classes + 600 * call.dim
+    vectors = 200 * call.batch + 37 * call.classes + 600 * call.dim
     allocated = compiler(compiled.torch_work, call).bytes
     assert gradients < allocated <= gradients + copies + vectors + spec.workspace
 
@@ -159,7 +159,7 @@ def test_a_remembered_kernel_is_the_one_that_triton_would_take(compiler):
 
 
 def test_a_release_that_moves_a_field_finds_none_of_its_kernels_cached(compiler):
-    moved = {"BULK": 13, "BOUND": 8}
+    moved = {"CENTRE": 13, "BOUND": 8}
     usual, changed = (compiler(compiled.keys_with, Call(32, 50), x) for x in ({}, moved))
     assert len(usual) == 6 and not usual & changed
 

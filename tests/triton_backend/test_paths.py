@@ -19,6 +19,7 @@ from student_ext.loss.options import Options
 from student_ext.loss.targets import Target
 from student_ext.triton_kernels import backend, launch, plan, support, tiles
 from tests.cases import check, error, make_case, run
+from tests.triton_backend import sparse_cases
 
 pytestmark = pytest.mark.parametrize(
     "engine", ["triton-cuda" if torch.cuda.is_available() else "triton-cpu"], indirect=True
@@ -123,7 +124,7 @@ def test_the_best_classes_of_parts_with_ties_and_nan(engine, k):
         0.1,
         torch.nan,
     )
-    classes = Classes(case.means, case.dof, False, None, None, 600)
+    classes = Classes(case.means, case.dof, False, None, 600)
     found, want = (
         Passes(case.features, classes, Options(backend=name), False).topk(k, torch.tensor(2.0))
         for name in ("triton", "eager")
@@ -134,16 +135,21 @@ def test_the_best_classes_of_parts_with_ties_and_nan(engine, k):
     assert len(set(found[1][0, :3].tolist()) & {3, 4, 599}) == min(k, 3)
 
 
+@pytest.mark.parametrize("wide", [torch.float32, torch.float64], ids=str)
+def test_the_draw_and_the_update_of_rows(engine, wide):
+    sparse_cases.check_draw(backend, engine.device, wide)
+    sparse_cases.check_adam(backend, engine.device, wide, (9, 3000))
+
+
 def through_backend(case, options, classes, shard):
     total = len(case.means)
     prior = (torch.arange(1.0, total + 1) / (total * (total + 1) / 2)).to(case.dof)
-    held = Classes(case.means[classes], case.dof[classes], False, None, prior[classes], total)
+    held = Classes(case.means[classes], case.dof[classes], False, None, total, prior[classes])
     target = Target.parse(case.target, case.features, total)
     torch.manual_seed(7)
     inputs, spec = Passes(case.features, held, options, False).describe(target)
-    loss, *saved = outputs = backend.allocate(inputs, spec)
-    backend.forward(inputs, outputs, spec, shard)
-    given = (inputs._replace(prior=None), saved, spec, (True, True, True), shard, None)
+    loss, *saved = backend.forward(inputs, spec, shard)
+    given = (inputs._replace(prior=None), saved, spec, (True, True, True), shard)
     return lambda: (loss, *backend.backward(torch.ones_like(loss), *given))
 
 

@@ -1,0 +1,1 @@
+"""The two ends of a sampled step: drawing its classes, and updating their rows."""
