@@ -35,10 +35,6 @@ struct Columns {
     return values;
   }
 
-  STUDENT_DEVICE Pack<T> masses(const Problem<T>& p) const {
-    return read_aligned(p.mass + first, left);
-  }
-
   // The element that holds this class, or -1.
   STUDENT_DEVICE int element_of(const Problem<T>& p, int64_t label) const {
     const uint64_t e = label - (p.offset + first);
@@ -90,10 +86,9 @@ struct Cells {
 
   STUDENT_DEVICE bool in_rest(int e) const { return rest & (1u << e); }
 
-  // f^exponent
-  STUDENT_DEVICE Pack<T> densities(T top, T exponent = 1) const {
+  STUDENT_DEVICE Pack<T> densities(T top) const {
     Pack<T> f;
-    STUDENT_EACH(T, e) f[e] = fast_exp((z[e] - top) * exponent);
+    STUDENT_EACH(T, e) f[e] = fast_exp(z[e] - top);
     return f;
   }
 };
@@ -109,31 +104,32 @@ STUDENT_DEVICE void for_weighted(const Problem<T>& p, const Row<T>& row, const C
     const Pack<T> w = read<T>(p.class_weight + columns.first, columns.left);
     STUDENT_EACH(T, e) weight[e] = weight[e] == 0 ? T(0) : weight[e] * w[e];
   }
-  Pack<T> log_p, own, lift;
   if (p.tempered()) {
-    const T root = p.spec.root;
-    const Pack<T> mass = cells.in_rest_or(1, columns.masses(p));
-    const Pack<T> f_root = cells.densities(row.top, root);
-    STUDENT_EACH(T, e) {
-      lift[e] = fast_exp(fast_log(mass[e]) * (root / (root - 1)));  // lift_from_mass
-      log_p[e] = tempered_log_p(row, f_root[e], lift[e]);
-      own[e] = row.root_gain * f_root[e] * lift[e];
-      lift[e] *= p.spec.order;
-    }
-  } else {
-    STUDENT_EACH(T, e) {
-      log_p[e] = rest_log_p(p.bounded(), row, cells.z[e], f[e]);
-      own[e] = own_slope(p.bounded(), row, f[e]);
-      lift[e] = 1;
-    }
+    const Pack<T> lift = read_aligned(p.lift + columns.first, columns.left);
+    STUDENT_EACH(T, e) weight[e] *= lift[e];
+  }
+  Pack<T> log_p, own;
+  STUDENT_EACH(T, e) {
+    log_p[e] = rest_log_p(p.bounded(), row, cells.z[e], f[e]);
+    own[e] = own_slope(p.bounded(), row, f[e]);
   }
   log_p = cells.in_rest_or(-1, log_p);
   weight = cells.in_rest_or(0, weight);
+
+  // This is `tempered` of math/bases.h, taken apart so that each base loss is compiled only once.
+  Pack<T> chain = filled(T(1));
+  if (p.tempered()) {
+    const T q = p.spec.robustness;
+    STUDENT_EACH(T, e) {
+      chain[e] = fast_exp(q * log_p[e]);
+      log_p[e] = expm1_(q * log_p[e]) * (1 / q);
+    }
+  }
   with_base(p.spec.term, [&](auto base) {
     STUDENT_EACH(T, e) {
-      BaseLoss<T> loss = base(BaseInput<T>{log_p[e], row.sum_log_p, p.spec.a, p.spec.b});
-      loss.value *= lift[e];
-      use(e, weight[e], loss, own[e]);
+      const BaseLoss<T> loss = base(BaseInput<T>{log_p[e], row.sum_log_p, p.spec.a, p.spec.b});
+      const T spread = p.tempered() ? T(0) : loss.spread;
+      use(e, weight[e], BaseLoss<T>{loss.value, loss.slope * chain[e], spread}, own[e]);
     }
   });
 }

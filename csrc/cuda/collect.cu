@@ -15,7 +15,7 @@ collect_kernel(Problem<T> p, Gradients<T> g, Chunk chunk, Backward<T> backward, 
     return read<T>(wide_at<T>(g.mean_part, c, column), left);
   };
   const T along = team.sum<T>(p.dim, [&](int64_t column, int left) {
-    return dot(part(column, left), load_unit(p.means, k, column, left, p.inv_norm[k]));
+    return dot(part(column, left), load_radial(p, k, column, left));
   });
   const T from_tile = TileScale<T>(p, g, backward).from_tile;
   const Range range = range_of(backward.pulls, k);

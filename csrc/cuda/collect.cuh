@@ -8,11 +8,10 @@
 
 namespace student::cuda {
 
-// A launch's first blocks take the features' rows, the gradient of n and the labels' tally. The
-// others take the means.
+// A launch's first blocks take the features' rows and the gradient of n. The others take the means.
 struct CollectGrid {
   Teams teams;
-  int64_t feature_blocks, dof_blocks, tally_blocks;
+  int64_t feature_blocks, dof_blocks;
 
   template <class T>
   static CollectGrid of(const Problem<T>& p, const Gradients<T>& g, const Chunk& chunk) {
@@ -20,11 +19,10 @@ struct CollectGrid {
     const bool last = chunk.first + chunk.width == p.classes;
     const bool features = g.features.data && (last || g.feature_part.data);
     return {teams, features ? teams.blocks(p.batch) : 0,
-            g.dof ? ceil_div(chunk.width, kThreads) : 0,
-            g.tally && last ? ceil_div(p.batch, kThreads) : 0};
+            g.dof ? ceil_div(chunk.width, kThreads) : 0};
   }
 
-  STUDENT_INLINE int64_t blocks() const { return feature_blocks + dof_blocks + tally_blocks; }
+  STUDENT_INLINE int64_t blocks() const { return feature_blocks + dof_blocks; }
 };
 
 // One pack of row i of tile * operand_means, over all chunks so far.
@@ -43,8 +41,9 @@ STUDENT_DEVICE void finish_feature(const Problem<T>& p, const Gradients<T>& g, T
                                    int64_t i, T from_tile) {
   const bool counted = p.row[i].counted;
   const T inv_norm = p.row[i].inv_norm;
+  T total = 0;
   const T along = team.sum<T>(counted ? p.dim : 0, [&](int64_t column, int left) {
-    const Pack<T> unit = load_unit(p.features, i, column, left, inv_norm);
+    const Pack<T> unit = load_feature(p, i, column, left);
     Pack<T> sum = feature_sum(g, i, column, left);
     STUDENT_EACH(T, e) sum[e] *= from_tile;
 #pragma unroll 1
@@ -53,17 +52,21 @@ STUDENT_DEVICE void finish_feature(const Problem<T>& p, const Gradients<T>& g, T
       if (k == p.classes) continue;
       const T force = g.of_row(p, i) * slot_slopes(p, p.slot[at]).distance * p.spec.scale;
       const Pack<T> mean = load_unit(p.means, k, column, left, p.inv_norm[k]);
-      STUDENT_EACH(T, e) sum[e] += force * (unit[e] - mean[e]);
+      // The projection removes x again. It keeps digits beside a unit mean, and swamps a short one.
+      const T beside = p.deficit[k] == 0;
+      STUDENT_EACH(T, e) sum[e] += force * (beside * unit[e] - mean[e]);
     }
     write(wide_at<T>(g.feature_sum, i, column), left, sum);
+    total += dot(sum, filled(T(1)));
     return dot(sum, unit);
   });
+  const T shift = p.spec.centred ? team.across(total) / T(p.dim) : T(0);
   team.for_packs<T>(p.dim, [&](int64_t column, int left) {
     Pack<T> grad = filled(T(0));
     if (counted) {
-      const Pack<T> unit = load_unit(p.features, i, column, left, inv_norm);
+      const Pack<T> unit = load_feature(p, i, column, left);
       const Pack<T> sum = read<T>(wide_at<T>(g.feature_sum, i, column), left);
-      STUDENT_EACH(T, e) grad[e] = inv_norm * (sum[e] - along * unit[e]);
+      STUDENT_EACH(T, e) grad[e] = inv_norm * ((sum[e] - shift) - along * unit[e]);
     }
     store(g.features, i, column, left, grad);
   });
@@ -92,21 +95,12 @@ STUDENT_DEVICE void finish_dof(const Problem<T>& p, const Gradients<T>& g, const
 }
 
 template <class T>
-STUDENT_DEVICE void count_label(const Problem<T>& p, int64_t* tally, int64_t i) {
-  auto* counts = reinterpret_cast<unsigned long long*>(tally);
-  const bool counted = i < p.batch && p.row[i].counted;
-  if (counted) atomicAdd(counts + p.slot[i * p.slots].label, 1);
-  const int in_warp = __popc(__ballot_sync(kAllLanes, counted));
-  if (lane() == 0) atomicAdd(counts + p.classes, in_warp);
-}
-
-template <class T>
 STUDENT_DEVICE void collect_all_but_means(const Problem<T>& p, const Gradients<T>& g,
                                           const Chunk& chunk, const Backward<T>& backward,
                                           const CollectGrid& grid) {
   const T from_tile = TileScale<T>(p, g, backward).from_tile;
   const Teams team = grid.teams;
-  int64_t block = blockIdx.x;
+  const int64_t block = blockIdx.x;
   if (block < grid.feature_blocks) {
     const int64_t i = team.row(block);
     if (i >= p.batch) return;
@@ -114,11 +108,9 @@ STUDENT_DEVICE void collect_all_but_means(const Problem<T>& p, const Gradients<T
     team.for_packs<T>(p.dim, [&](int64_t column, int left) {
       write(wide_at<T>(g.feature_sum, i, column), left, feature_sum(g, i, column, left));
     });
-  } else if ((block -= grid.feature_blocks) < grid.dof_blocks) {
-    const int64_t c = thread_index(block);
-    if (c < chunk.width) finish_dof(p, g, chunk, backward, c, from_tile);
   } else {
-    count_label(p, g.tally, thread_index(block - grid.dof_blocks));
+    const int64_t c = thread_index(block - grid.feature_blocks);
+    if (c < chunk.width) finish_dof(p, g, chunk, backward, c, from_tile);
   }
 }
 
@@ -130,15 +122,15 @@ STUDENT_DEVICE void write_mean(const Problem<T>& p, const Gradients<T>& g, const
                                const Pack<T>& part, T along, T from_tile) {
   const T inv_norm = p.inv_norm[k];
   const T factor = from_tile * (p.copies_means() ? inv_norm : T(1));  // else it is in the tile
-  const Pack<T> unit = load_unit(p.means, k, column, left, inv_norm);
+  const Pack<T> radial = load_radial(p, k, column, left);
   Pack<T> sum = filled(T(0));
   walk(
-      pulls, range, [&](const Pull<T>& pull) { add_pull(p, pull, unit, column, left, sum); },
+      pulls, range, [&](const Pull<T>& pull) { add_pull(p, pull, radial, column, left, sum); },
       [&](int64_t segment) {
         const Pack<T> ahead = read<T>(wide_at<T>(pulls.mean_sums, segment, column), left);
         STUDENT_EACH(T, e) sum[e] += ahead[e];
       });
-  STUDENT_EACH(T, e) sum[e] = inv_norm * sum[e] + factor * (part[e] - along * unit[e]);
+  STUDENT_EACH(T, e) sum[e] = inv_norm * sum[e] + factor * (part[e] - along * radial[e]);
   store(g.means, k, column, left, sum);
 }
 

@@ -61,7 +61,7 @@ STUDENT_DEVICE void add_to_part(const Problem<T>& p, Record* records, Of sums_of
   if (i >= p.batch || !p.row[i].counted) return;
   const Record sums = sums_of(i, part);
   Record& record = records[part * p.batch + i];
-  if (lane() == 0) record = merge(record, sums, p.spec.root);
+  if (lane() == 0) record = merge(record, sums);
 }
 
 template <class T, bool kGeneral>

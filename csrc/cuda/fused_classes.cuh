@@ -13,7 +13,6 @@ struct alignas(16) Curve {
 // The terms of a square's classes.
 struct Classes {
   Curve curve[kSide];
-  alignas(8) float mass[kSide];
   alignas(4) bool series[kSide / kWarp];
 
   STUDENT_DEVICE void fill(const Problem<float>& p, const Chunk& chunk, int left) {
@@ -22,7 +21,6 @@ struct Classes {
     ClassTerms<float> terms{kOutside<float>, 0, 1, 0, 0};
     if (left + c < chunk.width) terms = p.terms(chunk.first + left + c);
     curve[c] = {p.spec.scale * terms.inv_dof, terms.power * kLn2, terms.peak, 0};
-    mass[c] = terms.mass;
     const bool any = __any_sync(kAllLanes, needs_series(terms.inv_dof));
     if (c % kWarp == 0) series[c / kWarp] = any;
   }

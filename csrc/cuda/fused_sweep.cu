@@ -42,8 +42,7 @@ STUDENT_DEVICE void track_top_two(Sums<float>& kept, Square& z, int r, int64_t f
 
 // Adds row r of the square to `kept`, which only the row's first lane touches.
 template <Link kLink>
-STUDENT_DEVICE void add_row(const Problem<float>& p, const Classes& classes, Square& z, int r,
-                            Sums<float>& kept) {
+STUDENT_DEVICE void add_row(const Problem<float>& p, Square& z, int r, Sums<float>& kept) {
   float top = kLowest<float>;
   if (z.place() == 0) top = kept.top;
   STUDENT_CELLS(c) top = fmaxf(top, z.at(r, c));
@@ -59,15 +58,10 @@ STUDENT_DEVICE void add_row(const Problem<float>& p, const Classes& classes, Squ
     if (tie) sums.ties += 1;
     sums.moment[0] += f;
     if constexpr (kLink == Link::kBounded) add_higher_moments(sums, f);
-    if constexpr (kLink == Link::kTempered) {
-      const float mass = classes.mass[z.column(c)];
-      if (tie) sums.top_mass += mass;
-      sums.roots += mass * exp2f(p.spec.root * lg2_f);
-    }
   }
   for_each_sum(kLink, [](float& sum) { sum = across_row(sum); }, sums);
   if (z.place() != 0) return;
-  raise_top(kept, top, kLink, p.spec.root);
+  raise_top(kept, top, kLink);
   for_each_sum(kLink, [](float& sum, float more) { sum += more; }, kept, sums);
 }
 
@@ -93,7 +87,7 @@ STUDENT_SQUARES_KERNEL fused_sweep_kernel(Problem<float> p, Chunk chunk, Split s
     STUDENT_ROWS(r) {
       hide_slots(p, min(top + z.row(r), int(p.batch) - 1), first, z, r);
       if (p.spec.term == Term::kJNPL) track_top_two(shared.rows[z.row(r)], z, r, first);
-      add_row<kLink>(p, shared.classes, z, r, shared.rows[z.row(r)]);
+      add_row<kLink>(p, z, r, shared.rows[z.row(r)]);
     }
   };
   for_each_square(Panels<true>(p.unit_features, p.batch, p.dim),
@@ -111,10 +105,10 @@ STUDENT_KERNEL(1) fold_kernel(Problem<float> p, const Sums<float>* parts, int co
   if (i >= p.batch) return;
   Sums<float> sums = empty_sums<float>();
   for (int part = lane(); part < count; part += kWarp) {
-    sums = merge(sums, parts[part * p.batch + i], p.spec.root);
+    sums = merge(sums, parts[part * p.batch + i]);
   }
-  sums = sums_across_warp(sums, p.spec.link, p.spec.root, true);
-  if (lane() == 0) p.own.sums[i] = merge(p.own.sums[i], sums, p.spec.root);
+  sums = sums_across_warp(sums, p.spec.link, true);
+  if (lane() == 0) p.own.sums[i] = merge(p.own.sums[i], sums);
 }
 
 }  // namespace
@@ -123,9 +117,8 @@ FusedKernels::Parts FusedKernels::sweep_in_parts(const Problem<float>& p, const 
   const int64_t most = scratch_bytes_ / (p.batch * int64_t{sizeof(Sums<float>)});
   const Split split = Split::of(card_, p.batch, chunk.width, most);
   Sums<float>* sums = scratch<Sums<float>>(split.parts * p.batch);
-  const auto kernel = p.tempered()  ? fused_sweep_kernel<Link::kTempered>
-                      : p.bounded() ? fused_sweep_kernel<Link::kBounded>
-                                    : fused_sweep_kernel<Link::kSoftmax>;
+  const auto kernel =
+      p.bounded() ? fused_sweep_kernel<Link::kBounded> : fused_sweep_kernel<Link::kSoftmax>;
   stream_.launch(kernel, grid_of_squares<Shared>(card_, split.bands, split.parts), p, chunk, split,
                  sums);
   return {sums, split.parts};

@@ -10,36 +10,27 @@
 namespace student::cuda {
 namespace {
 
-// What rest_grad needs of a Row, in the tile's scale. For the tempered link it is one load.
-template <bool kTempered>
+// What rest_grad needs of a Row, in the tile's scale. Only the bounded link has higher powers of f.
+template <bool kLinear>
 struct alignas(16) RowTerms {
-  static constexpr int kCoefficients = kTempered ? 2 : kMoments<float> + 1;
+  static constexpr int kCoefficients = kLinear ? 2 : kMoments<float> + 1;
   float top = 3e38f;  // in base 2. An ignored row keeps these values, and has dz = 0
   float lead_grad = 0, coefficient[kCoefficients] = {};
 
   // Where no column of the rest leads, f is taken a quarter as large. Then f > 1/2 is a leader.
-  STUDENT_DEVICE void set(const Row<float>& row, float factor, float root) {
+  STUDENT_DEVICE void set(const Row<float>& row, float factor) {
     const float lg2_shrink = row.lead_above < 1 ? 0 : 2, shrink = row.lead_above < 1 ? 1 : 4;
     top = row.top * kLog2E + lg2_shrink;
     lead_grad = factor * row.lead_grad;
-    if constexpr (kTempered) {
-      coefficient[0] = factor * row.coefficient[1] * shrink;
-      coefficient[1] = factor * row.root_coefficient * exp2f(root * lg2_shrink);
-    } else {
-      STUDENT_UNROLL for (int j = 0; j < kCoefficients; ++j, factor *= shrink) {
-        coefficient[j] = factor * row.coefficient[j];
-      }
+    STUDENT_UNROLL for (int j = 0; j < kCoefficients; ++j, factor *= shrink) {
+      coefficient[j] = factor * row.coefficient[j];
     }
   }
 
-  STUDENT_DEVICE float grad(float lg2_z, float root, float lg2_mass) const {
-    const float lg2_f = lg2_z - top, f = exp2f(lg2_f);
+  STUDENT_DEVICE float grad(float lg2_z) const {
+    const float f = exp2f(lg2_z - top);
     float sum = coefficient[kCoefficients - 1];
-    if constexpr (kTempered) {
-      sum = coefficient[0] * f + sum * exp2f(root * lg2_f + lg2_mass);
-    } else {
-      STUDENT_UNROLL for (int j = kCoefficients - 2; j >= 0; --j) sum = sum * f + coefficient[j];
-    }
+    STUDENT_UNROLL for (int j = kCoefficients - 2; j >= 0; --j) sum = sum * f + coefficient[j];
     return f > 0.5f ? lead_grad : sum;
   }
 };
@@ -50,9 +41,9 @@ struct alignas(8) Boost {
 };
 
 // A square's rows of the batch, by its columns.
-template <bool kTempered>
+template <bool kLinear>
 struct Rows {
-  RowTerms<kTempered> terms[kSide];
+  RowTerms<kLinear> terms[kSide];
   Boost boosts[kSide];
   alignas(4) uint8_t slots[kSide / 8][kSide];  // a bit for each of the block's classes
 
@@ -62,12 +53,12 @@ struct Rows {
     const int c = fresh_thread();
     if (whole_warp(c >= kSide)) return;
     const int64_t i = left + packed_order(c), first = p.offset + top;
-    RowTerms<kTempered> own;
+    RowTerms<kLinear> own;
     Boost boost;
     STUDENT_UNROLL for (int byte = 0; byte < kSide / 8; ++byte) slots[byte][c] = 0;
     if (i < p.batch && p.row[i].counted) {
       const float factor = TileScale<float>(p, g, backward).of_row(p, g, i);
-      own.set(p.row[i], factor, p.spec.root);
+      own.set(p.row[i], factor);
       if (const uint64_t k = p.row[i].boost_class - first; k < kSide) {
         boost = {factor * p.row[i].boost, unsigned(k)};
       }
@@ -90,7 +81,7 @@ struct Rows {
 };
 
 struct alignas(16) Class {
-  float peak, lg2_mass;       // in base 2
+  float peak;                 // in base 2
   float power, rate;          // u = rate * gap
   float peak_slope, w_slope;  // see slopes()
   float dof, along;           // over the rows so far
@@ -100,21 +91,14 @@ struct alignas(16) Class {
     ClassTerms<float> t{kOutside<float>, 0, 1, 0, 1};
     if (c < chunk.width) t = p.terms(chunk.first + c);
     const float rate = p.spec.scale * t.inv_dof, w_slope = p.delta * t.inv_dof;
-    return {t.peak * kLog2E,
-            __log2f(t.mass),
-            t.power,
-            rate,
-            t.peak_slope,
-            w_slope,
-            0,
-            0,
-            p.spec.term == Term::kJNPL || needs_series(t.inv_dof)};
+    return {t.peak * kLog2E, t.power, rate, t.peak_slope,
+            w_slope,         0,       0,    p.spec.term == Term::kJNPL || needs_series(t.inv_dof)};
   }
 };
 
-template <bool kTempered>
+template <bool kLinear>
 struct Shared {
-  Rows<kTempered> rows;
+  Rows<kLinear> rows;
   Class classes[kSide];
 };
 
@@ -138,12 +122,12 @@ STUDENT_DEVICE void store_if(bool wanted, __half* to, const uint32_t (&pairs)[4]
 }
 
 // Writes row r of the square's G' from `to` on, as far as `wanted` rows of the batch.
-template <bool kTempered>
-STUDENT_DEVICE void differentiate(const Problem<float>& p, Shared<kTempered>& shared,
-                                  Square& cosines, int r, __half* to, int wanted) {
+template <bool kLinear>
+STUDENT_DEVICE void differentiate(const Problem<float>& p, Shared<kLinear>& shared, Square& cosines,
+                                  int r, __half* to, int wanted) {
   const unsigned own = cosines.row(r);
   Class& of = shared.classes[own];
-  const float peak = of.peak, lg2_mass = of.lg2_mass, power = of.power, rate = of.rate;
+  const float peak = of.peak, power = of.power, rate = of.rate;
   const bool needs_care =
       __any_sync(kAllLanes, of.careful || shared.rows.has_slot(cosines.thread, r));
 
@@ -151,10 +135,10 @@ STUDENT_DEVICE void differentiate(const Problem<float>& p, Shared<kTempered>& sh
   // cell knows of slots, JNPL's boost and a large n; the others sum lg2(1 + u) for the excess.
   float dz_sum = 0, gap_sum = 0, excess_sum = 0, along = 0;
   const auto cell = [&](int c, bool careful) {
-    const RowTerms<kTempered> row = shared.rows.terms[cosines.column(c)];
+    const RowTerms<kLinear> row = shared.rows.terms[cosines.column(c)];
     const float gap = gap_of(cosines.at(r, c)), u = rate * gap, inverse = 1 / (1 + u);
     const float log1p_u = fast_log1p(u), lg2 = careful ? log1p_u * kLog2E : __log2f(1 + u);
-    float dz = row.grad(peak - power * lg2, p.spec.root, lg2_mass);
+    float dz = row.grad(peak - power * lg2);
     const Boost boost = shared.rows.boosts[cosines.column(c)];
     if (careful && boost.k == own) dz += boost.grad;
     if (careful && shared.rows.slots[own / 8][cosines.column(c)] & 1 << own % 8) dz = 0;
@@ -164,7 +148,7 @@ STUDENT_DEVICE void differentiate(const Problem<float>& p, Shared<kTempered>& sh
     return dz * inverse * (power * rate);
   };
 
-  constexpr int kRunOfCells = kTempered ? 4 : 2;
+  constexpr int kRunOfCells = kLinear ? 4 : 2;
   uint32_t pairs[4];
   to += cosines.place() * 8, wanted -= cosines.place() * 8;  // by packed_order
   STUDENT_UNROLL for (int first = 0; first < Square::kCells; first += kRunOfCells) {
@@ -191,7 +175,7 @@ STUDENT_DEVICE void differentiate(const Problem<float>& p, Shared<kTempered>& sh
 }
 
 // The first `sorting` blocks sort the slots instead.
-template <bool kTempered>
+template <bool kLinear>
 STUDENT_SQUARES_KERNEL fused_tile_kernel(Problem<float> p, Gradients<float> g, Chunk chunk,
                                          Backward<float> backward, Split split, unsigned sorting) {
   if (blockIdx.x < sorting) {
@@ -201,7 +185,7 @@ STUDENT_SQUARES_KERNEL fused_tile_kernel(Problem<float> p, Gradients<float> g, C
   const int top = (blockIdx.x - sorting) * kSide, part = blockIdx.y;
   const int begin = part * split.length, end = min(begin + split.length, int(p.batch));
   const int stored = g.features.data || g.means.data ? int(round_up(chunk.width, kHalfPack)) : 0;
-  Shared<kTempered>& shared = beside_ring<Shared<kTempered>>();
+  Shared<kLinear>& shared = beside_ring<Shared<kLinear>>();
   if (threadIdx.x < kSide) shared.classes[threadIdx.x] = Class::of(p, chunk, top + threadIdx.x);
 
   const auto before = [&](int left) {
@@ -235,8 +219,8 @@ void FusedKernels::tile(const Problem<float>& p, const Gradients<float>& g, cons
   backward_.dof_parts = room_for_parts(2 * split.parts * chunk.width);
   backward_.along_parts = backward_.dof_parts + split.parts * chunk.width;
   const int64_t blocks = sorting + split.bands;
-  stream_.launch(p.tempered() ? fused_tile_kernel<true> : fused_tile_kernel<false>,
-                 p.tempered() ? grid_of_squares<Shared<true>>(card_, blocks, split.parts)
+  stream_.launch(!p.bounded() ? fused_tile_kernel<true> : fused_tile_kernel<false>,
+                 !p.bounded() ? grid_of_squares<Shared<true>>(card_, blocks, split.parts)
                               : grid_of_squares<Shared<false>>(card_, blocks, split.parts),
                  p, g, chunk, backward_, split, sorting);
   if (sorting > 0) merge_pulls(p, g);

@@ -56,9 +56,8 @@ template <class T>
 struct alignas(16) Pull {
   int64_t k;  // among the classes held here; Problem::classes if the slot adds nothing
   int64_t row;
-  T force;     // s d(loss)/dd
-  T gap;       // d / s
-  T inv_norm;  // of the row's features
+  T force;  // s d(loss)/dd
+  T gap;    // d / s
   T dof;
 };
 

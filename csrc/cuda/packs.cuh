@@ -144,6 +144,15 @@ STUDENT_DEVICE Pack<T> load_unit(const Matrix& rows, int64_t i, int64_t column, 
   return x;
 }
 
+// The same for a row of features, which loses `centre` first.
+template <class T>
+STUDENT_DEVICE Pack<T> load_centred(const Matrix& rows, int64_t i, int64_t column, int left,
+                                    T centre, T inv_norm) {
+  Pack<T> x = load<T>(rows, i, column, left);
+  STUDENT_EACH(T, e) x[e] = e < left ? (x[e] - centre) * inv_norm : T(0);
+  return x;
+}
+
 template <class T>
 STUDENT_DEVICE void store(const Matrix& matrix, int64_t row, int64_t column, int left,
                           const Pack<T>& pack) {

@@ -16,18 +16,29 @@ struct PrepareGrid {
 
 template <class T>
 STUDENT_DEVICE ClassTerms<T> terms_of(const Problem<T>& p, int64_t k) {
-  return p.terms_from(dof_from_raw(p.spec.dof_rule, p.dof[k]).value, p.prior_of(k), p.coolness());
+  return p.terms_from(dof_from_raw(p.spec, p.dof[k]).value, p.prior_of(k), p.coolness());
 }
 
-// 1 / |row| at any scale, 0 for a zero row, and NaN where the result is beyond T.
+// It is taken about the first entry, so that a row of equal entries centres to exact zeros.
 template <class T>
-STUDENT_DEVICE T inverse_norm_of(const Problem<T>& p, Teams team, const Matrix& rows, int64_t i) {
+STUDENT_DEVICE T average_feature(const Problem<T>& p, Teams team, int64_t i) {
+  const T first = load<T>(p.features, i, 0, 1)[0];
+  const T sum = team.sum<T>(p.dim, [&](int64_t column, int left) {
+    return dot(load_centred(p.features, i, column, left, first, T(1)), filled(T(1)));
+  });
+  return first + sum / T(p.dim);
+}
+
+// 1 / |row - centre| at any scale, 0 for a zero row, and NaN where the result is beyond T.
+template <class T>
+STUDENT_DEVICE T inverse_norm_of(const Problem<T>& p, Teams team, const Matrix& rows, int64_t i,
+                                 T centre) {
   T shrink = 1;
 #pragma unroll 1
   for (bool again = false;; again = true) {
     T most = 0;
     const T square = team.sum<T>(p.dim, [&](int64_t column, int left) {
-      const Pack<T> x = load_unit(rows, i, column, left, shrink);
+      const Pack<T> x = load_centred(rows, i, column, left, centre, shrink);
       STUDENT_EACH(T, e) most = Max{}(most, fabs(x[e]));
       return dot(x, x);
     });
@@ -38,6 +49,11 @@ STUDENT_DEVICE T inverse_norm_of(const Problem<T>& p, Teams team, const Matrix& 
     if (most == 0) return 0;
     shrink = 1 / most;
   }
+}
+
+template <class T>
+STUDENT_DEVICE MeanNorm<T> norm_of_mean(const Problem<T>& p, Teams team, int64_t k) {
+  return mean_norm(inverse_norm_of(p, team, p.means, k, T(0)), p.spec.shortest);
 }
 
 // With the zeros that fill up a padded row.
@@ -81,15 +97,17 @@ STUDENT_DEVICE void prepare_row(const Problem<T>& p, Teams team, int64_t i) {
     p.own.sums[part * p.batch + i] = empty_sums<T>();
     p.own.dense[part * p.batch + i] = {};
   }
-  const T inv_norm = inverse_norm_of(p, team, p.features, i);
+  const T centre = p.spec.centred ? average_feature(p, team, i) : T(0);
+  const T inv_norm = inverse_norm_of(p, team, p.features, i, centre);
   fill_slots(p, team, i);
   team.sync();
 
   const bool counted = p.row[i].counted;
-  if (counted && team.rank() == 0) p.row[i].inv_norm = inv_norm;
+  if (counted && team.rank() == 0) p.row[i].centre = centre, p.row[i].inv_norm = inv_norm;
   team.for_packs<T>(p.dim, [&](int64_t column, int left) {
-    store_operand(p.unit_features, i, column,
-                  counted ? load_unit(p.features, i, column, left, inv_norm) : filled(T(0)));
+    store_operand(
+        p.unit_features, i, column,
+        counted ? load_centred(p.features, i, column, left, centre, inv_norm) : filled(T(0)));
   });
 
   for (int64_t at = i * p.slots; at < (i + 1) * p.slots; ++at) {
@@ -98,15 +116,15 @@ STUDENT_DEVICE void prepare_row(const Problem<T>& p, Teams team, int64_t i) {
       continue;
     }
     const int64_t k = p.slot[at].label - p.offset;
-    const T mean_norm = inverse_norm_of(p, team, p.means, k);
+    const MeanNorm<T> norm = norm_of_mean(p, team, k);
     const T square = team.sum<T>(p.dim, [&](int64_t column, int left) {
-      Pack<T> difference = load_unit(p.features, i, column, left, inv_norm);
-      const Pack<T> mean = load_unit(p.means, k, column, left, mean_norm);
+      Pack<T> difference = load_centred(p.features, i, column, left, centre, inv_norm);
+      const Pack<T> mean = load_unit(p.means, k, column, left, norm.inv_norm);
       STUDENT_EACH(T, e) difference[e] -= mean[e];
       return dot(difference, difference);
     });
     if (team.rank() != 0) continue;
-    const T d = distance_from_difference(square, inv_norm, mean_norm, p.spec.scale);
+    const T d = distance_from_difference(square, inv_norm, norm.deficit, p.spec.scale);
     p.own.found[at] = find_slot(p, p.slot[at], terms_of(p, k), d);
   }
 }
@@ -119,18 +137,18 @@ STUDENT_DEVICE void prepare_terms(const Problem<T>& p, int64_t k) {
   p.power[k] = terms.power;
   p.inv_dof[k] = terms.inv_dof;
   p.peak_slope[k] = terms.peak_slope;
-  p.mass[k] = terms.mass;
+  p.lift[k] = terms.lift;
 }
 
 template <class T>
 STUDENT_DEVICE void prepare_mean(const Problem<T>& p, Teams team, int64_t k) {
   const bool padding = k >= p.classes;
-  const T inv_norm = padding ? T(0) : inverse_norm_of(p, team, p.means, k);
-  if (!padding && team.rank() == 0) p.inv_norm[k] = inv_norm;
+  const MeanNorm<T> norm = padding ? MeanNorm<T>{} : norm_of_mean(p, team, k);
+  if (!padding && team.rank() == 0) p.inv_norm[k] = norm.inv_norm, p.deficit[k] = norm.deficit;
   if (!p.copies_means()) return;
   team.for_packs<T>(p.dim, [&](int64_t column, int left) {
     store_operand(p.operand_means, k, column,
-                  padding ? filled(T(0)) : load_unit(p.means, k, column, left, inv_norm));
+                  padding ? filled(T(0)) : load_unit(p.means, k, column, left, norm.inv_norm));
   });
 }
 

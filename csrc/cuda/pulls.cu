@@ -41,11 +41,11 @@ segments_kernel(Problem<T> p, Pulls<T> pulls, Teams team) {
   if (!pulls.mean_sums.data) return;
 
   team.for_packs<T>(p.dim, [&](int64_t column, int left) {
-    const Pack<T> unit = load_unit(p.means, k, column, left, p.inv_norm[k]);
+    const Pack<T> radial = load_radial(p, k, column, left);
     Pack<T> sum = filled(T(0));
 #pragma unroll 1
     for (int64_t at = range.begin; at < range.end; ++at) {
-      add_pull(p, pulls.sorted[at], unit, column, left, sum);
+      add_pull(p, pulls.sorted[at], radial, column, left, sum);
     }
     write(wide_at<T>(pulls.mean_sums, segment, column), left, sum);
   });

@@ -30,13 +30,12 @@ STUDENT_DEVICE void sort_runs(const Problem<T>& p, const Gradients<T>& g, const 
   const int64_t key = keys[at - first];
   int place = 0;
   for (int j = 0; j < count; ++j) place += keys[j] < key;
-  Pull<T> pull{key / kRun, at / p.slots, 0, 0, 0, 0};
+  Pull<T> pull{key / kRun, at / p.slots, 0, 0, 0};
   if (pull.k < p.classes) {
     const Slopes<T> slopes = slot_slopes(p, p.slot[at]);
     const T upstream = g.of_row(p, pull.row);
     pull.force = upstream * slopes.distance * p.spec.scale;
     pull.gap = p.slot[at].distance / p.spec.scale;
-    pull.inv_norm = p.row[pull.row].inv_norm;
     pull.dof = upstream * slopes.dof;
   }
   pulls.sorted[first + place] = pull;
@@ -78,12 +77,24 @@ STUDENT_DEVICE void walk(const Pulls<T>& pulls, Range range, One one, Whole whol
   }
 }
 
-// Adds to one pack of |mu| d(loss)/d(mu). `unit` is that pack of mu / |mu|.
+// One pack of the direction that class k's gradient is projected off: mu, or zero for a short mean.
 template <class T>
-STUDENT_DEVICE void add_pull(const Problem<T>& p, const Pull<T> pull, const Pack<T>& unit,
+STUDENT_DEVICE Pack<T> load_radial(const Problem<T>& p, int64_t k, int64_t column, int left) {
+  return load_unit(p.means, k, column, left, p.deficit[k] == 0 ? p.inv_norm[k] : T(0));
+}
+
+// One pack of row i's unit feature, in full precision.
+template <class T>
+STUDENT_DEVICE Pack<T> load_feature(const Problem<T>& p, int64_t i, int64_t column, int left) {
+  return load_centred(p.features, i, column, left, p.row[i].centre, p.row[i].inv_norm);
+}
+
+// Adds to one pack of d(loss)/d(mean) / inv_norm.
+template <class T>
+STUDENT_DEVICE void add_pull(const Problem<T>& p, const Pull<T> pull, const Pack<T>& radial,
                              int64_t column, int left, Pack<T>& sum) {
-  const Pack<T> x = load<T>(p.features, pull.row, column, left);
-  STUDENT_EACH(T, e) sum[e] += pull.force * ((unit[e] - x[e] * pull.inv_norm) - pull.gap * unit[e]);
+  const Pack<T> x = load_feature(p, pull.row, column, left);
+  STUDENT_EACH(T, e) sum[e] += pull.force * ((radial[e] - x[e]) - pull.gap * radial[e]);
 }
 
 }  // namespace student::cuda

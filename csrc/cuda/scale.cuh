@@ -1,6 +1,6 @@
 // An fp16 tile has its own scale, with the upstream gradient and 1 / B kept out of it: the largest
-// |d(loss)/dz| is about kTileBound. That leaves 2^10 above for dz/dd, which with n >= 0.1 stays
-// under 2^9, and 2^30 below, which the rare ones among millions of classes need.
+// |d(loss)/dz| is about kTileBound. That leaves 2^10 above for dz/dd, which with a head's least n
+// stays under 2^9, and 2^30 below, which the rare ones among millions of classes need.
 #pragma once
 
 #include "cuda/launch.cuh"

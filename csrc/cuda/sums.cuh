@@ -25,7 +25,7 @@ constexpr T kOutside = 2 * kLowest<T>;
 
 // Takes the sums to a top that is at least theirs.
 template <class T>
-STUDENT_DEVICE void raise_top(Sums<T>& sums, T top, Link link, T root) {
+STUDENT_DEVICE void raise_top(Sums<T>& sums, T top, Link link) {
   if (!(top > sums.top)) return;
   const T ratio = fast_exp(sums.top - top);
   T factor = ratio;
@@ -33,11 +33,8 @@ STUDENT_DEVICE void raise_top(Sums<T>& sums, T top, Link link, T root) {
   for (int j = 0; j < kMoments<T>; ++j, factor *= ratio) {
     if (j == 0 || link == Link::kBounded) sums.moment[j] = (sums.moment[j] + sums.ties) * factor;
   }
-  if (link == Link::kTempered) {
-    sums.roots = (sums.roots + sums.top_mass) * fast_exp(root * (sums.top - top));
-  }
   sums.top = top;
-  sums.ties = sums.top_mass = 0;
+  sums.ties = 0;
 }
 
 // Adds f^2 and up. The upper half are products of the lower half: one fused operation each.
@@ -59,9 +56,6 @@ STUDENT_DEVICE void for_each_sum(Link link, Use use, Sums<T>& sums, const Others
   if (link == Link::kBounded) {
 #pragma unroll
     for (int j = 1; j < kMoments<T>; ++j) use(sums.moment[j], others.moment[j]...);
-  } else if (link == Link::kTempered) {
-    use(sums.roots, others.roots...);
-    use(sums.top_mass, others.top_mass...);
   } else {
     use(sums.z_sum, others.z_sum...);
   }
@@ -69,14 +63,14 @@ STUDENT_DEVICE void for_each_sum(Link link, Use use, Sums<T>& sums, const Others
 
 // `top_two` is for JNPL.
 template <class T>
-STUDENT_DEVICE Sums<T> sums_across_warp(Sums<T> sums, Link link, T root, bool top_two) {
+STUDENT_DEVICE Sums<T> sums_across_warp(Sums<T> sums, Link link, bool top_two) {
   const T top = across_warp(sums.top, Max{});
   if (top_two) {
     const int64_t candidate = sums.top == top ? sums.top_class : INT64_MAX;
     sums.top_class = across_warp(candidate, Min{});
     sums.second = across_warp(candidate == sums.top_class ? sums.second : sums.top, Max{});
   }
-  raise_top(sums, top, link, root);
+  raise_top(sums, top, link);
   for_each_sum(link, [](T& sum) { sum = across_warp(sum); }, sums);
   return sums;
 }

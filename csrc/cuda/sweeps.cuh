@@ -35,7 +35,7 @@ STUDENT_DEVICE Sums<T> sweep_row(const Problem<T>& p, const Chunk& chunk, int64_
     T top = cells.z[0];
     STUDENT_EACH(T, e) top = Max{}(top, cells.z[e]);
     if (top_two && top > sums.second) track_top_two(sums, cells.z, p.offset + columns.first);
-    raise_top(sums, top, p.spec.link, p.spec.root);
+    raise_top(sums, top, p.spec.link);
     if (p.spec.term == Term::kAPL) {  // no other loss looks at the sum of ln p
       const Pack<T> z = cells.in_rest_or(0, cells.z);
       STUDENT_EACH(T, e) sums.z_sum += z[e];
@@ -47,16 +47,9 @@ STUDENT_DEVICE Sums<T> sweep_row(const Problem<T>& p, const Chunk& chunk, int64_
     }
     if (p.bounded()) {
       STUDENT_EACH(T, e) add_higher_moments(sums, f[e]);
-    } else if (p.tempered()) {
-      const Pack<T> mass = columns.masses(p), f_root = cells.densities(sums.top, p.spec.root);
-      STUDENT_EACH(T, e) {
-        const bool tie = cells.z[e] == sums.top;
-        if (tie) sums.top_mass += mass[e];
-        if (!tie) sums.roots += mass[e] * f_root[e];
-      }
     }
   });
-  return sums_across_warp(sums, p.spec.link, p.spec.root, top_two);
+  return sums_across_warp(sums, p.spec.link, top_two);
 }
 
 template <class T>

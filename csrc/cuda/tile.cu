@@ -57,10 +57,6 @@ STUDENT_DEVICE Pack<T> differentiate(const Problem<T>& p, const Columns<T>& colu
       });
     }
   }
-  if (p.tempered()) {
-    const Pack<T> mass = columns.masses(p), f_root = cells.densities(row.top, p.spec.root);
-    STUDENT_EACH(T, e) own[e] += row.root_coefficient * mass[e] * f_root[e];
-  }
   STUDENT_EACH(T, e) dz[e] = factor * rest_grad(row, f[e], own[e]);
   if (const int boosted = columns.element_of(p, row.boost_class); boosted >= 0) {
     STUDENT_EACH(T, e) dz[e] += e == boosted ? factor * p.row[i].boost : T(0);

@@ -61,8 +61,8 @@ def run_ranks(case, bounds, counts=None, **options):
     """Each rank in a thread. They take turns on the GPU and meet in `gather`."""
     native, ranks, total = native_gpu.backend(), len(bounds) - 1, bounds[-1]
     turn, meeting, messages = threading.Lock(), threading.Barrier(ranks, timeout=600), {}
-    prior = None if counts is None else tempered.prior(counts.float(), counts.sum(), total)
-    classes = Classes(case.means, case.dof, False, None, prior, total)
+    prior = None if counts is None else tempered.prior(tempered.tally(counts), slice(None)).float()
+    classes = Classes(case.means, case.dof, False, None, total, prior)
     passes = Passes(case.features, classes, Options(**options), case.features.itemsize == 2)
     torch.manual_seed(7)
     whole, spec = passes.describe(Target.parse(case.target, case.features, total))
@@ -82,11 +82,10 @@ def run_ranks(case, bounds, counts=None, **options):
         held, shard = slice(*bounds[rank : rank + 2]), Shard(bounds[rank], total, gather)
         inputs = whole._replace(means=whole.means[held], dof=whole.dof[held], prior=None)
         with turn:
-            loss, *saved = outputs = native.allocate(inputs, spec)
             with_prior = inputs._replace(prior=None if prior is None else prior[held])
-            native.forward(with_prior, outputs, spec, shard)
+            loss, *saved = native.forward(with_prior, spec, shard)
             upstream, needs = upstream_for(loss), (True, True, True)
-            return loss, *native.backward(upstream, inputs, saved, spec, needs, shard, None)
+            return loss, *native.backward(upstream, inputs, saved, spec, needs, shard)
 
     with ThreadPoolExecutor(ranks) as pool:
         losses, features, means, dof = zip(*pool.map(run_rank, range(ranks)), strict=True)

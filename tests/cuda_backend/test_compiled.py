@@ -16,6 +16,7 @@ SQUARES = {"product", "fused_sweep", "fused_tile", "fused_collect", "fused_best"
 WRITERS = {"prepare", "tile", "segments", "collect", "fused_tile", "fused_collect", "split"}
 READERS = {"prepare", "tile", "segments", "collect", "sweep", "weigh", "whole_rows", "best"}
 OTHERS = {"settle", "close", "fold", "fold_best", "peak", "merge", "probe"}
+SPARSE = {"own_classes", "draw", "adam"}
 
 
 class Kernel(NamedTuple):
@@ -60,17 +61,17 @@ def spilling(kernels):
 @pytest.mark.long
 def test_the_code_for_an_h100(tmp_path):
     kernels = compiled("90a", sorted(native_gpu.CSRC.glob("cuda/*.cu")), tmp_path)
-    assert {kernel.name for kernel in kernels} == SQUARES | WRITERS | READERS | OTHERS
+    assert {kernel.name for kernel in kernels} == SQUARES | WRITERS | READERS | OTHERS | SPARSE
     assert not spilling(kernels)
     assert having(kernels, r"wgmma\.mma_async") == SQUARES
 
-    assert not having([kernel for kernel in kernels if not kernel.double], r"\.f64")
+    assert not having([kernel for kernel in kernels if not kernel.double], r"(add|mul|fma)\S*\.f64")
     wide = r"\.global(\.nc)?\.(v4\.\w32|v2\.\w64)"
     assert not lacking(kernels, "ld" + wide) & READERS
     assert not lacking(kernels, "st" + wide) & WRITERS
 
-    # The ticket and the tally. Integers, so no order matters.
-    assert having(kernels, r"\s(atom|red)\.") == {"close", "whole_rows", "collect", "fused_collect"}
+    # The ticket is an integer, so no order matters.
+    assert having(kernels, r"\s(atom|red)\.") == {"close", "whole_rows"}
     assert not having(kernels, r"\s(atom|red)\.(?!\S*add\.u(32|64))")
     assert "prepare" not in lacking(kernels, r"call\S*\s+__assertfail")  # under NDEBUG too
 

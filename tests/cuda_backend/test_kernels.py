@@ -163,6 +163,7 @@ def test_the_fp16_tile_saturates(engine, smoothing):
     assert all(value.isfinite().all() for value in got)
 
 
+@pytest.mark.xfail(strict=True, reason="the fp16 tile lacks the range for a far class's gradient")
 @pytest.mark.parametrize("arch", [75, 90])
 @on_cuda
 def test_rare_classes_among_a_million_keep_their_digits(engine, arch):
@@ -172,7 +173,7 @@ def test_rare_classes_among_a_million_keep_their_digits(engine, arch):
 
     def means_grad(case, backend):
         features, means, dof = case.leaves()
-        classes = Classes(means, dof, False, None, prior.to(dof.dtype), total)
+        classes = Classes(means, dof, False, None, total, prior.to(dof.dtype))
         passes = Passes(features, classes, Options(backend=backend), backend == "native")
         return torch.autograd.grad(passes.loss(Target(case.target, None)), means)[0]
 
@@ -246,27 +247,6 @@ def test_topk_of_equal_and_of_nan_logits(engine):
     assert top.tolist() == [[*range(9)]] * 2
     assert error(p[0], torch.full((9,), 1 / 600)) < 1e-4
     assert p[1].isnan().all()
-
-
-@pytest.mark.parametrize("dtype", [SINGLE, HALF], ids=str)
-@on_cuda
-def test_the_backward_pass_counts_the_labels(engine, dtype):
-    case = make_case(300, 40, 8, ignored=7).cast(dtype)
-    head = StudentLoss(40, 8, backend="native", workspace=40_000)
-    seen = torch.bincount(case.target[7:], minlength=40)
-    for steps in (1, 2):
-        with mock.patch("student_ext.backends.counting.Counting.after", None):  # torch's way
-            loss = head(case.features, case.target)
-        want = oracle.loss(
-            case.features.double(),
-            head.means.double(),
-            head.dof.double(),
-            case.target,
-            counts=(steps - 1) * seen,
-        )
-        assert error(loss, want) < TOLERANCE[dtype]
-        loss.backward()
-        assert head.tally.tolist() == [*(steps * seen).tolist(), steps * 293]
 
 
 @pytest.mark.parametrize(

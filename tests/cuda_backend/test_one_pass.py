@@ -6,6 +6,7 @@ import torch
 from student_ext import bases, student_loss
 from tests.cases import FORMS, check, error, errors, expect, make_case, run, upstream_for
 from tests.cuda_backend.mock import kernels, on_cuda, products_by_torch, run_twice
+from tests.loss.test_accuracy import LEAST_DOF
 from tests.ptx import device
 from tests.ptx.worker import ARCHITECTURES
 
@@ -71,8 +72,8 @@ def test_small_and_large_dof(engine, form, n):
 @pytest.mark.parametrize("wrong", [0.0, 1.0], ids=["own mean", "another mean"])
 @on_cuda
 def test_features_next_to_a_mean(engine, form, wrong):
-    case = make_case(4, 140, 512, spread=0.05, wrong=wrong).cast(HALF)
-    check_fused(engine, case.but(dof=torch.full((140,), 0.1)), form=form)
+    case = make_case(4, 140, 512, spread=0.05, wrong=wrong).cast(torch.bfloat16)
+    check_fused(engine, case.but(dof=torch.full((140,), LEAST_DOF[form])), form=form)
 
 
 @every_form

@@ -10,12 +10,15 @@ pytestmark = pytest.mark.long
 
 for shared in (
     accuracy.test_a_head_in_half_precision,
+    accuracy.test_any_robustness,
     accuracy.test_as_the_labelled_probability_approaches_one,
     accuracy.test_dtypes,
     accuracy.test_every_base_form_and_target,
     accuracy.test_features_next_to_a_mean,
+    accuracy.test_features_that_share_an_offset,
     accuracy.test_huge_dof_reaches_the_gaussian_limit,
     accuracy.test_jnpl_with_its_positive_term,
+    accuracy.test_means_on_both_sides_of_the_shortest_length,
     accuracy.test_reductions_with_weights_and_ignored_rows,
     accuracy.test_regularizers,
     accuracy.test_small_and_large_dof,

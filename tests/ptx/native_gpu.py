@@ -60,7 +60,7 @@ def backend():
     def on_gpu(method):
         return lambda *arguments: method(*map(moved, arguments))
 
-    for name in ("allocate", "forward", "backward", "best", "is_small"):
+    for name in ("allocate", "forward", "backward", "best"):
         setattr(native, name, on_gpu(getattr(native, name)))
     torch._C._cuda_getCurrentRawStream = lambda index: 0
     return native
