@@ -35,12 +35,15 @@ def order(classes):
     return max(5, 2.25 * (math.log10(classes) - 1))
 
 
-def robustness(classes):
-    return max(2 / order(classes), min(0.9, 0.9 / math.log10(classes) ** 1.2))
+def robustness(classes, dim):
+    few = min(max(math.log2(20 / classes), 0), 1)
+    narrow = min(max(math.log(384 / dim, 1.5), 0), 1)
+    return 2 / order(classes) + few * narrow / 2
 
 
 def surprise(classes):
-    return max(1, (1 - classes ** -robustness(classes)) / robustness(classes))
+    q = 2 / order(classes)
+    return max(1, (1 - classes**-q) / q)
 
 
 def sharpness(classes, form):
@@ -148,7 +151,8 @@ def loss(x, means, n, target, uniforms=None, **options):
     """`options` are the keywords of `student_loss`."""
     get, classes = options.get, len(means)
     form, smoothing = get("form", "tempered"), get("label_smoothing", 0.0)
-    base, center = get("base", "ce"), get("center_weight", 0 if form == "tempered" else 0.05)
+    base, q = get("base", "ce"), get("robustness", robustness(*means.shape))
+    center = get("center_weight", max(0.6 * (q - 0.4), 0) if form == "tempered" else 0.05)
     base = named(base, classes, form) if isinstance(base, str) else base
     w = torch.ones(classes).double() if get("weight") is None else get("weight").double()
     t, counted = dense(target, classes, get("ignore_index", -100))
@@ -160,7 +164,7 @@ def loss(x, means, n, target, uniforms=None, **options):
     z = log_density(d * (1 + get("margin", 0 if form == "tempered" else 0.1) * t), n, x.shape[1])
     p = (z.exp() / z.exp().norm(dim=1, keepdim=True) if form == "bounded" else z).softmax(1)
     if form == "tempered":
-        q, pi = get("robustness", robustness(classes)), prior(get("counts", torch.zeros(classes)))
+        pi = prior(get("counts", torch.zeros(classes)))
         terms = pi**-q * (tempered(z, t, base, q, pi, uniforms) + center * d)
     elif isinstance(base, bases.JNPL):
         terms = jnpl(p, t, base.weight, uniforms, draws=True) + center * d

@@ -1,59 +1,45 @@
 """Trains each head on each case, and prints the table. docs/results.md has the figures."""
 
 from pathlib import Path
-from typing import NamedTuple
 
 import click
 import torch
 from tabulate import tabulate
 
 from bench.accuracy import glyphs
-from bench.accuracy.cases import CASES, GLYPHS, TABLE, Problem
+from bench.accuracy.cases import CASES, GLYPHS, TABLE
 from bench.accuracy.heads import HEADS
+from bench.accuracy.problem import Problem
+from bench.accuracy.training import train
 
 
-class Score(NamedTuple):
-    """In percent, on the test set."""
-
-    last: float
-    best: float
-    confidence: float  # the mean top probability, at the last epoch
-
-
-def train(problem: Problem, head_name: str, seed: int = 0) -> Score:
-    torch.manual_seed(seed)
-    body, head = problem.body(), HEADS[head_name](problem)
-    (x, y), (x_test, y_test) = problem.train, problem.test
-    optimizer = problem.optimizer([*body.parameters(), *head.parameters()])
-    steps, accuracies = len(y) // problem.batch, []
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, problem.epochs * steps)
-    for _ in range(problem.epochs):
-        body.train()
-        for rows in torch.randperm(len(y)).tensor_split(steps):
-            head(body(x[rows]), y[rows]).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            schedule.step()
-        with torch.no_grad():
-            parts = [head.topk(body.eval()(part), 1) for part in x_test.split(500)]
-        confidence, predicted = (torch.cat(column)[:, 0] for column in zip(*parts, strict=True))
-        accuracies.append(100 * (predicted == y_test).double().mean().item())
-    return Score(accuracies[-1], max(accuracies), 100 * confidence.mean().item())
+def cell(problem: Problem, head: str, seed: int) -> str:
+    """A linear head gets the best of its learning rates. The others train at the body's rate."""
+    rates = problem.rates if head == "linear" else (1,)
+    result = max((train(problem, head, rate, seed) for rate in rates), key=lambda r: r.best)
+    text = f"{result.last:.1f} / {result.best:.1f} / {result.confidence:.0f}"
+    return text if result.as_linear is None else f"{text} / {result.as_linear:.1f}"
 
 
 @click.command(context_settings={"show_default": True})
 @click.option("--case", "cases", type=click.Choice(list(CASES)), multiple=True, default=list(TABLE))
 @click.option(
-    "--head", "heads", type=click.Choice(list(HEADS)), multiple=True, default=list(HEADS)[:4]
+    "--head",
+    "heads",
+    multiple=True,
+    default=["linear", "student"],
+    help=f"One of {', '.join(HEADS)}, with any options, as in student:robustness=0.2.",
 )
 @click.option("--fonts", type=Path, default="/usr/share/fonts", help="Where to look for typefaces.")
 @click.option("--output", type=Path, default="results", help=f"The folder that keeps {GLYPHS}.")
-@click.option("--data", type=Path, envvar="STUDENT_EXT_DATA", help="The folder of embeddings.")
+@click.option("--data", type=Path, envvar="STUDENT_EXT_DATA", help="The folder of the other files.")
 @click.option("--seed", default=0)
 def main(
     cases: list[str], heads: list[str], fonts: Path, output: Path, data: Path | None, seed: int
 ) -> None:
-    """Compare heads by test accuracy, at the last and at the best epoch."""
+    """Compare heads by their score on the test set, at the last and at the best epoch."""
+    for name in {head.split(":")[0] for head in heads} - set(HEADS):
+        raise click.BadParameter(f"{name} is none of {', '.join(HEADS)}", param_hint="--head")
     torch.set_flush_denormal(True)  # or the heads with a softmax spend their time on those
     rows = []
     for case in cases:
@@ -67,11 +53,10 @@ def main(
             continue
         problem, cells = make(file), []
         for head in heads:
-            last, best, confidence = train(problem, head, seed)
-            cells.append(f"{last:.1f} / {best:.1f} / {confidence:.0f}")
+            cells.append(cell(problem, head, seed))
             click.echo(f"{case}, {head}: {cells[-1]}", err=True)
         rows.append([case, *cells])
-    click.echo(tabulate(rows, ["last / best / confidence", *heads], "github"))
+    click.echo(tabulate(rows, ["last / best / confidence / to_linear", *heads], "github"))
 
 
 if __name__ == "__main__":

@@ -216,8 +216,8 @@ def resolve(base: BaseLike, num_classes: int, form: str) -> Base:
 
 
 def _surprise(num_classes: int) -> float:
-    """The tempered -ln p at chance under the default robustness, but at least 1."""
-    q = tempered.robustness(num_classes)
+    """The tempered -ln p at chance under the usual robustness, but at least 1."""
+    q = tempered.usual_robustness(num_classes)
     return max(1.0, (1 - num_classes**-q) / q)
 
 

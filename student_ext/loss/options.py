@@ -85,7 +85,6 @@ class Options:
         return own._replace(
             margin=own.margin if self.margin is None else self.margin,
             center_weight=own.center_weight if self.center_weight is None else self.center_weight,
-            robustness=own.robustness if self.robustness is None else self.robustness,
         )
 
     def base_for(self, num_classes: int) -> bases.Base:
@@ -95,15 +94,14 @@ class Options:
 def _defaults(options: Options, classes: int, dim: int) -> Constants:
     if options.form != "tempered":
         return Constants(options.scale)
-    order, robustness = tempered.order(classes), tempered.robustness(classes)
+    q = tempered.robustness(classes, dim) if options.robustness is None else options.robustness
+    constants = Constants(robustness=q, margin=0.0, center_weight=tempered.center_weight(q))
     if options.steep:  # its z spans more, which a lower order makes up for
-        return Constants(1.0, 0.6 * order, max(2.0, math.log(classes) / 1.7), robustness, 0.0, 0.0)
-    return Constants(
-        order=order,
+        sharpness = max(2.0, math.log(classes) / 1.7)
+        return constants._replace(order=0.6 * tempered.order(classes), sharpness=sharpness)
+    return constants._replace(
+        order=tempered.order(classes),
         sharpness=tempered.sharpness(classes),
-        robustness=robustness,
-        margin=0.0,
-        center_weight=0.0,
         least_dof=tempered.LEAST_DOF,
         shortest=tempered.SHORTEST,
         centred=dim >= tempered.NARROWEST_CENTRED,

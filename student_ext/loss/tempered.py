@@ -20,13 +20,25 @@ def order(classes: int) -> float:
     return max(5.0, 2.25 * math.log10(classes / 10))
 
 
-def robustness(classes: int) -> float:
+def usual_robustness(classes: int) -> float:
+    """The q under which a row's weight follows the square of its label's density."""
+    return 2 / order(classes)
+
+
+def robustness(classes: int, dim: int) -> float:
     """The default q.
 
-    A row that surely has its label weighs K^q times as much as one at chance. With few classes,
-    q rises to keep that factor from falling, or wrong labels would count almost in full.
+    Few classes on narrow features are the mark of a small network that is trained from scratch.
+    It soon learns wrong labels by heart, so there q rises to 0.9. Wide features are mostly those
+    of a fine-tune, which is too short for that, and in which a high q holds rare classes back.
     """
-    return max(2 / order(classes), min(0.9, 0.9 / math.log10(classes) ** 1.2))
+    few, narrow = _ramp(classes, 20, 10), _ramp(dim, 384, 256)
+    return usual_robustness(classes) + 0.5 * few * narrow
+
+
+def center_weight(robustness: float) -> float:
+    """The default lambda. Under a high q it leaves every label some pull, so no class is lost."""
+    return 0.6 * max(robustness - 0.4, 0.0)
 
 
 def sharpness(classes: int) -> float:
@@ -53,6 +65,10 @@ def tally_dtype(device: torch.device) -> torch.dtype:
 def temper(log_posterior: Tensor, robustness: float) -> Tensor:
     """The ln p that the base loss sees: (P^q - 1) / q."""
     return -one_minus_exp((robustness + TINY) * log_posterior) / (robustness + TINY)
+
+
+def _ramp(size: int, zero_at: int, one_at: int) -> float:
+    return min(max(math.log(size / zero_at) / math.log(one_at / zero_at), 0.0), 1.0)
 
 
 def one_minus_exp(log_p: Tensor) -> Tensor:
