@@ -62,9 +62,8 @@ def test_torchs_private_names_stay_in_one_file():
 
 
 def test_the_documented_modules_import():
+    from student_ext import bases, regularizers
     from student_ext.bases import GCE
     from student_ext.regularizers import Confidence
-
-    from student_ext import bases, regularizers
 
     assert (GCE, Confidence) == (bases.GCE, regularizers.Confidence)
