@@ -19,6 +19,9 @@ _USES_PRIOR, _STEEP = 4, 8  # added to the form's position in the record
 # A tempered head's means start so short that a fine-tune's small steps outweigh their random start.
 START_LENGTH, START_RAW_DOF = 1e-4, 0.1
 
+HF_MARK = "_is_hf_initialized"  # transformers sets it on a tensor that came from a checkpoint
+
+_TENSORS = ("means", "raw_dof", "tally", "temperature", "weight")
 _OPTIONS = frozenset(field.name for field in dataclasses.fields(Options))
 
 
@@ -28,6 +31,7 @@ class HeadState(nn.Module):
     weight: Tensor | None
     temperature: Tensor
     tally: Tensor  # [K + 1]: the counts that the user gave, or zeros, and then their sum
+    _unfilled: frozenset[str] | None = None  # kept only while a head from the meta device is loaded
 
     def __init__(
         self,
@@ -60,32 +64,40 @@ class HeadState(nn.Module):
         self.register_buffer("weight", None if weight is None else blank.new_empty(num_classes))
         self.register_buffer("_extra_state", None)
         self._options = options
-        self._begin_form()
+        self._clear_tally()
         self._store()
         self.reset_parameters()
+        if blank.is_meta:
+            # transformers lists the keys that it will load before it has read the stored form.
+            self.register_buffer("tally", self.tally, persistent=True)
+            self._unfilled = frozenset()
 
-    @torch.no_grad()
     def reset_parameters(self) -> None:
         """Start afresh, with random means and the constructor's class weights and counts."""
-        generator = self._generator()
-        if self.form == "tempered":
-            bound = START_LENGTH * math.sqrt(3 / self.dim)
-            nn.init.uniform_(self.means, -bound, bound, generator)
-            nn.init.constant_(self.raw_dof, START_RAW_DOF)
-        else:  # Xavier's start, for which r counts as a [K, 1] matrix
-            for parameter, width in ((self.means, self.dim), (self.raw_dof, 1)):
-                bound = math.sqrt(6 / (self.num_classes + width))
-                nn.init.uniform_(parameter, -bound, bound, generator)
-        nn.init.zeros_(self.tally)
-        nn.init.ones_(self.temperature)
-        for name, given in self._given.items():
-            buffer = getattr(self, name)
-            if given is None or buffer is None or buffer.is_meta:
-                continue
+        for name in _TENSORS:
+            self._start(name)
+
+    @torch.no_grad()
+    def _start(self, name: str) -> None:
+        # In transformers' `_init_weights`, nn.init passes over the tensors that were loaded.
+        tensor, given = getattr(self, name), self._given.get(name)
+        if tensor is None or tensor.is_meta:
+            return
+        if given is not None:
             if given.is_meta:
                 argument = "counts" if name == "tally" else name
                 raise ValueError(f"{argument} was made on the meta device; give it device='cpu'")
-            buffer.copy_(given)
+            tensor.copy_(given)
+        elif name not in ("means", "raw_dof"):
+            nn.init.constant_(tensor, 0 if name == "tally" else 1)
+        elif self.form != "tempered":  # Xavier's start, for which r counts as a [K, 1] matrix
+            bound = math.sqrt(6 / (self.num_classes + (self.dim if name == "means" else 1)))
+            nn.init.uniform_(tensor, -bound, bound, self._generator())
+        elif name == "means":
+            bound = START_LENGTH * math.sqrt(3 / self.dim)
+            nn.init.uniform_(tensor, -bound, bound, self._generator())
+        else:
+            nn.init.constant_(tensor, START_RAW_DOF)
 
     # Options are attributes. Those that decide the predictions are stored, in `_extra_state`.
 
@@ -105,15 +117,15 @@ class HeadState(nn.Module):
         if is_new:
             changes = {"steep": False, "robustness": None} | changes
         self._options = dataclasses.replace(self._options, **changes)
-        if is_new or self.tally.is_meta:
-            self._begin_form()
+        if self.tally.is_meta or (is_new and form != "tempered"):
+            self._clear_tally()
+        self.register_buffer("tally", self.tally, persistent=form == "tempered")
         self._record = _record(self._options, self.temperature.device)
         self._buffers["_extra_state"] = self._record
 
-    def _begin_form(self) -> None:
+    def _clear_tally(self) -> None:
         dtype = tempered.tally_dtype(self.temperature.device)
-        tally = self.temperature.new_zeros(self.num_classes + 1, dtype=dtype)
-        self.register_buffer("tally", tally, persistent=self._options.form == "tempered")
+        self._buffers["tally"] = self.temperature.new_zeros(self.num_classes + 1, dtype=dtype)
 
     def get_extra_state(self) -> Tensor:
         return _record(self.options, "cpu")
@@ -138,6 +150,7 @@ class HeadState(nn.Module):
         state_dict.pop(prefix + "seed", None)
         if isinstance(tally := state_dict.get(prefix + "tally"), Tensor):
             state_dict[prefix + "tally"] = tally.to(tempered.tally_dtype(tally.device))
+        self._unfilled = None
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -167,6 +180,23 @@ class HeadState(nn.Module):
             super().__setattr__(name, value)
             if name == "temperature":  # a loader is taking the head off the meta device
                 self._store(form=self.form)
+            if self._unfilled is not None:
+                self._follow_transformers(name, value)
+
+    def _follow_transformers(self, name: str, value: Any) -> None:
+        """Start the tensors that `from_pretrained` found no value for.
+
+        It assigns every tensor, and marks those that it loaded. It then initialises the kinds of
+        module that it knows, and puts the same mark on all modules.
+        """
+        assert self._unfilled is not None
+        if name in _TENSORS:
+            unfilled = self._unfilled - {name}
+            self._unfilled = unfilled if getattr(value, HF_MARK, False) else unfilled | {name}
+        elif name == HF_MARK and not self.means.is_meta:
+            unfilled, self._unfilled = self._unfilled, None
+            for missing in sorted(unfilled):
+                self._start(missing)
 
     def extra_repr(self) -> str:
         usual = vars(Options())

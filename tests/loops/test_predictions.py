@@ -164,3 +164,14 @@ def test_calibration_error():
     assert calibration.calibration_error(confidence, correct, 2) == pytest.approx((0.8 + 0.6) / 4)
     with pytest.raises(ValueError, match="shape"):
         calibration.calibration_error(confidence, correct[:2])
+
+
+@pytest.mark.parametrize("dim, centred", [(7, False), (8, True)])
+def test_short_means_and_shifted_features(engine, dim, centred):
+    case = cases.make_case(12, dim=dim).to(engine.device)
+    lengths = torch.logspace(-4, 0, 21, device=engine.device)[:, None]
+    head = head_of(case.but(means=F.normalize(case.means) * lengths), engine)
+    want = exact_logits(head, case.features).softmax(1).topk(3)
+    p, top = head.topk(case.features, 3)
+    assert cases.error(p, want.values) < 1e-4 and torch.equal(top[:, 0].cpu(), want.indices[:, 0])
+    assert (cases.error(head.topk(case.features + 2, 3)[0], p) < 1e-4) == centred

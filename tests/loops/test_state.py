@@ -4,15 +4,19 @@ import copy
 import io
 import pickle
 import tempfile
+from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch.optim import swa_utils
 
-from student_ext import StudentLoss, bases
+from student_ext import StudentLoss, bases, distributed
 from tests import cases, oracle
 from tests.loops.heads import Model, head_of
 
+STORED = Path(__file__).parent / "stored"  # written by commit 909f03e, in format version 2
+COUNTS = torch.arange(21) ** 4 + 1  # beyond the range and the digits of half precision
 CASE = cases.make_case()
 WEIGHT = torch.linspace(0.5, 2, 21)
 
@@ -20,7 +24,7 @@ WEIGHT = torch.linspace(0.5, 2, 21)
 def trained(form="paper"):
     head = head_of(CASE, form=form, weight=WEIGHT)
     if form == "tempered":
-        head.counts = torch.arange(21) ** 3
+        head.counts, head.use_prior = COUNTS, True
     head.temperature.fill_(0.25)
     return head
 
@@ -30,7 +34,8 @@ def blank(device=None):
 
 
 def assert_same(got, want):
-    assert got.form == want.form
+    assert (got.form, got.use_prior) == (want.form, want.use_prior)
+    assert torch.equal(got.counts, want.counts)
     assert torch.equal(got.probabilities(CASE.features), want.probabilities(CASE.features))
     assert torch.equal(got(CASE.features, CASE.target), want(CASE.features, CASE.target))
 
@@ -108,10 +113,57 @@ def test_format_version_1_loads():
         head.load_state_dict({**state, "_extra_state": torch.tensor([1, index])})
         want = (oracle.logits(x, state["means"], torch.tensor(n), form) / 0.5).softmax(1)
         assert head.form == form and cases.error(head.probabilities(x), want) < 1e-5
-        assert head.state_dict()["_extra_state"].tolist() == [2, index]
+        assert head.state_dict()["_extra_state"].tolist() == [3, index]
 
 
-@pytest.mark.parametrize("record", [[3, 0], [2, 3], [1, -1]])
+def through_a_raw_checkpoint(head, folder, key=None):
+    state = head.state_dict()
+    dcp.load({key: state} if key else state, checkpoint_id=folder, no_dist=True)
+    head.load_state_dict(state)
+
+
+def test_format_version_1_loads_from_a_raw_checkpoint(tmp_path):
+    old, head = trained("paper"), StudentLoss(21, 24, form="bounded", weight=WEIGHT)
+    state = {**old.state_dict(), "_extra_state": torch.tensor([1, 1])}
+    assert set(state) == {"means", "raw_dof", "temperature", "weight", "_extra_state"}
+    dcp.save(state, checkpoint_id=tmp_path, no_dist=True)
+    through_a_raw_checkpoint(head, tmp_path)
+    assert_same(head, old)
+
+
+@pytest.mark.parametrize("route", ["state dict", "checkpoint", "raw checkpoint"])
+def test_format_version_2_predicts_as_it_did(route):
+    read = pytest.importorskip("safetensors.torch").load_file
+    want = read(STORED / "expected_v2.safetensors")
+    head = StudentLoss(6, 8, form="tempered" if route == "raw checkpoint" else "bounded")
+    if route == "state dict":
+        head.load_state_dict(read(STORED / "head_v2.safetensors"))
+    elif route == "checkpoint":
+        optimizer = torch.optim.Adam(head.parameters())
+        assert distributed.load(STORED / "checkpoint_v2", head, optimizer) == {"epoch": 3}
+        assert optimizer.state[head.means]["step"] == 10
+    else:
+        through_a_raw_checkpoint(head, STORED / "checkpoint_v2", "model")
+    saved_again = StudentLoss(6, 8)
+    saved_again.load_state_dict(head.state_dict())
+    for one in (head, saved_again):
+        assert torch.equal(one.counts, want["counts"])
+        torch.testing.assert_close(one.probabilities(want["features"]), want["probabilities"])
+        one.use_prior = True
+        torch.testing.assert_close(one.probabilities(want["features"]), want["with_prior"])
+
+
+def test_a_new_state_dict_replaces_all_of_an_old_one():
+    read = pytest.importorskip("safetensors.torch").load_file
+    head, new, x = StudentLoss(6, 8, use_prior=True), StudentLoss(6, 8), torch.randn(4, 8)
+    head.load_state_dict(read(STORED / "head_v2.safetensors"))
+    assert head.use_prior  # which version 2 does not store
+    head.load_state_dict(new.state_dict())
+    assert head.options == new.options and not head.counts.any()
+    assert torch.equal(head.logits(x), new.logits(x))
+
+
+@pytest.mark.parametrize("record", [[4, 0], [3, 3], [2, 3], [1, -1]])
 def test_an_unknown_record_is_refused(record):
     with pytest.raises(ValueError, match="format version"):
         blank().load_state_dict({**trained().state_dict(), "_extra_state": torch.tensor(record)})
@@ -157,6 +209,9 @@ def test_an_average_follows_the_parameters(make, options, form):
     update(model)
     torch.testing.assert_close(average.head.means, want)
     z = oracle.logits(CASE.features, want, model.head.dof, form)
+    if form == "tempered":
+        assert torch.equal(average.head.counts, COUNTS)
+        z += oracle.prior(COUNTS).log()
     assert cases.error(average.head.logits(CASE.features), z) < 1e-5
     assert through_torch_save(average.head).form == form
 
@@ -172,9 +227,25 @@ def test_to(engine, dtype):
     assert cases.error(loss, want) < cases.TOLERANCE[dtype] and engine.calls
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_prior_survives_half_precision(dtype):
+    head = through_torch_save(trained("tempered").to(dtype))
+    assert head.use_prior and torch.equal(head.counts, COUNTS)
+
+
+def test_another_form_has_no_counts():
+    head = trained("tempered")
+    head.form = "bounded"
+    assert "tally" not in head.state_dict()
+    head.form = "tempered"
+    assert "tally" in head.state_dict() and not head.counts.any()
+
+
 @pytest.mark.parametrize("by_context", [False, True])
-def test_meta_construction_equals_ordinary_construction(by_context):
-    options = {"form": "paper", "weight": WEIGHT}
+@pytest.mark.parametrize(
+    "options", [{"form": "paper", "weight": WEIGHT}, {"counts": COUNTS, "use_prior": True}]
+)
+def test_meta_construction_equals_ordinary_construction(by_context, options):
     with torch.device("meta" if by_context else "cpu"):
         head = StudentLoss(21, 24, device=None if by_context else "meta", **options)
     assert all(tensor.is_meta for tensor in (*head.parameters(), *head.buffers()))
@@ -182,11 +253,14 @@ def test_meta_construction_equals_ordinary_construction(by_context):
     torch.manual_seed(1)
     head.reset_parameters()
     torch.manual_seed(1)
-    assert_same(head, StudentLoss(21, 24, **options))
+    ordinary = StudentLoss(21, 24, **options)
+    assert_same(head, ordinary)
+    assert head.state_dict().keys() == ordinary.state_dict().keys()
 
 
 def test_a_tempered_head_starts_short_and_the_others_xavier_uniform():
-    assert StudentLoss(2000, 50).means.norm(dim=1).mean().item() == pytest.approx(0.1, rel=0.01)
+    lengths = StudentLoss(2000, 50).means.norm(dim=1)
+    assert lengths.mean().item() == pytest.approx(1e-4, rel=0.01)
     head = StudentLoss(2000, 50, form="bounded")
     for parameter, width in ((head.means, 50), (head.raw_dof, 1)):
         want = torch.nn.init.xavier_uniform_(torch.empty(2000, width))
