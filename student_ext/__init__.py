@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from student_ext import bases, regularizers
+from student_ext import bases, hf, regularizers
 from student_ext.head import StudentLoss, base_loss, student_loss
 from student_ext.loss.targets import MixedTarget
 from student_ext.row_adam import RowAdam
@@ -21,6 +21,7 @@ __all__ = [
     "StudentLoss",
     "base_loss",
     "bases",
+    "hf",
     "regularizers",
     "student_loss",
 ]

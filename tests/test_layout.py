@@ -13,6 +13,7 @@ LAYERS = [
     {"backends"},
     {"triton_kernels", "head"},
     {"distributed", "export", "calibration", "selection", "row_adam", "bases", "regularizers"},
+    {"hf"},
     {"__init__"},
     {"data", "progress"},
     {"encoders"},
