@@ -69,15 +69,29 @@ def load(path: PathLike, model: nn.Module, optimizer: Optimizer | None = None) -
     if optimizer is not None:
         _lay_out(optimizer)
         state["optimizer"] = wanted = _optimizer_state(model, optimizer)
-        # A parameter that never had a gradient has no state.
-        saved = {place[2] for place in reader.places if place[:2] == ("optimizer", "state")}
-        wanted["state"] = {name: entry for name, entry in wanted["state"].items() if name in saved}
+        _match_saved(wanted, reader)
     _read(reader, state)
     states.set_model_state_dict(model, state["model"])
     if optimizer is not None:
         loaded = _convert_shards(model, optimizer, state["optimizer"], _own_rows)
         states.set_optimizer_state_dict(model, optimizer, loaded, options=lenient)
     return extra
+
+
+def _match_saved(wanted: dict[str, Any], reader: Reader) -> None:
+    """Ask for an optimiser's state in the shape in which it was saved, perhaps by another kind."""
+    saved = {place[1:4] for place in reader.places if place[0] == "optimizer"}
+    for index, group in enumerate(wanted["param_groups"]):
+        for key in [key for key in group if ("param_groups", index, key) not in saved]:
+            del group[key]
+    # A parameter that never had a gradient has no state.
+    names = {place[1] for place in saved if place[0] == "state"}
+    wanted["state"] = {name: dict(own) for name, own in wanted["state"].items() if name in names}
+    for name, own in wanted["state"].items():
+        if "step" in own:  # SparseAdam's is an int, Adam's a scalar, and RowAdam has one a row
+            step = reader.read_metadata().state_dict_metadata[f"optimizer.state.{name}.step"]
+            is_tensor = isinstance(step, dcp.TensorStorageMetadata)
+            own["step"] = torch.zeros(step.size) if is_tensor else 0  # type: ignore[union-attr]
 
 
 def _lay_out(optimizer: Optimizer) -> None:
@@ -115,7 +129,7 @@ def _pack(extra: Any) -> bytes:
 
 def _optimizer_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
     def mark(ranks: Ranks, parameter: Tensor, value: Tensor) -> Tensor:
-        if value.shape != parameter.shape:
+        if value.shape not in (parameter.shape, parameter.shape[:1]):
             raise ValueError(
                 f"{type(optimizer).__name__} keeps state of shape {tuple(value.shape)} for a shard "
                 f"of shape {tuple(parameter.shape)}; only elementwise state can be split anew"
