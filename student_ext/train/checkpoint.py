@@ -28,6 +28,7 @@ def save(directory: Path, about: dict[str, Any], trainer: Trainer) -> None:
         "optimisers": {"backbone": optimiser.backbone.state_dict()},
         "scaler": optimiser.scaler.state_dict(),
         "cleaner": trainer.cleaner.state_dict(),
+        "dial": trainer.dial.state_dict(),
         "scores": trainer.scores and trainer.scores.state_dict(),
         "unreadable": {name: feed.unreadable for name, feed in trainer.feeds.items()},
     }
@@ -74,11 +75,13 @@ def read(directory: Path) -> dict[str, Any]:
         state = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
         raise InputError(f"{path} is damaged, or is no checkpoint of student-ext") from error
-    return _from_format_1(state) if rundir.format_of(state, path) == 1 else state
+    is_first = rundir.format_of(state, path) == 1
+    state["settings"] = upgraded(state["settings"])
+    return _from_format_1(state) if is_first else state
 
 
 def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
-    settings, inputs = upgraded(state["settings"]), state.pop("inputs")
+    settings, inputs = state["settings"], state.pop("inputs")
     if len(inputs["shape"]) == 3:
         arrays = settings["data"].lower().endswith(".npz") or "cifar" in settings["preset"]
         inputs |= framing(inputs["shape"][1], arrays)
@@ -96,8 +99,7 @@ def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
             ("head", group["params"][count:]),
         )
     }
-    changed = {"settings": settings, "preprocessing": inputs, "optimisers": optimisers}
-    return state | changed | {"scaler": scaler}
+    return state | {"preprocessing": inputs, "optimisers": optimisers, "scaler": scaler}
 
 
 def load_weights(
@@ -132,6 +134,7 @@ def restore(directory: Path, state: dict[str, Any], trainer: Trainer) -> None:
         optimiser.scaler.load_state_dict(state["scaler"])
     trainer.history = state["history"]
     trainer.cleaner.load_state_dict(state["cleaner"])
+    trainer.dial.load_state_dict(state.get("dial"))
     if trainer.scores:
         trainer.scores.load_state_dict(state["scores"])
     for name, feed in trainer.feeds.items():

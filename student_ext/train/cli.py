@@ -118,18 +118,19 @@ def train(output: Path, resume: bool, **options: Any) -> None:
     runtime = _runtime(options, resume)
     metrics = run.train(_given(options), output, runtime)
     # Only rank 0 has the metrics.
-    tested = metrics.get("test_accuracy") is not None
-    for name in ("test" if tested else "held_out", "imagenet"):
+    if not metrics:
+        return
+    tested = "test" if metrics["test_accuracy"] is not None else "held_out"
+    for name in (tested, "imagenet"):
         if metrics.get(f"{name}_accuracy") is not None:
             top1, top5 = metrics[f"{name}_accuracy"], metrics[f"{name}_top5"]
-            click.echo(f"{name.replace('_', '-')} accuracy {top1:.2f}%, top-5 {top5:.2f}%")
-    estimate = metrics.get("estimated_accuracy", 0)
-    if not tested and estimate > metrics.get("held_out_accuracy", 0) + 5:
-        click.echo(
-            f"wrong labels count as misses; against right ones, expect about {estimate:.0f}%"
-        )
-    if metrics:
-        click.echo(f"model and figures are in {output}")
+            line = f"{name.replace('_', '-')} accuracy {top1:.2f}%, top-5 {top5:.2f}%"
+            if name == tested and "mean_class_accuracy" in metrics:
+                line += f", mean recall {metrics['mean_class_accuracy']:.2f}%"
+            if name == "held_out" and "noise_rate" not in metrics:
+                line += " (agreement with the given labels)"
+            click.echo(line)
+    click.echo(f"model and figures are in {output}")
 
 
 def _load(directory: Path, device: str) -> Model:

@@ -9,7 +9,6 @@ from typing import Any
 
 from student_ext.data import Data, InputError
 from student_ext.encoders import default_encoder
-from student_ext.loss.options import Options
 
 from .models import default_size
 from .preprocessing import SMALL, look_at
@@ -71,7 +70,10 @@ def _model(settings: Settings, data: Data) -> dict[str, Any]:
 
 
 def _head(settings: Settings, data: Data) -> dict[str, Any]:
-    return {"form": Options().form, "margin": 0.3 if len(data.classes) <= 10 else 0.1}
+    if settings.tempered:  # its margin and center weight stay None, which leaves them to the head
+        return {"form": "tempered"}
+    margin = 0.3 if len(data.classes) <= 10 else 0.1
+    return {"form": "tempered", "margin": margin, "center_weight": 0.05}
 
 
 def _optimiser(settings: Settings, data: Data) -> dict[str, Any]:

@@ -18,7 +18,10 @@ from .run import split_flags, train
 from .settings import AXES, Runtime, flag
 
 _MARKER = "grid.json"
-_UNUSED = {"linear": ("form", "margin", "center_weight"), "gaussian": ("form",)}
+_UNUSED = {
+    "linear": ("form", "robustness", "margin", "center_weight"),
+    "gaussian": ("form", "robustness"),
+}
 
 
 def combinations(axes: dict[str, list]) -> dict[str, dict[str, Any]]:

@@ -131,6 +131,7 @@ def build_head(settings: Settings, classes: int, dim: int, device: torch.device)
     options = {name: getattr(settings, name) for name in names}
     options |= {"base": base_of(settings), "label_smoothing": settings.smoothing}
     options |= {"negatives": settings.negatives or None, "sparse": settings.negatives > 0}
+    options |= {"use_prior": settings.tempered and not settings.balanced}
     head: Any
     if settings.sharded:
         from student_ext.distributed import ShardedStudentLoss

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from inspect import signature
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -79,8 +79,6 @@ class Network(nn.Module):
             "forward_sync_buffers" if renamed else "broadcast_buffers": False
         }
         unused = isinstance(self.encoder, TextEncoder)  # BERT's pooler
-        if self.settings.negatives and not self.settings.sharded:
-            cast(Any, self.head).sparse = False  # DDP cannot average sparse gradients
         for part in ("backbone",) if self.settings.sharded else ("backbone", "head"):
             self._replicated[part] = DistributedDataParallel(
                 getattr(self, part), find_unused_parameters=unused, **options

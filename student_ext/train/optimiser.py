@@ -10,6 +10,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from student_ext import RowAdam
+
 from .network import Network
 from .settings import Settings
 
@@ -58,7 +60,7 @@ class Optimiser:
         if self.settings.opt == "sgd":
             return torch.optim.SGD(parameters), 1 / max(1 - self.settings.momentum, 0.01)
         betas = 0.9 ** (1 / drawn), 0.999 ** (1 / drawn)
-        return torch.optim.SparseAdam(parameters, betas=betas), drawn**-0.5
+        return RowAdam(parameters, betas=betas), drawn**-0.5
 
     def step(self, loss: Tensor, epoch: float) -> None:
         """One update, `epoch` epochs into the run. Selection changes the steps in an epoch."""
@@ -68,10 +70,6 @@ class Optimiser:
         if settings.fine_tune and settings.encoder:  # Adam's first steps are its largest
             rate *= min(1, 0.1 + done / _WARM_UP)
         self.scaler.scale(loss).backward()
-        if settings.negatives:
-            for p in self._parameters[1]:
-                assert p.grad is not None
-                p.grad = p.grad.coalesce() if p.grad.is_sparse else p.grad.to_sparse(1)
         for part in parts:
             self.scaler.unscale_(part)
         if settings.clip_grad:
@@ -98,4 +96,4 @@ class Optimiser:
 
 
 def _dense_part(grad: Tensor) -> Tensor:
-    return grad.values() if grad.is_sparse else grad
+    return grad._values() if grad.is_sparse else grad  # coalescing would wait on the GPU

@@ -10,7 +10,7 @@ from student_ext.data import InputError, noise
 
 from .settings import Settings
 
-_PAPER = {"form": "bounded", "hold_out": 0.0}
+_PAPER = {"form": "bounded", "center_weight": 0.05, "hold_out": 0.0}
 _ADAM = _PAPER | {"opt": "adam", "lr": 1e-3, "batch_size": 128}
 _GREY = _ADAM | {"model": "cnn2", "epochs": 50, "augment": "none", "weight_decay": 5e-4}
 _REAL = _PAPER | {

@@ -63,7 +63,7 @@ def on_embeddings(
     assert isinstance(adapter, Adapter) and feed.split.array is not None
     adapter.standardise(feed.split.array[usable])
     trainer = Trainer(settings, network, feeds, held, world)
-    rows = np.flatnonzero(usable)
+    rows = np.setdiff1d(np.flatnonzero(usable), trainer.dial.unseen)
     rows = world.share(rows) if settings.sharded else rows
     with torch.no_grad():
         features = network.eval().features(send(feed.split.array[rows], world.device))

@@ -11,8 +11,8 @@ from dataclasses import asdict, replace
 
 import numpy as np
 
-from student_ext import bases
 from student_ext.data import Data, noise
+from student_ext.loss import bases
 
 from .defaults import resolve
 from .presets import base_of, with_preset

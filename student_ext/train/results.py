@@ -11,20 +11,19 @@ import torch
 from student_ext.audit.source import source_arguments
 from student_ext.calibration import calibration_error
 from student_ext.data import write_csv
+from student_ext.loss.options import Options
 
 from . import holdout, pretrained, rundir
 from .published import published
 from .review import Verdicts, pooled
 from .start import Run
 from .temperature import (
-    accuracy_through_noise,
     confidence,
     fit_through_noise,
-    natural_temperature,
     plain_accuracy,
     temperature_for,
 )
-from .trainer import HELD_OUT, PROBE, Figures
+from .trainer import HELD_OUT, PROBE, Figures, Trainer
 
 _WORST = 12  # classes that the log names
 
@@ -96,13 +95,9 @@ def _calibrate(run: Run, verdicts: dict[str, Verdicts]) -> dict[str, Any]:
     # ImageNet's validation set, beside WebVision, is a test set too.
     name = next((name for name in verdicts if name not in ("test", "imagenet")), None)
     if name is None:
-        temperature = natural_temperature(trainer.settings, classes) or fit_through_noise(
-            trainer.judge("train", trainer.probe(PROBE)), classes
-        )
+        temperature = _temperature_without_samples(trainer)
     elif name == HELD_OUT and trainer.split.clean_labels is None:
-        accuracy = accuracy_through_noise(verdicts[name], classes)
-        temperature = temperature_for(accuracy, verdicts[name], classes)
-        metrics["estimated_accuracy"] = 100 * accuracy
+        temperature = fit_through_noise(verdicts[name], classes)
     else:
         temperature = temperature_for(plain_accuracy(verdicts[name]), verdicts[name], classes)
     trainer.network.head.temperature.fill_(temperature)
@@ -114,6 +109,16 @@ def _calibrate(run: Run, verdicts: dict[str, Verdicts]) -> dict[str, Any]:
             for name, t in (("no_temperature", 1.0), ("as_saved", temperature))
         }
     return metrics
+
+
+def _temperature_without_samples(trainer: Trainer) -> float:
+    """That of a run which has trained on every sample. A fit on those is biased, so comes last."""
+    settings, classes = trainer.settings, trainer.network.classes
+    if settings.tempered:  # it is 1, or was fitted while the dial's rows were unseen
+        return float(trainer.network.head.temperature)
+    if (settings.head, settings.form) == ("student", "bounded"):  # it learns unsharpened densities
+        return 1 / Options(steep=True).constants(classes, trainer.network.dim).sharpness
+    return fit_through_noise(trainer.judge("train", trainer.probe(PROBE)), classes)
 
 
 def _list_unreadable(run: Run) -> dict[str, int]:

@@ -18,6 +18,7 @@ _PATHS = ("data", "test_data")
 _FREE = (*_PATHS, *COLUMN_OPTIONS)  # a fingerprint says whether the data is the same
 _SHOWN = {
     "loss": "loss {:.3f}",
+    "robustness": "robustness {:.2f}",
     "test_accuracy": "test {:.2f}%",
     "held_out_accuracy": "held out {:.2f}%",
     "imagenet_accuracy": "imagenet {:.2f}%",

@@ -15,7 +15,7 @@ from student_ext.data import InputError, replacing
 from .settings import Runtime
 from .world import World, joined
 
-FORMAT = 2
+FORMAT = 3
 SETTINGS, CHECKPOINT, METRICS = "settings.json", "checkpoint.pt", "metrics.json"
 ENCODER, LOG = "encoder", "train.log"
 _LOCK = ".lock"

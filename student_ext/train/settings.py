@@ -16,7 +16,8 @@ HEADS = ("student", "linear", "gaussian")
 AUGMENTS = ("none", "crop", "crop-flip", "paper-cifar10", "paper-cifar100")
 # The settings of which `grid` takes several values.
 AXES = (
-    "head", "base", "form", "noise", "margin", "center_weight", "window", "reg_threshold", "seed",
+    "head", "base", "form", "noise", "robustness", "margin", "center_weight", "window",
+    "reg_threshold", "seed",
 )  # fmt: skip
 WORKERS = min(8, os.cpu_count() or 1)
 _SHARE, _FROM_0, _FROM_1 = (0, 1), (0, math.inf), (1, math.inf)
@@ -64,8 +65,12 @@ class Settings:
     head: str = _head("student", "The classifier and its loss.", choices=HEADS)
     base: str = _head("ce", "Base loss: a name, or a name and its arguments (sce:6:0.1).")
     form: str = _head(None, "Form of the Student loss.  [default: the head's own]", choices=FORMS)
-    margin: float = _head(None, "Margin on the label.", _FROM_0)
-    center_weight: float = _head(0.05, "Weight of the center term.", _FROM_0)
+    robustness: float = _head(
+        None, "Fix it, from 0 (cross-entropy) to 1.  [default: follows the run's fit]", _SHARE
+    )
+    balanced: bool = _head(False, "Predict as if all classes were equally common.")
+    margin: float = _head(None, "Margin on the label.  [default: the form's]", _FROM_0)
+    center_weight: float = _head(None, "Center term's weight.  [default: the form's]", _FROM_0)
     paper_epochs: float = _head(None, "Epochs to start in the paper form.", _FROM_0)
     covariance: bool = _head(False, "Let the Gaussian head learn diagonal covariances.")
     backend: str = _head("auto", "Kernels of the Student head.", choices=BACKENDS)
@@ -118,6 +123,9 @@ class Settings:
         for name in ("sharded", "negatives"):
             if getattr(self, name) and self.head != "student":
                 raise InputError(f"{flag(name)} needs the Student head, got --head {self.head}")
+        if not self.tempered and (self.balanced or self.robustness is not None):
+            name = "--balanced" if self.balanced else "--robustness"
+            raise InputError(f"{name} needs --head student and --form tempered")
         if self.negatives:
             self._check_sampled()
         if self.pretrained is False and (self.encoder or self.fine_tune):
@@ -140,6 +148,10 @@ class Settings:
                 raise InputError(f"{flag(name)} needs all classes: leave out --negatives")
 
     @property
+    def tempered(self) -> bool:
+        return self.head == "student" and self.form in (None, "tempered")
+
+    @property
     def filters(self) -> bool:
         return self.select or self.semi or self.relabel
 
@@ -154,7 +166,8 @@ def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
     With no `encoder`, a pretrained model is built as any other, and gets its checkpoint's weights.
     """
     earlier = {"encoder": "", "fine_tune": stored["pretrained"], "hold_out": 0.0}
-    return earlier | {"select_interval": 1} | stored
+    balanced = (stored["head"], stored["form"]) == ("student", "tempered")
+    return earlier | {"select_interval": 1, "balanced": balanced} | stored
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,8 @@ import math
 import numpy as np
 
 from student_ext.head.temperature import HIGHEST, LOWEST
-from student_ext.loss.tempered import sharpness
 
 from .review import Verdicts
-from .settings import Settings
 
 _FEWEST = 200  # samples behind the share of right labels, if that is no more than half
 _BEST = 0.99  # a sample of a few thousand cannot vouch for a higher accuracy
@@ -32,18 +30,22 @@ def plain_accuracy(verdicts: Verdicts) -> float:
     return (int(verdicts.right.sum()) + 1) / (len(verdicts.right) + 2)
 
 
-def accuracy_through_noise(verdicts: Verdicts, classes: int) -> float:
-    """An estimate from labels that may be wrong.
+def right_share(verdicts: Verdicts, classes: int, errors: float) -> float:
+    """An estimate of the share of labels that are right.
 
-    On the clearest quarter of the samples the model is rarely wrong, so its agreement with the
-    labels there is the share of right labels. Agreement on all, over that share, is accuracy.
+    On the clearest quarter of the samples the model is rarely wrong, so that share is its agreement
+    with the labels there. Within `errors` standard errors of chance, the model is only guessing.
     """
-    best, agrees, chance = verdicts.best, verdicts.right, 1 / classes
+    best, chance = verdicts.best, 1 / classes
     count = max(len(best) // 4, min(_FEWEST, -(-len(best) // 2)))
     clearest = np.argsort(best[:, 1] / best[:, 0], kind="stable")[:count]
-    # Within a few standard errors of chance, the model is guessing and the share is unknown.
-    share = max(agrees[clearest].mean() - chance, 5 * math.sqrt(chance / count))
-    return min(_BEST, chance + (1 - chance) * (agrees.mean() - chance) / share)
+    return max(float(verdicts.right[clearest].mean()), chance + errors * math.sqrt(chance / count))
+
+
+def accuracy_through_noise(verdicts: Verdicts, classes: int) -> float:
+    """The agreement with labels that may be wrong, over the share of those that are right."""
+    chance, share = 1 / classes, right_share(verdicts, classes, errors=5)
+    return min(_BEST, chance + (1 - chance) * (verdicts.right.mean() - chance) / (share - chance))
 
 
 def temperature_for(accuracy: float, verdicts: Verdicts, classes: int) -> float:
@@ -61,14 +63,3 @@ def temperature_for(accuracy: float, verdicts: Verdicts, classes: int) -> float:
 
 def fit_through_noise(verdicts: Verdicts, classes: int) -> float:
     return temperature_for(accuracy_through_noise(verdicts, classes), verdicts, classes)
-
-
-def natural_temperature(settings: Settings, classes: int) -> float | None:
-    """That which needs no samples, where there is one. A fit on trained samples is biased.
-
-    The tempered and bounded forms learn the same densities, which the first sharpens by a rule
-    in K. Any other head learns a likelihood, and with it the noise.
-    """
-    if settings.head != "student":
-        return None
-    return {"tempered": 1.0, "bounded": 1 / sharpness(classes)}.get(settings.form)

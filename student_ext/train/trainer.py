@@ -18,6 +18,7 @@ from student_ext.data import InputError
 from . import augment
 from .cleaning import Cleaner
 from .defaults import probe_size
+from .dial import Dial
 from .feed import Feed, Samples, send
 from .heads import IGNORE
 from .network import Network
@@ -54,6 +55,7 @@ class Trainer:
             network.replicate()
         self.optimiser = Optimiser(network, settings)
         self.cleaner = Cleaner(settings, self.split, network.classes, held)
+        self.dial = Dial(settings, self.split.labels, network.classes, held)
         self.scores = LabelScores(self.split.labels) if settings.head == "student" else None
         self.term = find_term(settings.semi_term) if settings.semi else None
         self.history: list[Figures] = []
@@ -66,6 +68,8 @@ class Trainer:
         if settings.filters:
             figures |= self.cleaner.figures()
         figures |= self.train(epoch - 1, on_step)
+        if self.dial.is_due(epoch):
+            self._turn_dial(epoch)
         self._survey(epoch)
         if epoch % settings.val_interval == 0 or epoch == settings.epochs:
             figures |= self.test()
@@ -84,6 +88,9 @@ class Trainer:
 
         labels, count = self.cleaner.labels(), int((~self.held).sum())
         rows, dropped = map(shuffle, self.cleaner.labelled_and_dropped())
+        withheld = self.dial.withheld(done + 1)
+        rows, dropped = (part[~np.isin(part, withheld)] for part in (rows, dropped))
+        counts = torch.from_numpy(np.bincount(labels[rows], minlength=network.classes))
         size = max(2, min(settings.batch_size, len(rows) // world.size))
         if settings.filters:  # the kept samples repeat, or selection would cost the run steps
             rows = np.concatenate([shuffle(rows) for _ in range(-(-count // len(rows)))])[:count]
@@ -97,8 +104,9 @@ class Trainer:
         sums, started = torch.zeros(2, device=world.device), time.perf_counter()
         for step, (part, x, readable) in enumerate(self._views(rows, steps, size, seeds[1])):
             now = done + step / steps
-            if settings.paper_epochs:
-                head.form = "paper" if now < settings.paper_epochs else settings.form
+            form = "paper" if now < settings.paper_epochs else settings.form
+            if settings.head == "student" and (step == 0 or form != head.form):
+                self._set_form(form, counts)
             target = send(np.where(readable, labels[part], IGNORE), world.device)
             loss = network.loss(*augment.mix(x, target, settings))
             if self.term and unlabelled:
@@ -117,7 +125,15 @@ class Trainer:
         speed = steps * size * world.size / (time.perf_counter() - started)
         world.copy_buffers_from_main(network.backbone)
         figures = {"loss": mean_loss, "samples_per_second": speed}
+        if settings.tempered:
+            figures["robustness"] = head.robustness
         return figures | ({"pseudo_labelled": 100 * mean_used} if unlabelled else {})
+
+    def _set_form(self, form: str, counts: Tensor) -> None:
+        head: Any = self.network.head
+        head.form = form
+        if form == "tempered":
+            head.counts, head.robustness = counts, self.dial.robustness
 
     def _views(
         self, rows: np.ndarray, steps: int, size: int, seed: int
@@ -183,12 +199,23 @@ class Trainer:
             figures |= verdicts.accuracies(name)
         return figures
 
+    def _turn_dial(self, epoch: int) -> None:
+        """Set the next epoch's robustness. While there are unseen rows, fit the temperature too."""
+        dial, unseen = self.dial, None
+        if len(dial.withheld(epoch)):
+            unseen = self.judge("train", dial.unseen)
+            self.network.head.temperature.fill_(fit_through_noise(unseen, self.network.classes))
+        trained = self.probe(2 * len(dial.unseen))
+        trained = trained[~np.isin(trained, dial.unseen)][: len(dial.unseen)]
+        dial.turn(self.judge("train", trained), unseen)
+
     @torch.no_grad()
     def _survey(self, epoch: int) -> None:
         """A pass over all training samples, without augmentation, for selection and the audit."""
         head: Any = self.network.head  # a Student head, where there are scores
         settings, watched = self.settings, self.cleaner.watches(epoch)
-        if watched and (settings.semi or settings.relabel):  # for their threshold
+        # Their threshold needs a temperature. The tempered form has a better one than this fit.
+        if watched and (settings.semi or settings.relabel) and not settings.tempered:
             seen = self.judge("train", self.probe(PROBE))
             head.temperature.fill_(fit_through_noise(seen, head.num_classes))
         passes = settings.audit_passes  # evenly spaced, and one at the end

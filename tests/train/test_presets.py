@@ -73,8 +73,9 @@ def test_defaults_follow_the_data_and_not_the_noise(tmp_path):
         return settings.model, settings.img_size, settings.augment, settings.margin
 
     grey = layouts.mnist(tmp_path / "grey")
-    assert defaults(grey) == defaults(grey, noise="symmetric:0.8") == ("cnn2", 28, "crop", 0.3)
-    assert defaults(layouts.npz(tmp_path / "a.npz", 11)) == ("cnn6", 16, "crop", 0.1)
+    assert defaults(grey) == defaults(grey, noise="symmetric:0.8") == ("cnn2", 28, "crop", None)
+    assert defaults(layouts.npz(tmp_path / "a.npz", 11)) == ("cnn6", 16, "crop", None)
+    assert defaults(grey, form="bounded")[3] == 0.3
     assert defaults(layouts.npz(tmp_path / "b.npz", vectors=True))[0] == "mlp"
 
 

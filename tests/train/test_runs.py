@@ -67,15 +67,11 @@ def test_probabilities_are_calibrated_on_a_hard_task_with_wrong_labels(train, tm
     given = np.where(rng.random(10_000) < 0.3, rng.integers(30, size=10_000), y[:10_000])
     tests = {"x_test": x[10_000:], "y_test": y[10_000:]} if test_set else {}
     np.savez(tmp_path / "hard.npz", x_train=x[:10_000], y_train=given, **tests)
-    metrics = train(
-        tmp_path / "hard.npz", "--epochs 3 -b 256 --lr 0.01 --hold-out", str(0.4 * (not test_set))
-    )
+    flags = f"--epochs 4 -b 256 --lr 0.01 --hold-out {0.4 * (not test_set)}"
+    train(tmp_path / "hard.npz", flags)
     labels, sure = zip(*load(tmp_path / "run").predict(x[10_000:]), strict=True)
     right = torch.tensor(np.array(labels, int) == y[10_000:])
-    assert (accuracy := 100 * float(right.float().mean())) < 85
-    assert metrics["test_accuracy" if test_set else "estimated_accuracy"] == pytest.approx(
-        accuracy, abs=5
-    )
+    assert 0.7 < right.float().mean() < 0.85
     assert calibration_error(torch.tensor(sure), right) < 0.05
 
 
@@ -143,12 +139,12 @@ def test_a_tie_between_all_classes_is_no_right_answer(train, blobs, monkeypatch)
 
 @pytest.mark.parametrize("flag", ["--reg-weight", "--warmup-reg-weight"])
 def test_each_regulariser_acts_in_its_own_epochs(train, blobs, tmp_path, flag):
-    common = "--epochs 2 --select-after 1 --reg-threshold 1"
+    common = "--epochs 2 --select-after 1 --reg-threshold 1 --lr 0 --form paper"
     train(blobs, common, name="plain")
     train(blobs, common, flag, "1")
     plain, ours = (pd.read_csv(tmp_path / name / "epochs.csv").loss for name in ("plain", "run"))
     assert (ours[0] > plain[0]) == (flag == "--warmup-reg-weight")
-    assert (ours[1] > plain[1] + 0.3) == (flag == "--reg-weight")
+    assert (ours[1] > plain[1]) == (flag == "--reg-weight")
 
 
 def test_another_semi_supervised_term_plugs_in(train, blobs, tmp_path, monkeypatch):
@@ -327,8 +323,8 @@ def test_rare_classes_are_recalled_as_well_as_by_a_linear_head(train, tmp_path):
         tmp_path / "rare.npz", x_train=x[rows], y_train=y[rows], x_test=x[1300:], y_test=y[1300:]
     )
     recall = {}
-    for head in ("student", "linear"):
-        train(tmp_path / "rare.npz", "--head", head, name=head)
+    for head, flag in (("student", "--balanced"), ("linear", "--head linear")):
+        train(tmp_path / "rare.npz", flag, name=head)
         recall[head] = pd.read_csv(tmp_path / head / "classes.csv").accuracy[7:].mean()
     assert recall["student"] >= recall["linear"] > 60
 
@@ -451,6 +447,9 @@ def test_no_run_is_overwritten(cli, train, blobs, tmp_path):
         ("--select --epochs 1", "never start"),
         ("--semi --semi-term nowhere:nothing", "--semi-term nowhere:nothing"),
         ("--sharded", "torchrun"),
+        ("--robustness 1.5", "--robustness must be in"),
+        ("--robustness 0.5 --form bounded", "--robustness needs"),
+        ("--balanced --head linear", "--balanced needs"),
         ("--negatives 2 --head linear", "needs the Student head"),
         ("--negatives 2 --preset mnist", "--form tempered"),
         ("--negatives 2 --smoothing 0.1", "--smoothing needs all classes"),

@@ -1,0 +1,83 @@
+"""The tempered form's robustness, which a run sets from how well it fits its labels.
+
+Robustness mutes the samples on which the model and the label disagree. While the model underfits,
+most of those are right labels that it has yet to learn, and muting them slows it down. Once it
+fits as many labels as are right, what is left to learn is wrong.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from student_ext.loss.tempered import order
+
+from . import holdout
+from .review import Verdicts
+from .settings import Settings
+from .temperature import right_share
+
+_FEWEST, _MOST, _SHARE = 200, 2000, 0.1  # of the samples that a run is judged on
+# A model that guesses its way through the hard samples fits about half of the right labels.
+_UNDERFIT, _FIT = 0.5, 0.85
+
+
+def highest(classes: int) -> float:
+    """The robustness q for a model that fits: 0.9 up to 10 classes, and 0.5 from 63 to 1,600.
+
+    A label that the model is sure of weighs K^q times as much as one at chance, so few classes need
+    a higher q to mute wrong labels as well.
+    """
+    return max(2.5 / order(classes), 0.9 / max(1, math.log10(classes)))
+
+
+class Dial:
+    """Holds the robustness of the next epoch. None leaves it to the head.
+
+    The share of right labels is estimated on `unseen` rows, in the first half of the run. They are
+    the held-out rows, or else training rows that wait for the second half.
+    """
+
+    def __init__(
+        self, settings: Settings, labels: np.ndarray, classes: int, held: np.ndarray
+    ) -> None:
+        self.robustness: float | None = settings.robustness
+        self.right_share = 1.0
+        self.classes, self.epochs = classes, settings.epochs
+        self.unseen = np.zeros(0, int)
+        if settings.tempered and settings.robustness is None and settings.epochs > 1:
+            if held.sum() < _FEWEST:
+                share = min(_SHARE, _MOST / len(labels))
+                held = next(holdout.folds(labels, share, settings.seed), held)
+            if held.sum() >= _FEWEST:  # fewer samples say too little to overrule the head
+                self.unseen = np.random.default_rng(0).permutation(np.flatnonzero(held))[:_MOST]
+
+    def withheld(self, epoch: int) -> np.ndarray:
+        """The rows that this epoch, counted from 1, must not train on."""
+        return self.unseen if epoch <= self.epochs / 2 else self.unseen[:0]
+
+    def is_due(self, epoch: int) -> bool:
+        """Whether to turn it after this epoch: each of the first eight, then ever more rarely."""
+        interval = 2 ** max(0, epoch.bit_length() - 3)
+        return len(self.unseen) > 0 and epoch < self.epochs and epoch % interval == 0
+
+    def turn(self, trained: Verdicts, unseen: Verdicts | None) -> None:
+        """Set the robustness from verdicts against the given labels, which all ranks share."""
+        chance = 1 / self.classes
+        if unseen is not None:
+            self.right_share = right_share(unseen, self.classes, errors=2)
+        fit = (trained.right.mean() - chance) / (self.right_share - chance)
+        self.robustness = float(np.interp(fit, (_UNDERFIT, _FIT), (0, highest(self.classes))))
+
+    def state_dict(self) -> dict[str, Any] | None:
+        state = {"robustness": self.robustness, "right_share": self.right_share}
+        return state if len(self.unseen) else None
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        """With None, as in a run that began before format 3, the dial is never turned."""
+        if state is None:
+            self.unseen = self.unseen[:0]
+        else:
+            self.robustness, self.right_share = state["robustness"], state["right_share"]
