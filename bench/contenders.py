@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bench.problem import Problem, Setting, Shape
-from student_ext import MixedTarget, StudentLoss, bases
+from student_ext import MixedTarget, StudentLoss, bases, student_loss
 from student_ext.loss import precision, tempered
+from student_ext.loss.options import Constants
 
 Target = Tensor | MixedTarget
 
@@ -69,6 +70,17 @@ def student(problem: Problem, backend: str, target: str = "plain", **options: An
     return Entry(run, make_target(problem, target), head, tolerance)
 
 
+def function(problem: Problem, backend: str) -> Entry:
+    """`student_loss`, with n as a leaf."""
+    dof = student_head(problem, backend).dof.detach().requires_grad_()
+
+    def loss_of(labels: Tensor) -> Tensor:
+        dof.grad = None
+        return student_loss(problem.features, problem.means, dof, labels, backend=backend)
+
+    return plain(problem, loss_of)
+
+
 def make_target(problem: Problem, kind: str) -> Target:
     labels = problem.labels
     if kind == "plain":
@@ -81,23 +93,25 @@ def make_target(problem: Problem, kind: str) -> Target:
 
 
 def lean_student(
-    features: Tensor, means: Tensor, raw_dof: Tensor, prior: Tensor, labels: Tensor
+    features: Tensor,
+    means: Tensor,
+    raw_dof: Tensor,
+    prior: Tensor,
+    constants: Constants,
+    labels: Tensor,
 ) -> Tensor:
     """The default loss on plain labels in the fewest operations, with none of `eager`'s care."""
-    (classes, dim), n = means.shape, raw_dof.square() + 0.1
-    order, big_l = tempered.order(classes), math.log(dim)
+    c, big_l = constants, math.log(means.shape[1])
+    x, n = features.float(), raw_dof.square() + c.least_dof
+    x = x - x.mean(1, keepdim=True) if c.centred else x
     peak = torch.lgamma((n + big_l) / 2) - torch.lgamma(n / 2) - big_l / 2 * n.log()
-    d = 1 - F.linear(F.normalize(features.float(), dim=1), F.normalize(means, dim=1)).float()
-    labelled = labels[:, None] == torch.arange(classes, device=n.device)
-    z = peak - (n + big_l) / 2 * torch.log1p(torch.where(labelled, 1.1 * d, d) / n)
-    z = order * z + prior.log()
-    z = z - z.detach().amax(1, keepdim=True)
+    d = 1 - F.linear(F.normalize(x), F.normalize(means, eps=c.shortest)).float()
+    z = c.order * (peak - (n + big_l) / 2 * torch.log1p(d / n)) + prior.log()
+    z, own = z - z.detach().amax(1, keepdim=True), labels.clamp(min=0)[:, None]
     # A CPU's float32 sum runs in few lanes, and loses the small terms of 100,000.
     total = z.exp().sum(1, keepdim=True, dtype=torch.float64 if z.is_cpu else None)
-    v = ((z - total.log().float()) / order).exp()
-    lift = prior ** (-1 / order)
-    own = lift * (1 - v) + 0.05 * classes ** (1 / order) * d
-    losses = order * (prior * lift * v + torch.where(labelled, own, 0)).sum(1)
+    log_p = torch.expm1(c.robustness * (z.gather(1, own) - total.log().float())) / c.robustness
+    losses = (prior[own] ** -c.robustness * (c.center_weight * d.gather(1, own) - log_p))[:, 0]
     counted = labels >= 0
     return (losses * counted).sum() / counted.sum()
 
@@ -108,11 +122,11 @@ def _maybe_compiled(function: Callable[..., Tensor], compiled: bool) -> Callable
 
 def lean(problem: Problem, compiled: bool) -> Entry:
     function = _maybe_compiled(lean_student, compiled)
-    prior = tempered.prior(problem.counts.float(), problem.counts.sum(), problem.shape.classes)
-    loss_of = functools.partial(function, problem.features, problem.means, problem.raw_dof, prior)
+    head = student_head(problem, "eager")
+    given = problem.means, problem.raw_dof, tempered.prior(head.tally, slice(None)).float()
+    loss_of = functools.partial(function, problem.features, *given, head.constants)
     # Under autocast its cosines are bf16, which ours never are on a GPU.
     tolerance = 5e-2 if problem.setting.autocast else 1e-4
-    head = student_head(problem, "eager")
     return Entry(training_step(problem, loss_of), problem.labels, head, tolerance)
 
 
@@ -150,6 +164,7 @@ def heads(shape: Shape, setting: Setting) -> dict[str, Contender]:
     return {
         "linear": functools.partial(linear, compiled=False),
         **backends(shape, setting),
+        **{f"function-{b}": functools.partial(function, backend=b) for b in setting.backends},
         "eager": functools.partial(student, backend="eager"),
         "lean": functools.partial(lean, compiled=False),
         "lean-compiled": functools.partial(lean, compiled=True),

@@ -49,7 +49,7 @@ class Problem:
     raw_dof: nn.Parameter
     bias: nn.Parameter
     labels: Tensor
-    counts: Tensor  # of each label, in the steps so far
+    counts: Tensor  # of each label
 
     @staticmethod
     def make(shape: Shape, setting: Setting) -> "Problem":

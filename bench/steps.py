@@ -6,14 +6,15 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.optim import SGD, Adam, Optimizer, SparseAdam
+from torch.optim import SGD, Adam, Optimizer
 
 from bench import contenders
 from bench.contenders import Contender, Entry, Target, student_head, training_step
 from bench.problem import Problem, Setting, Shape
+from student_ext import RowAdam
 
 RATE = 1e-6  # so small that the one batch is never learnt, and the shared means stay as they are
-SPARSE: dict[str, Callable[..., Optimizer]] = {"adam": SparseAdam, "sgd": SGD}
+SPARSE: dict[str, Callable[..., Optimizer]] = {"adam": RowAdam, "sgd": SGD}
 
 
 def optimised(problem: Problem, passes: Callable[[Target], object], optimizer: Optimizer) -> Entry:
@@ -38,7 +39,8 @@ def exact(problem: Problem, backend: str) -> Entry:
 def sampled(problem: Problem, backend: str, optimizer: str) -> Entry:
     head = student_head(problem, backend, negatives=problem.setting.negatives, sparse=True)
     passes = training_step(problem, functools.partial(head, problem.features))
-    return optimised(problem, passes, SPARSE[optimizer](head.parameters(), RATE))
+    options = {"backend": backend} if optimizer == "adam" else {}
+    return optimised(problem, passes, SPARSE[optimizer](head.parameters(), RATE, **options))
 
 
 def partial_fc(problem: Problem, optimizer: str, scale: float = 64, margin: float = 0.4) -> Entry:

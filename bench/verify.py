@@ -6,7 +6,7 @@ from torch import Tensor
 from bench.contenders import Entry, Target
 from bench.problem import Problem
 from student_ext import MixedTarget, bases
-from student_ext.loss import eager, targets, tempered
+from student_ext.loss import eager, targets
 from student_ext.loss.classes import Classes
 
 _ELEMENTS = 1 << 21  # of the reference's [rows, K] tensors
@@ -35,7 +35,6 @@ def error(problem: Problem, entry: Entry) -> float:
 
 def _run(problem: Problem, entry: Entry, target: Target) -> list[Tensor]:
     assert entry.head is not None
-    entry.head.counts = problem.counts  # each step adds to them
     torch.manual_seed(1)
     found = entry.run(target), problem.features.grad, problem.means.grad, problem.raw_dof.grad
     return [value for value in found if isinstance(value, Tensor)]
@@ -60,7 +59,6 @@ def _reference(problem: Problem, entry: Entry, rows: Tensor) -> list[Tensor]:
     features, means, raw_dof = leaves = [t.detach().to(dtype).requires_grad_() for t in tensors]
     whole = targets.Target.parse(entry.target, problem.features, total)
     target = targets.Target._make(None if part is None else part[rows] for part in whole)
-    prior = tempered.prior(problem.counts.to(dtype), problem.counts.sum(), total)
-    classes = Classes(means, raw_dof, raw=True, weight=None, prior=prior, total=total)
+    classes = Classes(means, raw_dof, raw=True, weight=None, total=total, tally=entry.head.tally)
     loss = eager.student_loss(features, classes, target, entry.head.options, uniforms)
     return [loss.detach(), *torch.autograd.grad(loss, leaves)]

@@ -13,8 +13,6 @@ from student_ext.backends.interface import Adam, Rows
 from student_ext.loss import checks
 from student_ext.loss.options import BACKENDS
 
-_DEFAULTS = {"weight_decay": 0.0, "backend": "auto"}  # what a state dict of SparseAdam lacks
-
 
 class RowAdam(torch.optim.Optimizer):
     """AdamW for a whole model whose head or embeddings have sparse gradients.
@@ -22,6 +20,8 @@ class RowAdam(torch.optim.Optimizer):
     Under a sparse gradient, each row counts its own updates for the bias correction, and decays
     only when it is updated. A parameter with dense gradients gets torch's fused AdamW.
     """
+
+    backend = "auto"  # it belongs to the machine, and so is not stored
 
     def __init__(
         self,
@@ -39,14 +39,16 @@ class RowAdam(torch.optim.Optimizer):
         checks.check_number("eps", eps)
         checks.check_number("weight_decay", weight_decay)
         checks.check_choice("backend", backend, BACKENDS)
-        given = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(params, given | {"backend": backend})
+        self.backend = backend
+        super().__init__(
+            params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Loading ends here. It also takes the state of Adam, AdamW and SparseAdam."""
         super().__setstate__(state)
         for group in self.param_groups:
-            group.update(_DEFAULTS | group)
+            group.setdefault("weight_decay", 0.0)
         for parameter, own in self.state.items():
             if "step" in own:
                 own["step"] = torch.as_tensor(own["step"]).to(parameter.device, torch.float32)
@@ -63,7 +65,7 @@ class RowAdam(torch.optim.Optimizer):
                     continue
                 state = self.state[parameter] = self.state[parameter] or _new_state(parameter)
                 if parameter.grad.is_sparse or state["step"].ndim:
-                    _update_rows(_rows(parameter, state, group["lr"]), adam, group["backend"])
+                    _update_rows(_rows(parameter, state, group["lr"]), adam, self.backend)
                 else:
                     dense.append(parameter)
             if dense:

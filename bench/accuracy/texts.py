@@ -16,7 +16,7 @@ MODEL, LONGEST = "sentence-transformers/all-MiniLM-L6-v2", 64
 
 
 class Encoder(nn.Module):
-    """Takes places in `vocabulary`, where 0 is padding, and gives a text's or its tokens' features."""
+    """Maps places in `vocabulary`, where 0 is padding, to a text's or its tokens' features."""
 
     def __init__(self, vocabulary: Tensor, pools: bool) -> None:
         from transformers import AutoModel

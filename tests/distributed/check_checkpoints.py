@@ -5,8 +5,8 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from student_ext import ShardedStudentLoss, StudentLoss, distributed
-from tests.distributed.harness import DIM
+from student_ext import RowAdam, ShardedStudentLoss, StudentLoss, distributed
+from tests.distributed.harness import DIM, held
 
 
 def adam(model):
@@ -58,6 +58,21 @@ def resume(job):
         distributed.save(job.folder / "factored", model, factored)
 
 
+def resume_with_row_adam(job):
+    model = job.model(ShardedStudentLoss, 150, negatives=45, sparse=True)
+    optimizer = RowAdam(model.parameters())
+    for seed in range(2):
+        step(job, model, optimizer, seed)
+    distributed.save(job.folder / "rows", model, optimizer)
+    for kind in (StudentLoss, ShardedStudentLoss):
+        resumed = job.model(kind, 150, seed=1)
+        other = RowAdam(resumed.parameters())
+        distributed.load(job.folder / "rows", resumed, other)
+        rows = held(model.head) if kind is StudentLoss else slice(None)
+        for name, want in optimizer.state[model.head.means].items():
+            job.holds(name, torch.equal(other.state[resumed.head.means][name][rows], want))
+
+
 def torchs_own_calls(job):
     head = job.model(ShardedStudentLoss, form="paper").head
     dcp.save(head.state_dict(), checkpoint_id=job.folder / "head")
@@ -84,4 +99,4 @@ def one_ranks_state_dict(job):
             head.load_state_dict(state)
 
 
-CHECKS = [resume, torchs_own_calls, one_ranks_state_dict]
+CHECKS = [resume, resume_with_row_adam, torchs_own_calls, one_ranks_state_dict]

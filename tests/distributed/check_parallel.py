@@ -53,7 +53,32 @@ def equal_denominators(job):
         job.holds(f"{what} ran eagerly", model.head.backend_for(case.features) != "eager")
         job.close(f"{what}, loss", average(got), want)
         job.same_parameters(what, model, whole, gradient)
-        job.holds(f"{what}, counts", torch.equal(model.head.tally, whole.head.tally))
+
+
+def uneven_accumulation(job):
+    """Rank r takes its rows in r + 1 parts, and DDP looks for unused parameters."""
+    case, rows = job.case(11), job.rows(12, "even")
+    whole, model = job.models(StudentLoss, reduction="sum")
+    (whole(case.features, case.target) / job.size).backward()
+    ddp = DDP(model, find_unused_parameters=True)
+    *early, last = torch.arange(12)[rows].tensor_split(job.rank + 1)
+    with ddp.no_sync():
+        for some in early:
+            ddp(case.features[some], case.target[some]).backward()
+    ddp(case.features[last], case.target[last]).backward()
+    job.same_parameters("accumulated", model, whole, gradient)
+
+
+def sparse_gradients(job):
+    case, rows = job.case(150), job.rows(12, "even")
+    for wrap in (DDP, lambda model: DDP(Recomputed(model))):
+        sparse, dense = (job.model(StudentLoss, 150, negatives=20, sparse=s) for s in (True, False))
+        for ddp in (wrap(sparse), wrap(dense)):
+            torch.manual_seed(job.rank)
+            for _ in range(2):
+                ddp(case.features[rows], case.target[rows]).backward()
+        job.holds("they are sparse", all(p.grad.is_sparse for p in sparse.head.parameters()))
+        job.same_parameters("sparse", sparse, dense, lambda parameter: parameter.grad.to_dense())
 
 
 def unequal_denominators(job):
@@ -153,14 +178,14 @@ def sharded_head_with_a_backbone(job):
 
     with job.raises(RuntimeError, "exclude_from_ddp"):
         DDP(job.model(ShardedStudentLoss, classes=12))(case.features, case.target)
-    with job.raises(RuntimeError, "sparse gradients"):
-        DDP(job.model(StudentLoss, sparse=True))(case.features, case.target.clamp(max=10))
     with job.raises(ValueError, "sharded already"):
         fsdp(job, job.model(ShardedStudentLoss), False)
 
 
 CHECKS = [
     equal_denominators,
+    uneven_accumulation,
+    sparse_gradients,
     unequal_denominators,
     predictions_under_fsdp,
     form_under_fsdp,

@@ -44,8 +44,7 @@ def compare(job, backend, case, split, own_target=None, **options):
     want = whole(joined, case.target)
     torch.manual_seed(job.rank)  # JNPL must not depend on the ranks' seeds agreeing
     kernels = backends.kernels(backend)
-    entry = "step" if backend == "triton" else "forward"
-    with mock.patch.object(kernels, entry, wraps=getattr(kernels, entry)) as forward:
+    with mock.patch.object(kernels, "forward", wraps=kernels.forward) as forward:
         got = sharded(own, part(case.target, rows) if own_target is None else own_target)
     job.holds(f"{what}: the kernels did not run", forward.called)
 
@@ -65,8 +64,6 @@ def compare(job, backend, case, split, own_target=None, **options):
     dof[held(sharded)] = dense(sharded.raw_dof)
     torch.distributed.all_reduce(dof)
     job.close(f"{what}: dof", dof, dense(whole.raw_dof))
-
-    job.holds(f"{what}: counts", torch.equal(sharded.tally, whole.tally))
 
     labels = case.target.labels[:, 0] if isinstance(case.target, MixedTarget) else case.target
     if "regularizer" in options:
@@ -92,17 +89,27 @@ def triton(job):
 
 
 def sampled(job):
-    backend = backends.fastest(job.device.type)
+    """The classes that the batch lacks are all alike, so that any draw gives the exact loss."""
     for classes, target, sparse in [
         (150, "plain", True),
         (150, "mixed", False),
         (4, "plain", True),
     ]:
-        case = job.case(classes, target, ignored=2)
-        compare(job, backend, case, "uneven", negatives=40, sparse=sparse, weight=True)
-    # One class stands for all that the batch lacks, so some rank has none to score.
-    case = job.case(150, rows=2).but(target=torch.tensor([0, 1], device=job.device))
-    compare(job, backend, case, "even", negatives=2, sparse=True)
+        case, rows = job.case(classes, target, ignored=2), job.rows(12)
+        labels = case.target if target == "plain" else case.target.labels
+        absent = ~torch.isin(torch.arange(classes, device=job.device), labels)
+        case.means[absent], case.dof[absent] = case.means[-1].clone(), case.dof[-1].clone()
+        weight = torch.linspace(0.5, 2, classes)
+        whole, sharded = job.heads(case, negatives=45, sparse=sparse, weight=weight)
+        whole.counts = sharded.counts = torch.arange(classes, device=job.device) * ~absent
+        joined, own = (x.clone().requires_grad_() for x in (case.features, case.features[rows]))
+        want, got = whole.eval()(joined, case.target), sharded(own, part(case.target, rows))
+        want.backward()
+        got.backward()
+        job.close("loss", got, want)
+        job.close("features", own.grad / job.size, joined.grad[rows])
+        job.close("means", dense(sharded.means).sum(0), dense(whole.means)[held(sharded)].sum(0))
+        job.holds("a sample", dense(sharded.means).any(1).sum() <= max(45 / job.size + 1, 37))
 
 
 def odd_batches(job):

@@ -60,7 +60,6 @@ class Job:
             whole.raw_dof.copy_(case.dof)
         if whole.form == "tempered":
             whole.counts = torch.arange(len(case.means)) % 7 * 10
-            whole.seed.fill_(5)
         sharded = ShardedStudentLoss(*case.means.shape, backend=backend, **settings)
         sharded.load_state_dict(whole.state_dict())
         return whole, sharded

@@ -8,33 +8,52 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from student_ext import StudentLoss, distributed, regularizers
+from student_ext import RowAdam, StudentLoss, backends, regularizers
 from student_ext.loss import sampling
-from student_ext.loss.targets import Target
 from tests import cases
 from tests.loops.heads import head_of, take_gradients
 
 
-@given(st.lists(st.integers(-1, 39), max_size=12), st.integers(13, 39), st.integers(0, 2**32))
+def draw(labels, count, key, first=0, held=40, total=40, by=sampling):
+    tally = torch.zeros(total + 1, dtype=torch.float64, device=labels.device)
+    plan = sampling.Draw(count, first, held, total, -1, torch.float64)
+    return by.draw(labels, torch.tensor(key, device=labels.device), tally, plan)
+
+
+@given(st.lists(st.integers(-1, 59), max_size=12), st.integers(13, 39), st.integers(0, 2**32))
 def test_a_draw_has_the_batchs_classes_and_stands_for_all(labels, count, key):
     labels = torch.tensor(labels, dtype=torch.int64)
-    chosen, stands_for, among = sampling.draw(
-        Target(labels, None), 40, count, -1, torch.tensor(key)
-    )
-    assert len(chosen) == count and (chosen.diff() > 0).all() and chosen[0] >= 0 and chosen[-1] < 40
-    columns = among.labels[labels >= 0]
-    assert (
-        torch.equal(chosen[columns], labels[labels >= 0]) and (among.labels[labels < 0] == -1).all()
-    )
-    assert (stands_for[columns] == 1).all() and stands_for.sum() == 40
+    rows, prior, places = draw(labels, count, key, first=10, total=60)
+    assert len(rows.unique()) == count and rows.min() >= 0 and rows.max() < 40
+    held = (labels >= 10) & (labels < 50)
+    assert torch.equal(rows[places[held] - 10] + 10, labels[held])
+    assert torch.equal(places[~held], labels.masked_fill(labels < 0, sampling.IGNORED)[~held])
+    stands_for = (60 * prior).round()
+    assert (stands_for[places[held] - 10] == 1).all() and stands_for.sum() == 40
+
+
+@pytest.mark.parametrize("shape", [(0,), (7,), (150, 2)], ids=str)
+def test_every_backend_draws_the_same(fused, shape):
+    labels = torch.randint(-1, 3000, shape, device=fused.device)
+    given = labels, 400, 2**32 - 5, 100, 2000, 3000
+    got, want = draw(*given, by=backends.kernels(fused.backend)), draw(*given)
+    torch.testing.assert_close(got, want, rtol=1e-12, atol=0)
 
 
 def test_every_class_weighs_one_on_average():
-    weights, target = torch.zeros(60), Target(torch.tensor([0, 7, 7, 8, 59]), None)
-    for key in torch.randint(2**32, (2000,)):
-        chosen, stands_for, _ = sampling.draw(target, 60, 14, -100, key)
-        weights[chosen] += stands_for / 2000
+    weights, labels = torch.zeros(60).double(), torch.tensor([0, 7, 7, 8, 59])
+    for key in torch.randint(2**32, (2000,)).tolist():
+        rows, prior, _ = draw(labels, 14, key, held=60, total=60)
+        weights[rows] += 60 * prior / 2000
     assert (weights - 1).abs().max() < 0.18  # 3.5 standard errors
+
+
+def test_a_bad_label_is_named_among_all_classes(engine):
+    if engine.device != "cpu":
+        pytest.skip("there it is a device-side assert")
+    head = StudentLoss(300, 8, negatives=30, backend=engine.backend)
+    with pytest.raises(ValueError, match=r"label 300, which is outside \[0, 300\)"):
+        head(torch.randn(2, 8), torch.tensor([5, 300]))
 
 
 @pytest.mark.parametrize("target", ["plain", "mixed"])
@@ -70,7 +89,7 @@ def test_eval_and_enough_negatives_are_exact(engine, sparse):
         assert torch.equal(head.means.grad.to_dense(), exact.means.grad)
 
 
-OPTIMIZERS = [torch.optim.SparseAdam, torch.optim.SGD]
+OPTIMIZERS = [RowAdam, torch.optim.SparseAdam, torch.optim.SGD]
 
 
 def train(head, optimizer, case, steps):
@@ -98,27 +117,44 @@ def test_a_sparse_step_touches_nothing_of_the_size_of_k(kind):
 
     with Watch():
         train(head, optimizer, case, 1)
-    assert large <= {"embedding", "gather", "index", "index_add_", "select", "slice", "detach"}
-    assert "embedding" in large and (head.means != before).any(1).sum() == 50
+    assert large <= {"index_select", "draw", "adam", "detach"}
+    assert "index_select" in large and (head.means != before).any(1).sum() == 50
 
 
-@pytest.mark.parametrize("kind", OPTIMIZERS)
-def test_a_resumed_run_draws_the_same_classes(tmp_path, kind):
-    case, heads = cases.make_case(8, 300, 4), []
-    for seed in range(3):
-        torch.manual_seed(seed)
-        head = StudentLoss(300, 4, negatives=30, sparse=True)
-        heads.append((head, kind(head.parameters(), 0.01)))
-    train(*heads[0], case, 2)
-    distributed.save(tmp_path, *heads[0])
-    distributed.load(tmp_path, *heads[1])
-    heads[2][0].counts, drawn = heads[0][0].counts, []
-    for head, optimizer in heads:
-        before = head.means.detach().clone()
-        train(head, optimizer, case, 2)
-        drawn.append((head.means != before).any(1))
-    assert torch.equal(heads[0][0].means, heads[1][0].means)
-    assert drawn[0].sum() > 45 and not torch.equal(drawn[0], drawn[2])
+@pytest.mark.parametrize("engine", ["native-cpu"], indirect=True)
+def test_a_whole_step_takes_few_operators_and_reads_no_value(engine):
+    case, head = cases.make_case(8, 5000, 8), StudentLoss(5000, 8, negatives=50, sparse=True)
+    optimizer, case = RowAdam(head.parameters()), case.but(features=case.features.requires_grad_())
+    train(head, optimizer, case, 1)
+    case.features.grad = None
+    with torch.profiler.profile() as trace:
+        train(head, optimizer, case, 1)
+
+    def is_operator(event):
+        return event is not None and event.name.startswith(("aten::", "student_ext"))
+
+    names = [e.name for e in trace.events() if is_operator(e) and not is_operator(e.cpu_parent)]
+    assert len(names) <= 25, names
+    assert {"student_ext_native::draw", "student_ext_native::adam"} <= set(names)
+    assert not {"aten::item", "aten::coalesce", "aten::nonzero"} & set(names)
+
+
+@pytest.mark.parametrize("way", ["plain", "create_graph", "func"])
+def test_the_draw_follows_torchs_generator(way):
+    case, head = cases.make_case(8, 3000, 8), StudentLoss(3000, 8, negatives=100)
+
+    def loss(means):
+        return torch.func.functional_call(head, {"means": means}, (case.features, case.target))
+
+    def scored():
+        if way == "func":
+            return torch.func.grad(loss)(head.means).any(1)
+        graph = way == "create_graph"
+        return torch.autograd.grad(loss(head.means), head.means, create_graph=graph)[0].any(1)
+
+    state, first, second = torch.get_rng_state(), scored(), scored()
+    torch.set_rng_state(state)
+    assert torch.equal(scored(), first) and first.sum() == 100 and (first & second).sum() < 30
 
 
 @pytest.mark.parametrize("sparse", [False, True])
@@ -128,9 +164,10 @@ def test_a_sampled_step_compiles(sparse):
     head = head_of(case, negatives=12, sparse=sparse)
     other = copy.deepcopy(head)
     compiled = torch.compile(other, fullgraph=not sparse, backend="aot_eager")
-    for _ in range(2):
-        head(case.features, case.target).backward()
-        compiled(case.features, case.target).backward()
+    for seed in range(2):
+        for function in (head, compiled):
+            torch.manual_seed(seed)
+            function(case.features, case.target).backward()
         for got, want in zip(take_gradients(other), take_gradients(head), strict=True):
             assert cases.error(got.to_dense(), want.to_dense()) < 1e-5
 

@@ -7,15 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from student_ext import StudentLoss, bases
+from student_ext import RowAdam, StudentLoss, bases
 from tests import cases
 from tests.loops.heads import Model, head_of, take_gradients
 
 
 def setting(engine, rows=12, **options):
     case = cases.make_case(rows).to(engine.device)
-    # In eval() the counts stand still, so that two steps can be compared.
-    return Model(head_of(case, engine, **options)).eval(), case.features, case.target
+    return Model(head_of(case, engine, **options)), case.features, case.target
 
 
 def worst(got, want):
@@ -56,20 +55,29 @@ def test_accumulated_gradients_are_those_of_the_whole_batch(engine):
     assert worst(take_gradients(model), want) < 1e-5 and len(engine.calls) == 4
 
 
-@pytest.mark.parametrize("base", ["ce", "jnpl"])
+@pytest.mark.parametrize("options", [{}, {"base": "jnpl"}, {"negatives": 14}], ids=str)
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_activation_checkpointing(engine, reentrant, base):
-    model, x, y = setting(engine, base=base)
-    other = copy.deepcopy(model.train())
+def test_two_checkpointed_calls_in_a_step(engine, reentrant, options):
+    model, x, y = setting(engine, **options)
+    other, batches = copy.deepcopy(model), [(x.requires_grad_(), y), (x, y.flip(0))]
     torch.manual_seed(1)
-    other(x, y).backward()
+    sum(other(*batch) for batch in batches).backward()
     want = take_gradients(other)
     torch.manual_seed(1)
-    loss = checkpoint(model, x.requires_grad_(), y, use_reentrant=reentrant)
-    torch.manual_seed(2)  # the second pass must draw JNPL's classes as the first did
+    loss = sum(checkpoint(model, *batch, use_reentrant=reentrant) for batch in batches)
+    torch.manual_seed(2)  # the second pass must draw as the first did
     loss.backward()
-    assert worst(take_gradients(model), want) < 1e-6 and len(engine.calls) == 3
-    assert torch.equal(model.head.counts, y.bincount(minlength=21))
+    assert worst(take_gradients(model), want) < 1e-6 and len(engine.calls) == 6
+
+
+def test_two_compiled_calls_before_one_backward_pass(fused):
+    torch.compiler.reset()
+    model, x, y = setting(fused)
+    results = []
+    for function in (model, torch.compile(model, fullgraph=True, backend="aot_eager")):
+        (function(x, y) + function(x, y.flip(0))).backward()
+        results.append(take_gradients(model))
+    assert worst(*results) < 1e-5 and len(fused.calls) == 4
 
 
 def test_a_compiled_model_follows_batch_sizes_and_options(fused):
@@ -116,7 +124,30 @@ def test_a_whole_step_in_a_cuda_graph(backend):
     for batch in batches:
         step(plain, batch.features, batch.target)
     assert worst(graphed.parameters(), plain.parameters()) < 1e-5
-    assert torch.equal(graphed.head.counts, plain.head.counts) and plain.head.counts.sum() == 60
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("engine", ["native-cuda", "triton-cuda"], indirect=True)
+def test_a_cuda_graph_of_a_sampled_step_draws_anew(engine):
+    case = cases.make_case(8, 3000, 8).to("cuda")
+    head = head_of(case, engine, negatives=100, sparse=True)
+    optimizer = RowAdam(head.parameters(), backend=engine.backend)
+
+    def step():
+        optimizer.zero_grad()
+        head(case.features, case.target).backward()
+        optimizer.step()
+
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        step()
+    with torch.cuda.graph(graph, stream=side):
+        step()
+    for _ in range(4):
+        graph.replay()
+    updates = optimizer.state[head.means]["step"]
+    assert updates.sum() == 500 and (updates > 0).sum() > 350
 
 
 def test_padded_sequences_are_their_labelled_rows(engine):
@@ -145,7 +176,7 @@ def test_means_from_a_linear_layer_predict_as_it_does():
     linear, head, x = torch.nn.Linear(16, 7, bias=False), StudentLoss(7, 16), torch.randn(50, 16)
     linear.weight.data = F.normalize(linear.weight.data)
     head.init_from_linear(linear)
-    assert torch.equal(head.topk(x)[1][:, 0], linear(x).argmax(1))
+    assert torch.equal(head.topk(x)[1][:, 0], linear(x - x.mean(1, keepdim=True)).argmax(1))
     assert head.means.data_ptr() != linear.weight.data_ptr()
     with pytest.raises(ValueError, match=r"\(7, 16\).*\(16, 7\)"):
         head.init_from_linear(linear.weight.T)
@@ -156,7 +187,8 @@ def test_means_from_features_are_the_class_averages():
     labels, before = torch.tensor([[0, 2, 2], [-100, 0, 2]]), head.means.clone()
     head.init_from_features(x, labels)
     for k in (0, 2):
-        want = F.normalize(F.normalize(x[labels == k].float()).mean(0), dim=0)
+        rows = x[labels == k].float()
+        want = F.normalize(F.normalize(rows - rows.mean(1, keepdim=True)).mean(0), dim=0)
         torch.testing.assert_close(F.normalize(head.means[k], dim=0), want)
     assert torch.equal(head.means[1::2], before[1::2])
     assert head.raw_dof[0] == head.raw_dof[2] > 0

@@ -11,9 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.autograd import forward_ad
 
-from student_ext import StudentLoss, base_loss, bases, regularizers, student_loss
+from student_ext import StudentLoss, base_loss, regularizers, student_loss
 from student_ext.backends import interface, ops
 from student_ext.backends.passes import Passes
+from student_ext.loss import bases
 from student_ext.loss.classes import Classes
 from student_ext.loss.options import Options
 from student_ext.loss.targets import Target
@@ -139,9 +140,11 @@ def test_an_ignored_row_may_hold_anything(engine, regularizer):
 def test_very_long_and_very_short_rows_are_not_taken_for_zero(engine, which, length):
     case = make_case()
     case = case.but(**{which: getattr(case, which) * length})
-    got = run(engine, case)
-    if not (engine.backend == "triton" or engine.device == "cuda") or got.loss.isfinite():
-        assert max(map(error, got, expect(case))) < 1e-4
+    for form in ("bounded", "tempered"):
+        got = run(engine, case, form=form)
+        # The GPU kernels square a row as it is, and may show an overflow as a NaN loss.
+        overflows = (engine.backend == "triton" or engine.device == "cuda") and got.loss.isnan()
+        assert overflows or max(map(error, got, expect(case, form=form))) < 1e-4
 
 
 def test_base_loss_refuses_logits_whose_classes_may_come_second():
@@ -162,7 +165,9 @@ def test_export_with_any_batch_size():
 
 
 def described(case, **options):
-    classes = Classes(case.means, case.dof, False, torch.ones(21), torch.ones(22).long(), 21)
+    classes = Classes(
+        case.means, case.dof, False, torch.ones(21), 21, torch.ones(21), torch.ones(22)
+    )
     passes = Passes(case.features, classes, Options(**options), False)
     return passes.describe(Target.parse(case.target, case.features, 21))
 
@@ -174,19 +179,15 @@ def test_the_extension_checks_each_tensor_itself(engine, field, fault):
     from student_ext.backends import native
 
     inputs, spec = described(make_case(target="mixed"), base="jnpl")
-    outputs, tensor = native.allocate(inputs, spec), getattr(inputs, field).clone()
+    tensor = getattr(inputs, field).clone()
     if fault == "freed":
         tensor.untyped_storage().resize_(8)
     else:
         changes = {"short": tensor[1:], "dtype": tensor.short()}
         tensor = changes.get(fault, tensor.repeat_interleave(2, -1)[..., ::2])
-    numbers = (*spec[: interface.INTEGERS], 1 << 20, 0, 21, 0), spec[interface.INTEGERS :]
-    given = (*inputs._replace(**{field: tensor}), *numbers)
-    torch.ops.student_ext_native.step(*inputs, *numbers)
+    loss, *saved = native.forward(inputs, spec, None)
     with pytest.raises(ValueError):
-        torch.ops.student_ext_native.step(*given)
-    with pytest.raises(ValueError):
-        torch.ops.student_ext_native.forward(*given, *outputs, 7, None)
+        native.backward(loss, inputs._replace(**{field: tensor}), saved, spec, (False,) * 3, None)
 
 
 @native_cpu
@@ -229,6 +230,7 @@ def test_a_scheduled_margin_stays_out_of_cuda_graphs():
 OPTIONS = {
     "base": st.sampled_from(bases.NAMES),
     "form": st.sampled_from(FORMS),
+    "use_prior": st.booleans(),
     "margin": st.sampled_from([0.0, 0.5]),
     "label_smoothing": st.sampled_from([0.0, 0.2]),
     "reduction": st.sampled_from(["none", "sum", "mean"]),
@@ -295,7 +297,6 @@ def test_any_sequence_of_changes_gives_eagers_result_or_an_error(fused):
             assert max(map(error, got, want)) < (
                 1e-2 if torch.float16 in (dtype, *between) else 1e-4
             )
-            assert torch.equal(head.tally, twin.tally)
 
     holds()
     assert False in outcomes and fused.calls

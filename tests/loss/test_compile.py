@@ -15,17 +15,12 @@ def fresh_compiler():
 
 def agree(compiled, head, case):
     results = []
-    counts, counting, after = head.counts, head.form == "tempered", []
     for function in (compiled, head):
-        if counting:
-            head.counts = counts
         features = case.features.detach().requires_grad_()
         torch.manual_seed(1)
         loss = function(features, case.target)
         results.append((loss, *torch.autograd.grad(loss, [features, *head.parameters()])))
-        after.append(head.tally.clone())
     assert max(map(error, *results)) < 1e-4
-    assert torch.equal(*after) and (after[0][-1] > counts.sum()) == counting
 
 
 def test_a_changing_batch_size(engine):
@@ -40,11 +35,13 @@ def test_a_changing_batch_size(engine):
     assert engine.calls
 
 
-def test_a_changing_margin(fused):
+@pytest.mark.parametrize("option", ["margin", "robustness"])
+def test_a_changing_option(fused, option):
     counter = CompileCounterWithBackend("aot_eager")
     head = StudentLoss(21, 24, backend=fused.backend, device=fused.device)
     compiled = torch.compile(head, fullgraph=True, backend=counter)
-    for head.margin in (0.1, 0.2, 0.3, 0.7):
+    for value in (0.1, 0.2, 0.0, 0.3, 0.7, 0.9):
+        setattr(head, option, value)
         agree(compiled, head, make_case().to(fused.device))
     assert len(counter.graphs) <= 3  # the first value, a restart, then any value
 
