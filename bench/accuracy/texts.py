@@ -68,7 +68,8 @@ def fine_tune(file: Path, task: str, labels: str = "clean") -> Problem:
     """`task` is "intents", with a class for each text, or "tags", with one for each word."""
     from transformers import AutoTokenizer
 
-    data, tokenizer = json.load(gzip.open(file))[task], AutoTokenizer.from_pretrained(MODEL)
+    data = json.loads(gzip.decompress(file.read_bytes()))[task]
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
     by_word, truth = task == "tags", [row["clean"] for row in data["test"]]
     names = sorted({tag for tags in truth for tag in tags} if by_word else set(truth))
 

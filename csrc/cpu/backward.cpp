@@ -47,7 +47,10 @@ void pull_feature(const Problem<T>& p, const Pull<T>* pulls, int64_t count, cons
   for (const Pull<T>* pull = pulls; pull < pulls + count; ++pull) {
     if (pull->column < 0) continue;
     const T *mean = means.read(pull->column), mean_norm = p.inv_norm[pull->column];
-    const T strength = pull->strength * p.spec.scale, x_norm = p.row[pull->row].inv_norm;
+    // The row's own direction is projected out later. It keeps the digits next to a unit mean, but
+    // would drown a short one.
+    const T x_norm = p.deficit[pull->column] == 0 ? p.row[pull->row].inv_norm : T(0);
+    const T strength = pull->strength * p.spec.scale;
     const T centre = p.row[pull->row].centre;
     STUDENT_SIMD for (int64_t c = 0; c < p.dim; ++c) {
       sum[c] += strength * ((x[c] - centre) * x_norm - mean[c] * mean_norm);

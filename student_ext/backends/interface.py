@@ -67,7 +67,10 @@ SAVED = Inputs._fields.index("prior")  # how many of the inputs the backward pas
 
 def readable(*tensors: Tensor | None) -> list[Any]:
     """The tensors, or copies of those whose memory does not hold their values in order."""
-    return [None if t is None else t.contiguous().resolve_neg() for t in tensors]
+    return [
+        t if t is None or (t.is_contiguous() and not t.is_neg()) else t.contiguous().resolve_neg()
+        for t in tensors
+    ]
 
 
 def outlines(tensors: Iterable[Tensor | None]) -> tuple[Any, ...]:
