@@ -128,6 +128,14 @@ class _Swapped:
         # PEFT's wrapper around a module forwards attributes to the copy that it trains.
         return reduce(getattr, [*self.classifier_path.split("."), "student"], self)  # type: ignore[arg-type, return-value]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # pickle would look the class up by its name, and find the stock one.
+        return _blank, (self.stock, self.classifier_path), self.__getstate__()
+
+
+def _blank(stock: type[nn.Module], path: str) -> nn.Module:
+    return object.__new__(_swapped_class(stock, path))
+
 
 @cache
 def _swapped_class(stock: type[nn.Module], path: str) -> type[nn.Module]:

@@ -1,6 +1,7 @@
 """A transformers classifier between `swap` and `restore`, and the stock model that it ends as."""
 
 import copy
+import pickle
 import subprocess
 import sys
 
@@ -227,6 +228,11 @@ def test_a_half_precision_model_keeps_its_dtype():
     model(**batch()).loss.backward()
     assert hf.head(model).means.grad.dtype == torch.float32
     assert {p.dtype for p in hf.restore(model, [batch()]).parameters()} == {torch.bfloat16}
+
+
+def test_a_swapped_model_pickles():
+    model = hf.swap(stock(), trained=True)
+    assert pickle.loads(pickle.dumps(model))(**batch()).loss == model(**batch()).loss
 
 
 def test_a_model_with_a_device_map():
