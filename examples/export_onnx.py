@@ -1,39 +1,52 @@
-"""Start the head from features, calibrate it, export it, and run it in onnxruntime."""
+"""Train the head, calibrate it, export it, and run it in onnxruntime."""
 
 import tempfile
 from pathlib import Path
 
+import noisy_digits
 import onnxruntime
 import torch
+from noisy_digits import CLASSES, LinearLoss
 from torch import nn
+from torch.utils.data import DataLoader
 
 from student_ext import StudentLoss
 from student_ext.export import Predictor
 
-torch.manual_seed(0)
-labels = torch.randint(10, (600,))
-inputs = torch.randn(10, 32)[labels] + torch.randn(600, 32)
-train, held_out, test = slice(0, 200), slice(200, 400), slice(400, 600)
+train, held_out, test = noisy_digits.load()
+images, labels = test.tensors
 
-backbone, head = nn.Linear(32, 24), StudentLoss(10, 24)
-with torch.no_grad():
-    features = backbone(inputs)
-head.init_from_features(features[train], labels[train])
-print(f"temperature {head.calibrate(features[held_out], labels[held_out]):.3f}")
 
-model = nn.Sequential(backbone, Predictor(head, k=3)).eval()
+def fit(kind):
+    torch.manual_seed(0)
+    backbone, head = noisy_digits.backbone(32), kind(CLASSES, 32)
+    optimizer = torch.optim.Adam([*backbone.parameters(), *head.parameters()], 1e-3)
+    for _ in range(20):
+        for inputs, target in DataLoader(train, 100, shuffle=True):
+            head(backbone(inputs), target).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return backbone.eval(), head
+
+
+backbone, head = fit(LinearLoss)
+accuracy = {"linear": (head.logits(backbone(images)).argmax(1) == labels).float().mean().item()}
+
+backbone, head = fit(StudentLoss)
+head.calibrate(backbone(held_out.tensors[0]), held_out.tensors[1])
 with tempfile.TemporaryDirectory() as folder:
     path = Path(folder, "model.onnx")
     torch.onnx.export(
-        model,
-        (inputs[:2],),
+        nn.Sequential(backbone, Predictor(head, k=3)).eval(),
+        (images[:2],),
         path,
-        input_names=["inputs"],
+        input_names=["images"],
         output_names=["probabilities", "classes"],
         dynamic_shapes=({0: "batch"},),
     )
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    probabilities, classes = session.run(None, {"inputs": inputs[test].numpy()})
+    probabilities, classes = session.run(None, {"images": images.numpy()})
+accuracy["student"] = (classes[:, 0] == labels.numpy()).mean()
 
-accuracy = (classes[:, 0] == labels[test].numpy()).mean()
-print(f"accuracy {accuracy:.0%}, mean confidence {probabilities[:, 0].mean():.0%}")
+print("accuracy: linear head {linear:.1%}, Student head {student:.1%}".format(**accuracy))
+print(f"mean confidence of the exported model: {probabilities[:, 0].mean():.1%}")

@@ -1,50 +1,47 @@
-"""The head in a LightningModule, through training and a checkpoint."""
+"""The head in a LightningModule, through training in mixed precision and a checkpoint."""
 
 import tempfile
 
 import lightning
+import noisy_digits
 import torch
-from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from noisy_digits import CLASSES, LinearLoss
+from torch.utils.data import DataLoader
 
 from student_ext import StudentLoss
 
-CLASSES = 10
+train, _, test = noisy_digits.load()
 
 
 class Classifier(lightning.LightningModule):
-    def __init__(self):
+    def __init__(self, kind):
         super().__init__()
-        self.backbone = nn.Linear(32, 16)
-        self.head = StudentLoss(CLASSES, 16)
-
-    def on_train_epoch_start(self):
-        # Options can change between steps. A checkpoint records the form.
-        self.head.form = "paper" if self.current_epoch == 0 else "bounded"
+        self.backbone, self.head = noisy_digits.backbone(32), kind(CLASSES, 32)
 
     def training_step(self, batch):
-        inputs, labels = batch
-        return self.head(self.backbone(inputs), labels)
+        images, labels = batch
+        return self.head(self.backbone(images), labels)
 
-    def validation_step(self, batch):
-        inputs, labels = batch
-        rank = self.head.label_rank(self.backbone(inputs), labels)
-        self.log("accuracy", (rank == 0).float().mean())
+    def test_step(self, batch):
+        images, labels = batch
+        answers = self.head.logits(self.backbone(images)).argmax(1)
+        self.log("accuracy", (answers == labels).float().mean())
 
     def configure_optimizers(self):
-        return torch.optim.Adam(self.parameters(), 0.02)
+        return torch.optim.Adam(self.parameters(), 1e-3)
 
 
-torch.manual_seed(0)
-labels = torch.randint(CLASSES, (800,))
-inputs = torch.randn(CLASSES, 32)[labels] + torch.randn(800, 32) / 2
-train = DataLoader(TensorDataset(inputs[:600], labels[:600]), 32, shuffle=True)
-validation = DataLoader(TensorDataset(inputs[600:], labels[600:]), 200)
+def accuracy_of(kind):
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = lightning.Trainer(
+            max_epochs=20, precision="bf16-mixed", devices=1, logger=False, default_root_dir=folder
+        )
+        trainer.fit(Classifier(kind), DataLoader(train, 100, shuffle=True))
+        last = trainer.checkpoint_callback.best_model_path
+        loaded = Classifier.load_from_checkpoint(last, kind=kind)
+        return trainer.test(loaded, DataLoader(test, 100))[0]["accuracy"]
 
-with tempfile.TemporaryDirectory() as folder:
-    trainer = lightning.Trainer(
-        max_epochs=3, precision="bf16-mixed", devices=1, logger=False, default_root_dir=folder
-    )
-    trainer.fit(Classifier(), train, validation)
-    loaded = Classifier.load_from_checkpoint(trainer.checkpoint_callback.best_model_path)
-    accuracy = trainer.validate(loaded, validation)[0]["accuracy"]
+
+accuracy = {"linear": accuracy_of(LinearLoss), "student": accuracy_of(StudentLoss)}
+print("accuracy: linear head {linear:.1%}, Student head {student:.1%}".format(**accuracy))

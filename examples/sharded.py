@@ -6,14 +6,15 @@ torchrun --standalone --nproc-per-node 2 examples/sharded.py FOLDER
 import os
 import sys
 
+import noisy_digits
 import torch
 import torch.distributed as dist
+from noisy_digits import CLASSES, LinearLoss
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler
 
 from student_ext import ShardedStudentLoss, StudentLoss, distributed
-
-CLASSES, DIM = 101, 32
 
 device = torch.device("cpu")
 if torch.cuda.is_available():
@@ -21,44 +22,48 @@ if torch.cuda.is_available():
     torch.cuda.set_device(device)
 dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
 
-torch.manual_seed(0)
-centers = torch.randn(CLASSES, 64, device=device)
-torch.manual_seed(1 + dist.get_rank())
-
-
-def batch(rows):
-    labels = torch.randint(CLASSES, (rows,), device=device)
-    return centers[labels] + torch.randn(rows, 64, device=device) / 2, labels
+train, _, test = noisy_digits.load()
+images, labels = (tensor.to(device) for tensor in test.tensors)
 
 
 class Model(nn.Module):
-    def __init__(self, head):
+    def __init__(self, kind):
         super().__init__()
-        self.backbone, self.head = nn.Linear(64, DIM), head
+        self.backbone, self.head = noisy_digits.backbone(32), kind(CLASSES, 32)
 
-    def forward(self, inputs, labels):
-        return self.head(self.backbone(inputs), labels)
-
-    def accuracy(self, inputs, labels):
-        _, classes = self.head.topk(self.backbone(inputs), 1)
-        return 100 * (classes[:, 0] == labels).float().mean()
+    def forward(self, inputs, target):
+        return self.head(self.backbone(inputs), target)
 
 
-model = Model(ShardedStudentLoss(CLASSES, DIM)).to(device)
-ddp = DistributedDataParallel(distributed.exclude_from_ddp(model))
-optimizer = torch.optim.Adam(model.parameters(), 0.02)
-for _ in range(60):
-    ddp(*batch(64)).backward()
-    distributed.clip_grad_norm_(model, 5.0)
-    optimizer.step()
-    optimizer.zero_grad()
-distributed.save(sys.argv[1], model, optimizer, extra={"step": 60})
+def fit(kind):
+    torch.manual_seed(0)
+    model, sampler = Model(kind).to(device), DistributedSampler(train)
+    ddp = DistributedDataParallel(distributed.exclude_from_ddp(model))
+    optimizer = torch.optim.Adam(model.parameters(), 1e-3)
+    for epoch in range(20):
+        sampler.set_epoch(epoch)
+        for inputs, target in DataLoader(train, 50, sampler=sampler):
+            ddp(inputs.to(device), target.to(device)).backward()
+            distributed.clip_grad_norm_(model, 5.0)
+            optimizer.step()
+            optimizer.zero_grad()
+    return model.eval(), optimizer
 
-test = batch(500)
-accuracy = model.accuracy(*test)  # on every rank, as all calls of a sharded head
-if dist.get_rank() == 0:
-    plain = Model(StudentLoss(CLASSES, DIM)).to(device)
-    distributed.load(sys.argv[1], plain)
-    print(f"sharded head: accuracy {accuracy:.1f}%")
-    print(f"plain head from its checkpoint: accuracy {plain.accuracy(*test):.1f}%")
+
+def report(name, answers):
+    if dist.get_rank() == 0:
+        print(f"{name}: accuracy {(answers == labels).float().mean():.1%}")
+
+
+model, optimizer = fit(ShardedStudentLoss)
+distributed.save(sys.argv[1], model, optimizer, extra={"epoch": 20})
+_, classes = model.head.topk(model.backbone(images), 1)  # every rank makes every call of the head
+report("sharded head", classes[:, 0])
+
+plain = Model(StudentLoss).to(device).eval()
+distributed.load(sys.argv[1], plain)
+report("plain head from its checkpoint", plain.head.logits(plain.backbone(images)).argmax(1))
+
+linear, _ = fit(LinearLoss)
+report("linear head", linear.head.logits(linear.backbone(images)).argmax(1))
 dist.destroy_process_group()

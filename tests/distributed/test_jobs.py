@@ -74,5 +74,5 @@ def test_the_example_learns_and_its_checkpoint_loads(tmp_path):
     need_kernels("cpu")
     output, status = torchrun(2, "examples/sharded.py", tmp_path, CUDA_VISIBLE_DEVICES="")
     assert status == 0, output
-    sharded, plain = map(float, re.findall(r"accuracy (\S+)%", output))
-    assert sharded == plain > 90
+    sharded, plain, linear = map(float, re.findall(r"accuracy (\S+)%", output))
+    assert sharded == plain > max(85, linear)
