@@ -7,9 +7,10 @@ Nothing here imports transformers.
 
 import inspect
 from collections.abc import Iterable, Mapping
-from functools import cache, reduce
+from functools import cache
+from operator import attrgetter
 from types import MethodType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -35,15 +36,15 @@ def swap(model: Model, *, trained: bool | None = None, **options: Any) -> Model:
     if "reduction" in options:
         raise TypeError("swap takes no reduction: a model's loss is the mean over its labels")
     # Steps as small as a fine-tune's would be rounded away in half precision.
-    where = {"device": linear.weight.device, "dtype": precision.accumulator(linear.weight)}
-    options = where | options | {"reduction": "sum"}
+    dtype = precision.accumulator(linear.weight)
+    options = {"device": linear.weight.device, "dtype": dtype, **options, "reduction": "sum"}
     student = StudentLoss(linear.out_features, linear.in_features, **options)
     classifier = Classifier(student, linear)
     classifier.check_bias()
     if _is_trained(model, linear) if trained is None else trained:
         student.init_from_linear(linear)
     model.set_submodule(path, classifier.train(linear.training))
-    _become(model, _swapped_class(type(model), path))
+    _become(model, _swapped_class(cast(type, type(model)), path))
     return model
 
 
@@ -126,19 +127,19 @@ class _Swapped:
 
     def student_head(self) -> StudentLoss:
         # PEFT's wrapper around a module forwards attributes to the copy that it trains.
-        return reduce(getattr, [*self.classifier_path.split("."), "student"], self)  # type: ignore[arg-type, return-value]
+        return attrgetter(f"{self.classifier_path}.student")(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # pickle would look the class up by its name, and find the stock one.
         return _blank, (self.stock, self.classifier_path), self.__getstate__()
 
 
-def _blank(stock: type[nn.Module], path: str) -> nn.Module:
+def _blank(stock: type, path: str) -> nn.Module:
     return object.__new__(_swapped_class(stock, path))
 
 
 @cache
-def _swapped_class(stock: type[nn.Module], path: str) -> type[nn.Module]:
+def _swapped_class(stock: Any, path: str) -> type:
     """A subclass serves where hooks would not: DataParallel and PEFT both reach its `forward`."""
     signature = inspect.signature(stock.forward)
     names = list(signature.parameters)[1:]
@@ -171,7 +172,7 @@ def _swapped_class(stock: type[nn.Module], path: str) -> type[nn.Module]:
     return type(stock.__name__, (_Swapped, stock), members | {"__module__": stock.__module__})
 
 
-def _become(model: Any, kind: type[nn.Module]) -> None:
+def _become(model: Any, kind: Any) -> None:
     """Change the model's class, and the wrappers in which accelerate holds the old `forward`."""
     model.__class__, own = kind, vars(model)
     if "_original_forward" in own:  # autocast, which the next Trainer adds again
