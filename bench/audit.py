@@ -88,6 +88,16 @@ def compare(data: Data, cases: tuple[str, ...], seed: int) -> Iterator[dict[str,
             yield row
 
 
+def parts(data: Data, size: int, count: int, seed: int) -> Iterator[dict[str, Any]]:
+    """Compare the tools on `count` random parts of the training set, each of `size` samples."""
+    rng = np.random.default_rng(seed)
+    for _ in range(count):
+        part = replace(data, train=data.train.subset(rng.permutation(len(data.train))[:size]))
+        rows = list(compare(part, ("given", "clean"), seed))
+        for given, clean in zip(rows[:2], rows[2:], strict=True):
+            yield given | {"on true labels": clean["flagged"]}
+
+
 @click.group()
 def main() -> None:
     """Measure the label audit."""
@@ -112,6 +122,25 @@ def compare_command(data: str, cases: tuple[str, ...], seed: int, output: TextIO
         rows.append(row)
     if output:
         json.dump({"versions": versions, "threads": torch.get_num_threads(), "rows": rows}, output)
+
+
+@main.command("parts", context_settings={"show_default": True})
+@click.argument("data", type=click.Path(exists=True, dir_okay=False))
+@click.option("--size", "sizes", type=int, multiple=True, default=(600, 1000, 1500, 2000, 3000))
+@click.option("--count", default=5, help="Parts of each size.")
+@click.option("--seed", default=0)
+def parts_command(data: str, sizes: tuple[int, ...], count: int, seed: int) -> None:
+    """Both tools' mean figures on small random parts of an .npz like that of `compare`."""
+    import pandas as pd
+
+    whole = load(data)
+    rows = [row | {"size": n} for n in sizes for row in parts(whole, n, count, seed + n)]
+    frame, figures = pd.DataFrame(rows), ["wrong", "flagged", "f1", "ap", "on true labels"]
+    for keys in (["size", "tool"], ["tool"]):
+        click.echo(frame.groupby(keys)[figures].mean().round(3).to_string() + "\n")
+    gain = frame["f1"].to_numpy().reshape(-1, 2) @ [1, -1]
+    click.echo(f"Parts with a lower F1: {(gain < 0).sum()} of {len(gain)}")
+    click.echo(f"The least gain in F1: {gain.min():+.3f}")
 
 
 @main.command()

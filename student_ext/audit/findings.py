@@ -30,6 +30,7 @@ class Findings:
     is_unreadable: np.ndarray | None = None
     test_copies: np.ndarray | None = None  # None, or a list such as ["test:17"] of its copies
     fingerprints: Fingerprints | None = None  # None where the audit never saw the samples
+    has_learnt: bool = True  # False if the model knew too little to flag any label
 
     def __post_init__(self) -> None:
         if len(self.ids) != len(self.given_label):
@@ -41,13 +42,15 @@ class Findings:
         return None if self.near_duplicate_group is None else self.near_duplicate_group >= 0
 
     def worst_first(self) -> np.ndarray:
-        """Return the samples' positions by rising quality, which puts the flagged labels first."""
-        return np.argsort(self.label_quality, kind="stable")
+        """Return the samples' positions by rising quality, with the flagged labels first."""
+        return np.lexsort((self.label_quality, ~self.is_label_issue))
 
     def summary(self) -> str:
         flagged, labelled = self.is_label_issue.sum(), (self.given_label >= 0).sum()
         lines = [
             f"{flagged:,} of {labelled:,} labels ({flagged / max(labelled, 1):.1%}) look wrong"
+            if self.has_learnt
+            else "The model has learnt too little to judge the labels, so none is flagged"
         ]
         counts = {
             "near-duplicates": self.is_near_duplicate_issue,

@@ -1,77 +1,62 @@
 """Which labels to call wrong.
 
-A negative margin is either a wrong label or the model's own mistake, and with weak features the
-mistakes can be a tenth of the data. So only the worst margins are flagged, as many as there seem to
-be wrong labels. Of the three estimates of that number, each falls short where another holds.
+The model disputes a label whose margin is negative. That is a wrong label or the model's own
+mistake, and with weak features the mistakes can be a tenth of the data. They fall on unclear
+samples, and go both ways between classes. The disputes that break this pattern tell how many
+labels are wrong: those on clear samples show careless labels, and those that run one way show a
+labeller's bias. That many of the worst disputes are flagged.
 """
 
 import numpy as np
 
-# Chosen together, by leaving out one data set at a time: see docs/audit.md.
-_CLEAR = 0.4, 0.7  # of a class, the least and the most
-_NARROW = 0.6  # of the median positive margin
-_WIDE = 1.5  # likewise
-_TAIL = 3  # the most losses of right labels for each narrow loss
-_UNEVEN = 1.5  # the most that a model's own mistakes favour one direction, chance apart
-_HIDDEN = 10  # wrong labels for each dispute beyond that
+from .model_faults import CHANCE, overreach, places
+
+_CLEAR = 1 / 3, 0.7  # the least and the most of a class that counts as clear
+_NARROW = 0.6  # of the median lead
+_UNEVEN = 1.3  # the most that a model's own mistakes favour one direction, apart from chance
+_HIDDEN = 4  # biased labels for each dispute beyond that; the model learns the others
+_FEW = 10  # disputes, which say little about a direction
 
 
 def flag(
     margin: np.ndarray, lead: np.ndarray, given: np.ndarray, predicted: np.ndarray
 ) -> np.ndarray:
-    wins = margin[margin >= 0]
-    usual = np.median(wins) if len(wins) else 0
-    learnable = margin > -_WIDE * usual  # a label that loses by more does not follow the features
-    count = max(
-        _from_clear_samples(margin, lead, predicted),
-        _from_close_calls(margin, _NARROW * usual),
-        _from_bias(given[learnable], predicted[learnable]),
-    )
+    """Return which labels look wrong. `predicted` differs from `given` where `margin` < 0."""
+    excused = overreach(lead, given, predicted)
+    lead, predicted = np.where(excused, 0, lead), np.where(excused, given, predicted)
+    disputed = np.flatnonzero(predicted != given)
+    source, target = predicted[disputed], given[disputed]
+    sizes = np.bincount(predicted, minlength=given.max(initial=0) + 1)
+    gained, lost = (np.bincount(side, minlength=len(sizes)) for side in (target, source))
+    careless = _careless(lead, given, predicted)
+    # Careless labels, too, make a small class gain more than it loses, and that is no bias.
+    scaled = np.bincount(source, np.maximum(1, sizes[target] / sizes[source]), len(sizes))
+    expected = _UNEVEN * np.maximum(scaled, careless / len(sizes))
+    one_way = gained - expected - CHANCE * np.sqrt(_UNEVEN * (gained + lost))
+    count = careless + _HIDDEN * float(one_way.clip(0).sum())
+
+    # Of two equal disputes, the likelier fault is the one that runs the way that most others do.
+    overuse = (gained + _FEW) / (lost + _FEW)
+    depth = margin[disputed] * np.sqrt(overuse[target] / overuse[source])
     flagged = np.zeros(len(margin), bool)
-    flagged[np.argsort(margin, kind="stable")[: round(count)]] = True
-    return flagged & (margin < 0)
+    flagged[disputed[np.argsort(depth, kind="stable")[: round(count)]]] = True
+    return flagged
 
 
-def _from_clear_samples(margin: np.ndarray, lead: np.ndarray, predicted: np.ndarray) -> float:
-    """The model is seldom mistaken about a class's clearer samples: disputes there are noise.
+def _careless(lead: np.ndarray, given: np.ndarray, predicted: np.ndarray) -> float:
+    """Estimate the careless labels from the disputes on each class's clearer samples.
 
     Among few classes, more samples are clear. In a small class more must count, since a wrong label
     pulls its own sample out of the clear ones.
     """
-    order = np.lexsort((-lead, predicted))
     sizes = np.bincount(predicted)
-    place = np.arange(len(order)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    share = max(_CLEAR[0], np.count_nonzero(sizes) ** -0.4)
+    share = max(_CLEAR[0], max(1, np.count_nonzero(sizes)) ** -0.4)
     taken = np.minimum(share * sizes + 2 * sizes**0.5, _CLEAR[1] * sizes)
-    clear = order[place < np.repeat(taken, sizes)]
-    wrong = int((margin[clear] < 0).sum())
+    clear = places(predicted, -lead) <= np.ceil(taken)[predicted]
+    wrong = int((clear & (predicted != given)).sum())
     # The odds rather than the rate, since people err more on unclear samples.
-    return len(margin) * wrong / max(1, len(clear) - wrong)
-
-
-def _from_close_calls(margin: np.ndarray, narrow: float) -> float:
-    """Right labels lose no more often than they win narrowly, and many such losses are narrow too.
-
-    Any further losses are noise. Short where classes overlap, so that close calls are many.
-    """
-    wins, losses = margin[margin >= 0], -margin[margin < 0]
-    return len(losses) - min(int((wins < narrow).sum()), _TAIL * int((losses < narrow).sum()))
-
-
-def _from_bias(given: np.ndarray, predicted: np.ndarray) -> float:
-    """A model's mistakes between two classes go both ways, and a labeller's bias goes one way.
-
-    Such labels follow the features, so the model learns most of them, and disputes only the rest.
-    """
-    sizes = np.bincount(predicted, minlength=given.max(initial=0) + 1)
-    pairs, disputes = np.unique(
-        (predicted * len(sizes) + given)[predicted != given], return_counts=True
-    )
-    source, target = np.divmod(pairs, len(sizes))
-    reverse = target * len(sizes) + source
-    place = np.searchsorted(pairs, reverse).clip(max=len(pairs) - 1)
-    back = np.where(pairs[place] == reverse, disputes[place], 0)
-    # Careless labels, too, flow mostly from a large class to a small one.
-    even = back * np.maximum(1, sizes[source] / sizes[target].clip(1))
-    chance = 2 * np.sqrt(_UNEVEN * (disputes + back))  # two standard deviations
-    return _HIDDEN * float((disputes - _UNEVEN * even - chance).clip(0).sum())
+    count = len(given) * wrong / max(1, int(clear.sum()) - wrong)
+    # Classes may lie so far apart that all is clear. Mistakes are no commoner than narrow wins.
+    wins = lead[predicted == given]
+    barely = (wins < _NARROW * np.median(wins)).sum() if len(wins) else 0
+    return max(count, len(given) - len(wins) - int(barely))

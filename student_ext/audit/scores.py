@@ -14,15 +14,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from student_ext import StudentLoss
 from student_ext.data.strings import Strings
+from student_ext.loss import density
 
 from .flags import flag
 from .issues import LabelIssues
+from .model_faults import has_learnt
 
 if TYPE_CHECKING:
     from student_ext.distributed import ShardedStudentLoss
@@ -93,7 +94,8 @@ class LabelScores:
         given = self.labels.numpy()
         predicted = np.where((margin < 0) | (given < 0), self._rivals.numpy(), given)
         judged, flagged = seen & (given >= 0), np.zeros(len(given), bool)
-        flagged[judged] = flag(margin[judged], lead[judged], given[judged], predicted[judged])
+        if learnt := has_learnt(given[judged], predicted[judged], epochs.max()):
+            flagged[judged] = flag(margin[judged], lead[judged], given[judged], predicted[judged])
         return LabelIssues(
             ids=np.arange(len(given)) if ids is None else ids,
             is_label_issue=flagged,
@@ -101,6 +103,7 @@ class LabelScores:
             given_label=given,
             predicted_label=predicted,
             classes=list(classes),
+            has_learnt=learnt,
         )
 
     def state_dict(self) -> dict[str, Any]:
@@ -125,9 +128,10 @@ def _cosines(
     if not isinstance(head, StudentLoss):  # other ranks hold the means
         return [1 - head.center_distance(features, c).float() / head.options.scale for c in columns]
     # The head's distance keeps its digits near 0, which costs as much as a sweep of 200 classes.
-    rows = F.normalize(features.float())
+    rows = density.unit_features(features.float(), head.constants)
     means = (head.means.index_select(0, classes).float() for classes in columns)
-    return [(rows * mean).sum(1) / mean.norm(dim=1).clamp(min=1e-30) for mean in means]
+    shortest = head.constants.shortest or 1e-30
+    return [(rows * mean).sum(1) / mean.norm(dim=1).clamp(min=shortest) for mean in means]
 
 
 def _quality(margin: np.ndarray, judged: np.ndarray) -> np.ndarray:

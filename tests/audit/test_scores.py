@@ -7,12 +7,9 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from student_ext import StudentLoss, backends
 from student_ext.audit import LabelScores
-from student_ext.audit.flags import flag
 from student_ext.backends import choice
 from student_ext.distributed import ShardedStudentLoss
 
@@ -37,10 +34,12 @@ def scored(head, epochs, rows=ROWS, scores=None):
     return scores
 
 
-@pytest.mark.parametrize("form", ["bounded", "paper"])
+@pytest.mark.parametrize("form", ["bounded", "paper", "tempered"])
 def test_quality_follows_the_mean_margin(form):
     head, epochs = setup(form)
-    cos = F.normalize(epochs, dim=2) @ F.normalize(head.means.detach()).T
+    head.means.data = F.normalize(head.means.data)
+    centred = epochs - (form == "tempered") * epochs.mean(2, keepdim=True)
+    cos = F.normalize(centred, dim=2) @ F.normalize(head.means.detach()).T
     own = F.one_hot(LABELS).bool()
     best, rivals = cos.masked_fill(own, -2).max(2)
     margin = (cos[:, own] - best).mean(0)
@@ -79,10 +78,12 @@ def test_resuming_changes_nothing():
 
 def test_unseen_and_overflowed_samples_are_not_flagged():
     head, epochs = setup()
+    shown = LABELS.where(ROWS % 6 != 1, (LABELS + 1) % 5)  # four labels are wrong
+    epochs = head.means.detach()[shown] + epochs / 100
     epochs[:, 0] = torch.inf
     issues = scored(head, epochs, ROWS[:-1]).issues(CLASSES)
     assert issues.label_quality[[0, -1]].tolist() == [0.5, 0.5]
-    assert issues.is_label_issue.any() and not issues.is_label_issue[[0, -1]].any()
+    assert np.flatnonzero(issues.is_label_issue).tolist() == [1, 7, 13]
 
 
 def rank_main(rank, folder):
@@ -122,20 +123,3 @@ def test_ranks_merge_on_a_device_that_a_group_with_no_named_backend_serves(confi
     ):
         scores.end_epoch()
     assert moves == [device, device, "reduce", "reduce"]
-
-
-@settings(max_examples=60)
-@given(st.lists(st.tuples(st.floats(-2, 2), st.floats(0, 2), st.integers(0, 5)), min_size=1))
-def test_flags_are_the_worst_negative_margins(samples):
-    margin, lead, predicted = map(np.array, zip(*samples, strict=True))
-    flags = flag(margin, lead, np.where(margin < 0, 6, predicted), predicted)
-    assert (margin[flags] < 0).all()
-    assert margin[flags].max(initial=-2) <= margin[~flags].min(initial=2)
-
-
-def test_one_sided_disputes_are_noise_and_even_ones_are_not():
-    margin = np.r_[np.full(100, -0.1), np.full(100, 0.1), np.ones(800)]  # all are close calls
-    given = np.arange(1000) % 2
-    for labels, flagged in ((given, 0), (np.where(margin < 0, 0, given), 100)):
-        predicted = np.where(margin < 0, 1 - labels, labels)
-        assert flag(margin, np.abs(margin), labels, predicted).sum() == flagged
