@@ -3,11 +3,11 @@
 from . import noise
 from .detect import DATASETS, load, load_samples
 from .errors import InputError, UnreadableImage
+from .features import column_scale
 from .files import check_output, replacing, write_csv
 from .formats import read_csv
 from .layouts.folders import find_images
 from .options import COLUMN_OPTIONS, column_options
-from .samples.features import column_scale
 from .split import Data, Source, Split
 
 __all__ = [

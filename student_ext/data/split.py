@@ -109,7 +109,7 @@ class Split:
         """Sample `index` as a picture: RGB, or L for a grey array. Raises UnreadableImage."""
         from PIL.Image import fromarray
 
-        from .samples.images import read_image
+        from .images import read_image
 
         if not self.has_images:
             raise ValueError("these samples are feature vectors or texts, not images")

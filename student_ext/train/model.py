@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from student_ext.data import InputError, Split, UnreadableImage
-from student_ext.data.samples.images import upright_rgb
+from student_ext.data.images import upright_rgb
 from student_ext.data.strings import Strings
 from student_ext.encoders import TextEncoder, load_encoder
 

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from student_ext.audit import find_label_issues
-from student_ext.data.samples.images import read_image
+from student_ext.data.images import read_image
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from student_ext.data import UnreadableImage
-from student_ext.data.samples.images import read_image
+from student_ext.data.images import read_image
 
 RED = Image.new("RGB", (16, 8), (200, 30, 30))
 CLEAR = Image.new("P", (16, 8), 0)

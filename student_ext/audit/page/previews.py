@@ -57,7 +57,7 @@ class Previews:
         return _texts(self.text, rows) if self.text else [{} for _ in rows]
 
     def _picture(self, side: int, row: int) -> dict[str, Any]:
-        from student_ext.data.samples.images import undecoded
+        from student_ext.data.images import undecoded
 
         assert self.image
         try:

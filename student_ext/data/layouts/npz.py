@@ -8,7 +8,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..labels.classes import from_array, ordered, placed
-from ..samples.pixels import black_and_white, to_bytes
+from ..pixels import black_and_white, to_bytes
 from ..split import Data, Source, Split
 
 _KEYS = ("x_train", "y_train", "y_train_clean", "x_test", "y_test", "x_val", "y_val")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..errors import InputError
+from .errors import InputError
 
 _PROBE = 8192  # rows that fix the centre and the spread
 _JUDGES = 2048  # rows that choose among the scales

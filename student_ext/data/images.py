@@ -10,7 +10,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, ImageStat
 from PIL.TiffImagePlugin import BITSPERSAMPLE, PLANAR_CONFIGURATION, SAMPLEFORMAT
 
-from ..errors import UnreadableImage, is_out_of_memory
+from .errors import UnreadableImage, is_out_of_memory
 from .pixels import black_and_white, to_bytes
 
 # Files are read by content, whatever their suffix. PostScript is left out: it is a program.

@@ -1,1 +1,0 @@
-"""These modules turn stored pictures and features into what a model takes."""
