@@ -79,6 +79,9 @@ def _opened(blob: bytes) -> Image.Image:
     tags = getattr(image, "tag_v2", {})
     if tags.get(PLANAR_CONFIGURATION) == 2 and tags.get(BITSPERSAMPLE, ())[1:2] == (16,):
         raise OSError("Pillow garbles 16-bit colours in separate planes; save them interleaved")
+    if image.format == "TIFF":  # or loading would apply Pillow's limit as it allocates
+        stored = tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength]
+        image.im = Image.new(image.mode, stored, None).im
     image.draft(None, (_ENOUGH, _ENOUGH))
     return image
 

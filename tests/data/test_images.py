@@ -95,6 +95,14 @@ def test_sizes(tmp_path):
         read_image(path)
 
 
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.bmp", "raw.tif", "tiff_lzw.tif"])
+def test_pillows_own_limit_does_not_apply(tmp_path, monkeypatch, name):
+    path = tmp_path / name
+    RED.save(path, compression=path.stem)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+    assert np.abs(np.asarray(read_image(path)) - np.array((200, 30, 30))).max() <= 3
+
+
 @pytest.mark.parametrize("name", ["photo.jpg", "photo.tif"])
 def test_exif_rotation(tmp_path, name):
     image = Image.new("RGB", (32, 16))
