@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from student_ext import backends
 from student_ext.backends.interface import Adam, Rows
-from student_ext.loss import checks
+from student_ext.loss import checks, precision
 from student_ext.loss.options import BACKENDS
 
 
@@ -125,21 +125,22 @@ def _rows(parameter: Tensor, state: dict[str, Tensor], lr: float | Tensor) -> Ro
     grad: Any = parameter.grad
     if not state["step"].ndim:  # from its first sparse gradient on, each row counts for itself
         state["step"] = state["step"].repeat(len(parameter))
-    if not grad.is_sparse:
-        index, values = torch.arange(len(grad), device=grad.device), grad
-    elif grad.sparse_dim() == 1:
-        index, values = grad._indices()[0], grad._values()  # coalescing would wait on the GPU
+    if grad.is_sparse:
+        indices, values = grad._indices(), grad._values()  # coalescing would wait on the GPU
     else:
+        indices, values = torch.arange(len(grad), device=grad.device)[None], grad
+    if len(indices) != 1:
         raise ValueError(
             "RowAdam takes gradients that are sparse in their rows alone, but one has "
-            f"{grad.sparse_dim()} sparse dimensions"
+            f"{len(indices)} sparse dimensions"
         )
-    wide = torch.float64 if parameter.dtype == torch.float64 else torch.float32
-    rate = (
-        lr.to(grad.device, wide) if isinstance(lr, Tensor) else values.new_full((), lr, dtype=wide)
+    wide = precision.accumulator(parameter)
+    rate = lr.to(values.device, wide).view(()) if isinstance(lr, Tensor) else None
+    return Rows(
+        *(parameter, state["exp_avg"], state["exp_avg_sq"], state["step"], values.contiguous()),
+        *indices[0].sort(stable=True),
+        values.new_full((), lr, dtype=wide) if rate is None else rate,
     )
-    moments = state["exp_avg"], state["exp_avg_sq"], state["step"]
-    return Rows(parameter, *moments, values.contiguous(), *index.sort(stable=True), rate.view(()))
 
 
 def _laid_out_as(parameter: Tensor, grad: Any) -> Tensor:

@@ -19,6 +19,7 @@ class Call(NamedTuple):
 
 
 def run(call: Call, inputs: Inputs) -> Tensor:
+    inputs = Inputs(*readable(*inputs))
     return _Fused.apply((call, inputs), *inputs[:3])
 
 

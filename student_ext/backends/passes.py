@@ -67,8 +67,8 @@ class Passes:
         backend, key = choice.choose(options, self.features), sampling.new_key(classes.dof.device)
         by_torch = backend == "eager" or torch.compiler.is_compiling()
         drawer: Any = sampling if by_torch else choice.kernels(backend)
-        given = readable(target.labels, key, _as(classes.tally, torch.float64))
-        rows, prior, labels = drawer.draw(*given, draw)
+        given = target.labels, key, _as(classes.tally, torch.float64)
+        rows, prior, labels = drawer.draw(*(given if by_torch else readable(*given)), draw)
         weight = None if classes.weight is None else classes.weight[rows + first]
         classes = sampling.gather(classes, rows, sparse)
         classes = classes._replace(weight=weight, prior=prior, tally=None)
@@ -107,8 +107,9 @@ class Passes:
         if backend != "eager" and not torch_private.is_traced():
             none = features.new_empty(features.shape[0], 0)
             passes = Passes(features, classes, self.options, half=False)
-            given = passes._on_logits(Target(none.long(), none), interface.BEST)
-            found = choice.kernels(backend).best(*given, temperature.to(features.device, wide), own)
+            inputs, spec = passes._on_logits(Target(none.long(), none), interface.BEST)
+            given = Inputs(*readable(*inputs)), spec, temperature.to(features.device, wide), own
+            found = choice.kernels(backend).best(*given)
         z, top, log_sum = found or logits.best(features, classes, self.options, temperature, own)
         padding = 0, k - own  # so that all ranks send one shape
         return Best(F.pad(z, padding, value=-math.inf), F.pad(top + first, padding), log_sum)
@@ -130,7 +131,7 @@ class Passes:
         if labels is not None:
             weights = _as(weights, wide)
         per_class = _as(weight, wide), uniforms, _as(prior, wide), _as(tally, torch.float64)
-        return Inputs(*readable(features, means, _as(dof, wide), labels, weights, *per_class)), spec
+        return Inputs(features, means, _as(dof, wide), labels, weights, *per_class), spec
 
     def held_classes(self) -> Classes:
         """`classes`, with the class weights and the prior of those alone that this rank holds."""

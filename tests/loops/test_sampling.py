@@ -124,19 +124,19 @@ def test_a_sparse_step_touches_nothing_of_the_size_of_k(kind):
 @pytest.mark.parametrize("engine", ["native-cpu"], indirect=True)
 def test_a_whole_step_takes_few_operators_and_reads_no_value(engine):
     case, head = cases.make_case(8, 5000, 8), StudentLoss(5000, 8, negatives=50, sparse=True)
-    optimizer, case = RowAdam(head.parameters()), case.but(features=case.features.requires_grad_())
+    optimizer, names = RowAdam(head.parameters()), []
     train(head, optimizer, case, 1)
-    case.features.grad = None
-    with torch.profiler.profile() as trace:
-        train(head, optimizer, case, 1)
 
-    def is_operator(event):
-        return event is not None and event.name.startswith(("aten::", "student_ext"))
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function.namespace != "profiler" and not function.is_view:
+                names.append(function.__name__.split(".")[0])
+            return function(*args, **kwargs or {})
 
-    names = [e.name for e in trace.events() if is_operator(e) and not is_operator(e.cpu_parent)]
-    assert len(names) <= 25, names
-    assert {"student_ext_native::draw", "student_ext_native::adam"} <= set(names)
-    assert not {"aten::item", "aten::coalesce", "aten::nonzero"} & set(names)
+    with Watch():
+        train(head, optimizer, case.but(features=case.features.requires_grad_()), 1)
+    assert len(names) <= 25 and {"draw", "forward", "backward", "adam"} <= set(names), names
+    assert not {"_local_scalar_dense", "_coalesce", "nonzero"} & set(names)
 
 
 @pytest.mark.parametrize("way", ["plain", "create_graph", "func"])
