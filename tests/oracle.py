@@ -35,10 +35,8 @@ def order(classes):
     return max(5, 2.25 * (math.log10(classes) - 1))
 
 
-def robustness(classes, dim):
-    few = min(max(math.log2(20 / classes), 0), 1)
-    narrow = min(max(math.log(384 / dim, 1.5), 0), 1)
-    return 2 / order(classes) + few * narrow / 2
+def memorises(classes, dim):
+    return max(1 - abs(math.log2(classes / 10)), 0) * min(max(math.log(384 / dim, 1.5), 0), 1)
 
 
 def surprise(classes):
@@ -46,13 +44,15 @@ def surprise(classes):
     return max(1, (1 - classes**-q) / q)
 
 
-def sharpness(classes, form):
-    return max(2, math.log(classes) / 1.7) if form == "tempered" else 1
+def sharpness(classes, dim, form):
+    if form != "tempered":
+        return 1
+    return max(5, math.log(classes)) * (1 - memorises(classes, dim) / 2)
 
 
 def logits(x, means, n, form="tempered"):
     x, means, n = (tensor.detach().cpu().double() for tensor in (x, means, n))
-    return sharpness(len(means), form) * log_density(distances(x, means, form), n, x.shape[-1])
+    return sharpness(*means.shape, form) * log_density(distances(x, means, form), n, x.shape[-1])
 
 
 def prior(counts):
@@ -151,8 +151,11 @@ def loss(x, means, n, target, uniforms=None, **options):
     """`options` are the keywords of `student_loss`."""
     get, classes = options.get, len(means)
     form, smoothing = get("form", "tempered"), get("label_smoothing", 0.0)
-    base, q = get("base", "ce"), get("robustness", robustness(*means.shape))
-    center = get("center_weight", max(0.6 * (q - 0.4), 0) if form == "tempered" else 0.05)
+    base, q = (
+        get("base", "ce"),
+        get("robustness", 2 / order(classes) + 0.55 * memorises(*means.shape)),
+    )
+    center = get("center_weight", 0 if form == "tempered" else 0.05)
     base = named(base, classes, form) if isinstance(base, str) else base
     w = torch.ones(classes).double() if get("weight") is None else get("weight").double()
     t, counted = dense(target, classes, get("ignore_index", -100))
@@ -172,7 +175,7 @@ def loss(x, means, n, target, uniforms=None, **options):
         terms = FORMULAS[type(base)](base, p) + center * d
     losses = (w * t * terms).sum(1)
     if get("regularizer"):
-        p = (sharpness(classes, form) * log_density(d, n, x.shape[1])).softmax(1)
+        p = (sharpness(*means.shape, form) * log_density(d, n, x.shape[1])).softmax(1)
         losses = losses + regularize(get("regularizer"), p, t.argmax(1))
     losses = losses * counted
     if get("reduction", "mean") == "mean":

@@ -95,13 +95,13 @@ def _defaults(options: Options, classes: int, dim: int) -> Constants:
     if options.form != "tempered":
         return Constants(options.scale)
     q = tempered.robustness(classes, dim) if options.robustness is None else options.robustness
-    constants = Constants(robustness=q, margin=0.0, center_weight=tempered.center_weight(q))
+    constants = Constants(robustness=q, margin=0.0, center_weight=0.0)
     if options.steep:  # its z spans more, which a lower order makes up for
         sharpness = max(2.0, math.log(classes) / 1.7)
         return constants._replace(order=0.6 * tempered.order(classes), sharpness=sharpness)
     return constants._replace(
         order=tempered.order(classes),
-        sharpness=tempered.sharpness(classes),
+        sharpness=tempered.sharpness(classes, dim),
         least_dof=tempered.LEAST_DOF,
         shortest=tempered.SHORTEST,
         centred=dim >= tempered.NARROWEST_CENTRED,

@@ -26,24 +26,23 @@ def usual_robustness(classes: int) -> float:
 
 
 def robustness(classes: int, dim: int) -> float:
-    """The default q.
+    """The default q."""
+    return usual_robustness(classes) + 0.55 * _memorises(classes, dim)
 
-    Few classes on narrow features are the mark of a small network that is trained from scratch.
-    It soon learns wrong labels by heart, so there q rises to 0.9. Wide features are mostly those
-    of a fine-tune, which is too short for that, and in which a high q holds rare classes back.
+
+def sharpness(classes: int, dim: int) -> float:
+    """What multiplies z in predictions. A high q makes the training logits too sure."""
+    return max(5.0, math.log(classes)) * (1 - 0.5 * _memorises(classes, dim))
+
+
+def _memorises(classes: int, dim: int) -> float:
+    """From 0 to 1, how far a head's size suggests a network that learns wrong labels by heart.
+
+    About ten classes on narrow features are the mark of a small network trained from scratch. A
+    high q holds rare classes back, so it is not for wide features, which are mostly a short
+    fine-tune's, nor for a handful of classes, where one often has most of the samples.
     """
-    few, narrow = _ramp(classes, 20, 10), _ramp(dim, 384, 256)
-    return usual_robustness(classes) + 0.5 * few * narrow
-
-
-def center_weight(robustness: float) -> float:
-    """The default lambda. Under a high q it leaves every label some pull, so no class is lost."""
-    return 0.6 * max(robustness - 0.4, 0.0)
-
-
-def sharpness(classes: int) -> float:
-    """What multiplies z in predictions."""
-    return max(2.0, math.log(classes) / 1.7)
+    return _ramp(classes, 5, 10) * _ramp(classes, 20, 10) * _ramp(dim, 384, 256)
 
 
 def prior(tally: Tensor, of: Tensor | slice) -> Tensor:
