@@ -50,7 +50,7 @@ def _careless(lead: np.ndarray, given: np.ndarray, predicted: np.ndarray) -> flo
     pulls its own sample out of the clear ones.
     """
     sizes = np.bincount(predicted)
-    share = max(_CLEAR[0], max(1, np.count_nonzero(sizes)) ** -0.4)
+    share = max(_CLEAR[0], (np.count_nonzero(sizes) or 1) ** -0.4)
     taken = np.minimum(share * sizes + 2 * sizes**0.5, _CLEAR[1] * sizes)
     clear = places(predicted, -lead) <= np.ceil(taken)[predicted]
     wrong = int((clear & (predicted != given)).sum())
