@@ -30,7 +30,8 @@ class Layer(NamedTuple):
     bias: Tensor  # [K]
 
     def module(self, dtype: torch.dtype) -> nn.Linear:
-        linear = nn.Linear(*reversed(self.weight.shape), device="meta")
+        classes, dim = self.weight.shape
+        linear = nn.Linear(dim, classes, device="meta")
         linear.weight, linear.bias = (nn.Parameter(tensor.to(dtype)) for tensor in self)
         return linear
 

@@ -174,7 +174,9 @@ class HeadState(nn.Module):
             self._store(**{name: value})
         elif name in _OPTIONS:
             self._options = dataclasses.replace(self.options, **{name: value})
-        elif name == "_extra_state":  # transformers hands over an uninitialised tensor
+        elif name == "_extra_state":  # from transformers, and uninitialised unless it is marked
+            if getattr(value, HF_MARK, False):
+                self.set_extra_state(value)
             self._store()
         else:
             super().__setattr__(name, value)
