@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from student_ext.loss import bases
@@ -67,8 +68,11 @@ SAVED = Inputs._fields.index("prior")  # how many of the inputs the backward pas
 
 def readable(*tensors: Tensor | None) -> list[Any]:
     """The tensors, or copies of those whose memory does not hold their values in order."""
+    asks = not torch.compiler.is_compiling()  # is_neg would break the graph
     return [
-        t if t is None or (t.is_contiguous() and not t.is_neg()) else t.contiguous().resolve_neg()
+        t
+        if t is None or (asks and t.is_contiguous() and not t.is_neg())
+        else t.contiguous().resolve_neg()
         for t in tensors
     ]
 
