@@ -6,7 +6,6 @@ from .errors import InputError, UnreadableImage
 from .features import column_scale
 from .files import check_output, replacing, write_csv
 from .formats import read_csv
-from .layouts.folders import find_images
 from .options import COLUMN_OPTIONS, column_options
 from .split import Data, Source, Split
 
@@ -21,7 +20,6 @@ __all__ = [
     "check_output",
     "column_options",
     "column_scale",
-    "find_images",
     "load",
     "load_samples",
     "noise",

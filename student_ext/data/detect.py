@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from .errors import InputError
-from .files import contents
+from .files import contents, walk
 from .formats import TABLES
 from .labels.checks import checked
 from .labels.classes import gaps
@@ -15,6 +15,7 @@ from .layouts import folders, npz, rows, tables
 from .options import COLUMN_OPTIONS, NO_OPTIONS, Options
 from .published import cifar_n, clothing_food, vision, webvision
 from .split import Data, Split, choices, joined
+from .strings import Strings
 
 DATASETS = (
     *("folder", "classes", "shards", "webvision", "webvision-mini", "animal10n"),
@@ -62,14 +63,23 @@ def load(
         if name and key.endswith("_column") and kind not in ("list", "shards"):
             raise InputError(f"column {name!r}: only tables and shards have columns, not {kind}")
 
-    if kind.startswith("webvision"):
-        data = webvision.load_webvision(source, kind != "webvision", test)
-    elif kind == "food101n":
-        data = clothing_food.load_food101n(source, test)
-    else:
-        data = _load(source, kind, columns | noisy, download)
-        data = cifar_n.with_labels(data, labels) if labels and kind.startswith("cifar") else data
-        data = _with_test(data, test, columns) if test else data
+    readers: dict[str, Callable[[], Data]] = {
+        "folder": lambda: folders.load_folders(source),
+        "classes": lambda: folders.load_classes(source),
+        "list": lambda: rows.load_rows(source, columns | noisy),
+        "shards": lambda: rows.load_rows(source, columns | noisy),
+        "npz": lambda: npz.load_npz(source, columns.get("unlabelled")),
+        "animal10n": lambda: folders.load_animal10n(source),
+        "clothing1m": lambda: clothing_food.load_clothing1m(source),
+        "food101n": lambda: clothing_food.load_food101n(source, test),
+        "webvision": lambda: webvision.load_webvision(source, False, test),
+        "webvision-mini": lambda: webvision.load_webvision(source, True, test),
+    }
+    data = readers[kind]() if kind in readers else vision.load_torchvision(source, kind, download)
+    if labels and not noisy:
+        data = cifar_n.with_labels(data, labels)
+    if test and not kind.startswith(("webvision", "food101n")):  # these have read it themselves
+        data = _with_test(data, test, columns)
     return checked(replace(data, source=source), columns.get("unlabelled"), classes or ())
 
 
@@ -95,9 +105,13 @@ def load_samples(
         table = tables.read_table(source, options, labelled=False, usual=usual)
         split = rows.samples(table)
         parts = [*choices(split), *(f"{role} = {name!r}" for role, name in table.columns.items())]
+    elif source.is_file():
+        return Split(Strings([source.name]), np.full(1, -1), root=source.parent)
+    elif paths := Strings(walk(source)):
+        split = Split(paths, np.full(len(paths), -1), root=source)
     else:
-        split = folders.find_images(source)
-    if say and split.path(0) != source:
+        raise InputError(f"{source} holds no images")
+    if say:
         say(", ".join([f"Read {source}: {len(split):,} samples", *parts]))
     return split
 
@@ -106,36 +120,25 @@ def _layout(source: Path) -> str:
     if source.is_file() and not tables.is_shards(source):
         return "npz" if source.suffix.lower() == ".npz" else "list"
     marks = {
-        "webvision": webvision.is_webvision,
-        "animal10n": folders.is_animal10n,
-        "clothing1m": clothing_food.clothing1m_lists,
-        "food101n": clothing_food.is_food101n,
+        "webvision": any(source.glob("info/train_filelist*.txt")),
+        "animal10n": folders.is_animal10n(source),
+        "clothing1m": clothing_food.clothing1m_lists(source),
+        "food101n": (source / "meta" / "imagelist.tsv").exists(),
     }
-    found = [name for name, mark in marks.items() if mark(source)] or vision.present(source)
+    found = [name for name, mark in marks.items() if mark]
+    found = found or [name for name in vision.DATASETS if vision.find_root(source, name)]
     if len(found) > 1:
         raise InputError(f"{source} holds {' and '.join(found)}: choose one with --dataset")
     return found[0] if found else "shards" if tables.is_shards(source) else "folder"
 
 
-def _load(source: Path, kind: str, columns: Options, download: bool = False) -> Data:
-    if kind in vision.DATASETS:
-        return vision.load_torchvision(source, kind, download)
-    if kind in ("list", "shards"):
-        return rows.load_rows(source, columns)
-    return {
-        "npz": lambda: npz.load_npz(source, columns.get("unlabelled")),
-        "folder": lambda: folders.load_folders(source),
-        "classes": lambda: folders.load_classes(source),
-        "animal10n": lambda: folders.load_animal10n(source),
-        "clothing1m": lambda: clothing_food.load_clothing1m(source),
-    }[kind]()
-
-
 def _with_test(data: Data, source: Path, columns: Options) -> Data:
-    if data.train.array is not None:
-        raise InputError(f"test {source}: {data.kind} data takes its test set from its own files")
-    kind = _layout(source) if source.is_file() or tables.is_shards(source) else "classes"
-    other = _load(source, kind, {**columns, "split_column": "none"})
-    if other.train.array is not None or other.train.has_images != data.train.has_images:
+    if data.train.array is not None or source.suffix.lower() == ".npz":
+        raise InputError(f"test {source}: arrays take their test set from their own files")
+    if source.is_file() or tables.is_shards(source):
+        other = rows.load_rows(source, {**columns, "split_column": "none"})
+    else:
+        other = folders.load_classes(source)
+    if other.train.has_images != data.train.has_images:
         raise InputError(f"test {source}: its samples are of another kind than the training data's")
     return joined({"train": data, "test": other})

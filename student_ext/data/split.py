@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .labels.classes import from_array, ordered, placed
+from .labels.classes import from_array, ordered
 from .strings import Strings
 
 if TYPE_CHECKING:
@@ -74,13 +74,11 @@ class Split:
         """The samples at these positions, or under this boolean mask."""
         index = np.asarray(indices)
         rows = np.arange(len(self))[index if index.size else index.astype(np.int64)]
+        if index.dtype == bool and index.all():  # a copy of every sample could fill the memory
+            return self
         each = {key: v for key, v in vars(self).items() if isinstance(v, np.ndarray | Strings)}
         taken: dict[str, Any] = {key: values.take(rows, 0) for key, values in each.items()}
         return replace(self, **taken)
-
-    def where(self, mask: np.ndarray) -> Split:
-        """The samples under a mask, with no copy if that is all of them."""
-        return self if mask.all() else self.subset(mask)
 
     def origin(self, index: int) -> tuple[Source, Any]:
         """The source of sample `index`, and its place there."""
@@ -166,8 +164,9 @@ def named_files(root: Path, paths: list[str], names: ArrayLike, kind: str) -> Da
 
 def renumbered(split: Split, names: Sequence[str], position: dict[str, int]) -> Split:
     """`split`, whose labels index `names`, with each label at the `position` of its name."""
-    clean = None if split.clean_labels is None else placed(split.clean_labels, names, position)
-    return replace(split, labels=placed(split.labels, names, position), clean_labels=clean)
+    new = np.array([*(position[name] for name in names), -1], np.int64)  # -1 stays -1
+    clean = None if split.clean_labels is None else new[split.clean_labels]
+    return replace(split, labels=new[split.labels], clean_labels=clean)
 
 
 def joined(parts: dict[str, Data]) -> Data:

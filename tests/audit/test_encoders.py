@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from student_ext import encoders
-from student_ext.data import Split, find_images
+from student_ext.data import Split, load_samples
 from student_ext.data.strings import Strings
 from student_ext.encoders.texts import ENGLISH_ENCODER, MULTILINGUAL_ENCODER
 
@@ -29,7 +29,7 @@ def pictures(tmp_path):
 
 
 def test_a_stored_encoder_is_whole_and_shares_the_cache(model, pictures, tmp_path):
-    split = find_images(pictures)
+    split = load_samples(pictures)
     encoder = encoders.encoder_for(split, model, 64)
     first = encoders.embed(encoder, split, progress=(done := []).append)
     assert done == [5]
@@ -43,11 +43,11 @@ def test_a_stored_encoder_is_whole_and_shares_the_cache(model, pictures, tmp_pat
 
 def test_the_cache_follows_content_size_and_weights(model, pictures):
     encoder = encoders.ImageEncoder(model, 32)
-    first = encoders.embed(encoder, find_images(pictures))
+    first = encoders.embed(encoder, load_samples(pictures))
     (pictures / "0.png").rename(pictures / "9.png")
     Image.new("RGB", (40, 40), "red").save(pictures / "1.png")
     (pictures / "2.png").write_text("not found")
-    split = find_images(pictures)
+    split = load_samples(pictures)
     second = encoders.embed(encoder, split)
     assert second.cached == 3 and list(second.unreadable) == [1]
     assert np.array_equal(second.features[4], first.features[0])
@@ -101,9 +101,9 @@ def test_text_encoders_with_the_same_weights_do_not_share_the_cache(saved, file,
 
 def test_picture_encoders_that_pool_otherwise_do_not_share_the_cache(model, pictures):
     encoder = encoders.ImageEncoder(model, 32)
-    encoders.embed(encoder, find_images(pictures))
+    encoders.embed(encoder, load_samples(pictures))
     encoder.model.reset_classifier(0, "max")
-    assert encoders.embed(encoder, find_images(pictures)).cached == 0
+    assert encoders.embed(encoder, load_samples(pictures)).cached == 0
 
 
 def test_a_prompt_is_treated_as_the_model_says_and_old_runs_stay_as_they_were(saved):

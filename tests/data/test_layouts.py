@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from student_ext.data import InputError, UnreadableImage, find_images, load
+from student_ext.data import InputError, UnreadableImage, load, load_samples
 from tests import layouts
 from tests.layouts import label_of, save_image
 
@@ -206,10 +206,10 @@ def test_unreadable_files_give_their_reason(tmp_path):
             train.image(row)
 
 
-def test_find_images(tmp_path):
+def test_pictures_without_labels(tmp_path):
     layouts.class_folders(tmp_path, per_class=1, test=0)
-    assert find_images(tmp_path).ids.tolist() == ["bird/0.png", "cat/0.png", "dog/0.png"]
-    assert label_of(find_images(tmp_path / "dog/0.png").image(0)) == 2
+    assert load_samples(tmp_path).ids.tolist() == ["bird/0.png", "cat/0.png", "dog/0.png"]
+    assert label_of(load_samples(tmp_path / "dog/0.png").image(0)) == 2
 
 
 @pytest.mark.parametrize("flat", [False, True])

@@ -89,3 +89,10 @@ def test_a_download_that_was_cut_short(tmp_path):
     path.write_bytes(path.read_bytes()[:1000])
     with pytest.raises(ValueError, match=r"not an \.npz archive"):
         load(path)
+
+
+def test_arrays_and_other_test_data_do_not_mix(tmp_path):
+    archive, table = layouts.npz(tmp_path / "data.npz"), layouts.image_list(tmp_path)
+    for source, test in ((archive, table), (table, archive)):
+        with pytest.raises(ValueError, match="from their own files"):
+            load(source, test=test)

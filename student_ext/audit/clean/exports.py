@@ -59,7 +59,7 @@ def write_npz(data: Data, changes: Changes, path: Path) -> None:
     numbered = numbered and (changes.labels != -1).all()  # -1 could be read as a class
     names = np.array([*map(int, data.classes)] if numbered else [*data.classes, ""])
     kept = changes.labels != DROP
-    train = changes.samples.where(kept)
+    train = changes.samples.subset(kept)
     arrays: dict = {"x_train": train.array, "y_train": names[changes.labels[kept]]}
     if train.clean_labels is not None:
         arrays["y_train_clean"] = names[train.clean_labels]

@@ -43,6 +43,6 @@ def read_file(
         raise InputError(f"cannot read {path}: {cause}") from error
 
 
-def read_csv(path: str | Path, named: Iterable[str] = (), encoding: str | None = None) -> Any:
+def read_csv(path: str | Path, named: Iterable[str] = ()) -> Any:
     """A table as a DataFrame of text, indexed by line. Cells that a short row lacks are None."""
-    return read_file(Path(path), named, encoding)[0][1]
+    return read_file(Path(path), named)[0][1]

@@ -33,8 +33,8 @@ def checked(data: Data, unlabelled: str | None = None, stored: Sequence[str] = (
         split = complete(data.tests[name])
         left_out[f"{name} rows without a label"] = int((split.labels < 0).sum())
         if (split.labels >= 0).any():
-            tests[name if tests or name == "imagenet" else "test"] = split.where(split.labels >= 0)
-    aside, train = train.subset(train.labels < 0) or None, train.where(train.labels >= 0)
+            tests[name if tests or name == "imagenet" else "test"] = split.subset(split.labels >= 0)
+    aside, train = train.subset(train.labels < 0) or None, train.subset(train.labels >= 0)
     data = replace(data, train=train, classes=classes, tests=tests, left_out=left_out)
     if not stored:
         _check_classes(data)

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from decimal import Decimal
 
@@ -34,11 +34,6 @@ def ordered(names: Iterable[str]) -> list[str]:
     """By value if all are whole numbers, else alphabetically."""
     names = sorted(set(names))
     return sorted(names, key=int) if all(map(_INTEGER.fullmatch, names)) else names
-
-
-def placed(labels: np.ndarray, names: Sequence[str], position: dict[str, int]) -> np.ndarray:
-    """Each label, which indexes `names` or is -1, as the `position` of its name."""
-    return np.array([*(position[name] for name in names), -1], np.int64)[labels]
 
 
 def is_signs(names: Iterable[str]) -> bool:

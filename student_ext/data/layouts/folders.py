@@ -1,4 +1,4 @@
-"""Images on disk: class folders, ANIMAL-10N, and folders without labels."""
+"""Images on disk: class folders, and ANIMAL-10N."""
 
 import re
 import unicodedata
@@ -81,14 +81,3 @@ def _animals(folder: Path) -> Data:
     if unnamed := [name for name in names if not _ANIMAL_NAME.match(name)]:
         raise InputError(f"{folder / unnamed[0]}: the name must start with a label, as in 3_a.jpg")
     return named_files(folder, names, [name.partition("_")[0] for name in names], "animal10n")
-
-
-def find_images(source: str | Path) -> Split:
-    """One image file, or all the images under a folder, with every label -1."""
-    source = Path(source)
-    if source.is_file():
-        return Split(Strings([source.name]), np.full(1, -1), root=source.parent)
-    paths = Strings(walk(source))
-    if not paths:
-        raise InputError(f"{source} holds no images")
-    return Split(paths, np.full(len(paths), -1), root=source)

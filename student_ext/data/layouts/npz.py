@@ -1,42 +1,38 @@
 """An .npz archive with x_train and y_train, and optionally x_test, y_test and y_train_clean."""
 
 import zlib
+from dataclasses import replace
 from pathlib import Path
 from zipfile import BadZipFile
 
 import numpy as np
 
 from ..errors import InputError
-from ..labels.classes import from_array, ordered, placed
+from ..labels.classes import from_array
 from ..pixels import black_and_white, to_bytes
-from ..split import Data, Source, Split
+from ..split import Data, Source, Split, joined
 
 _KEYS = ("x_train", "y_train", "y_train_clean", "x_test", "y_test", "x_val", "y_val")
 
 
 def load_npz(path: Path, unlabelled: str | None) -> Data:
     arrays, unused = _read(path)
-    parts = [p for p in ("train", "test", "val") if p == "train" or f"y_{p}" in arrays]
+    parts = ["train", *(p for p in ("test", "val") if f"x_{p}" in arrays or f"y_{p}" in arrays)]
     for key in (f"{axis}_{part}" for part in parts for axis in "xy"):
         if key not in arrays:
             raise InputError(f"{path} has no {key}; it holds {', '.join([*arrays, *unused])}")
-    if lone := [key for key in arrays if key[0] == "x" and key[2:] not in parts]:
-        raise InputError(f"{path} has {lone[0]}, but no y{lone[0][1:]}")
-    y = {k: from_array(v, f"{path}: {k}", unlabelled) for k, v in arrays.items() if k[0] == "y"}
-    for key, labels in y.items():
-        shape, count = arrays["x" + key[1:].removesuffix("_clean")].shape, len(labels.indices)
-        if shape[:1] != (count,) or not count:
-            raise InputError(f"{path}: the samples have shape {shape}, but {key} {count} labels")
-    classes = ordered(name for labels in y.values() for name in labels.classes)
-    position = {name: index for index, name in enumerate(classes)}
-    index = {key: placed(labels.indices, labels.classes, position) for key, labels in y.items()}
-    splits = {}
-    for part in parts:
-        x, clean = _samples(arrays, f"x_{part}", path), index.get(f"y_{part}_clean")
-        source = Source(path, "npz", columns={"array": f"x_{part}", "label": f"y_{part}"})
-        splits[part] = Split(np.arange(len(x)), index[f"y_{part}"], clean, x, sources=(source,))
-    left_out = {f"other arrays ({', '.join(unused)})": len(unused)}
-    return Data(splits.pop("train"), classes, "npz", splits, left_out=left_out)
+    samples, labelled = {part: _samples(arrays, f"x_{part}", path) for part in parts}, {}
+    for key in (key for key in arrays if key.startswith("y")):
+        part, y = key.split("_")[1], from_array(arrays[key], f"{path}: {key}", unlabelled)
+        if len(x := samples[part]) != (count := len(y.indices)):
+            raise InputError(f"{path}: x_{part} has {len(x)} samples, but {key} {count} labels")
+        source = Source(path, "npz", columns={"array": f"x_{part}", "label": key})
+        split = Split(np.arange(count), y.indices, array=x, sources=(source,))
+        labelled[key.removeprefix("y_")] = Data(split, y.classes, "npz")
+    data = replace(joined(labelled), left_out={f"other arrays ({', '.join(unused)})": len(unused)})
+    if clean := data.tests.pop("train_clean", None):
+        data = replace(data, train=replace(data.train, clean_labels=clean.labels))
+    return data
 
 
 def unlabelled_array(path: Path) -> np.ndarray:

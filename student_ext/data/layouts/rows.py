@@ -29,7 +29,7 @@ def load_rows(path: Path, options: Options) -> Data:
     labels = table.labels(options.get("unlabelled"))
     whole = replace(samples(table), labels=labels.indices)
     empty = np.asarray(table["text" if whole.texts else "path"] == "")
-    parts = {n: whole.where((names == n)[codes] & ~empty) for n in sorted({"train", *names})}
+    parts = {n: whole.subset((names == n)[codes] & ~empty) for n in sorted({"train", *names})}
     why = f"rows without a {'text' if whole.texts else 'picture'}"
     left_out = table.left_out | {why: int(empty.sum())}
     kind = "shards" if _sharded(table) else "text" if whole.texts else "list"

@@ -21,6 +21,7 @@ from ..strings import Strings
 from .columns import ROLES, choose_columns
 
 _LONGEST_CELL = 1 << 24
+_TOTAL = re.compile("((grand )?total|sum):?", re.IGNORECASE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,12 +140,8 @@ def _check_rows(table: Table) -> None:
         table.refuse(table[role].isna(), f"the row ends before its {role}; is a separator missing?")
         too_long = table[role].str.len() > _LONGEST_CELL
         table.refuse(too_long, f"the {role} has over {_LONGEST_CELL:,} characters; shorten it")
-    if len(source.headings) > 1 and re.fullmatch(
-        "(?i)((grand )?total|sum):?", frame.iat[-1, 0] or ""
-    ):
-        table.refuse(
-            np.arange(len(frame)) == len(frame) - 1, "a row of totals is no sample; delete it"
-        )
+    if len(source.headings) > 1 and _TOTAL.fullmatch(frame.iat[-1, 0] or ""):
+        raise InputError(f"{table.where(len(frame) - 1)}: a row of totals is no sample; delete it")
     if source.format == "csv" and "label" in table.columns:
         # Two stray quotes make one valid cell of the rows between them.
         place, classes = frame.columns.get_loc(table.columns["label"]), set(table["label"]) - {""}

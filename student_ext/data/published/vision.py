@@ -17,12 +17,8 @@ DATASETS = {
 _MARKS = ("raw", "batches.meta", "meta")  # one of these is inside that folder
 
 
-def present(source: Path) -> list[str]:
-    """The data sets in a torchvision root, or the one whose own folder this is."""
-    return [name for name in DATASETS if _root(source, name) is not None]
-
-
-def _root(source: Path, name: str) -> Path | None:
+def find_root(source: Path, name: str) -> Path | None:
+    """The torchvision root with this data set, if `source` is that root or the set's own folder."""
     folder = DATASETS[name][1]
     source = source.absolute()
     for root in [source, source.parent] if source.name == folder else [source]:
@@ -34,7 +30,7 @@ def _root(source: Path, name: str) -> Path | None:
 def load_torchvision(source: Path, name: str, download: bool) -> Data:
     from torchvision import datasets
 
-    root = _root(source, name)
+    root = find_root(source, name)
     if root is None and not download:
         raise InputError(
             f"{source} has no {DATASETS[name][1]} folder; --dataset-download fetches it"

@@ -17,45 +17,46 @@ from ..strings import Strings
 MINI_CLASSES = 50
 
 
-def is_webvision(root: Path) -> bool:
-    return any((root / "info").glob("train_filelist*.txt"))
-
-
 def load_webvision(root: Path, mini: bool, imagenet: Path | None) -> Data:
     info = root / "info"
     # Where info/ has train_filelist_all.txt too, it repeats the other two.
     lists = [info / f"train_filelist_{source}.txt" for source in ("google", "flickr")]
     lists = lists[:1] if mini else [path for path in lists if path.exists()]
     parts = [read_numbered(path) for path in lists or [info / "train_filelist_all.txt"]]
-    for paths, _ in parts:
-        if paths and not (folder := root / paths[0].partition("/")[0]).is_dir():
-            hint = "" if mini else "; the 50-class subset (webvision-mini) needs only google/"
-            raise InputError(f"{info} lists images in {folder}, which is missing{hint}")
+    hint = "" if mini else "; the 50-class subset (webvision-mini) needs only google/"
+    for first in (paths[0] for paths, _ in parts if paths):
+        listed_folder(info, [root / first.partition("/")[0]], hint)
     labels = np.concatenate([labels for _, labels in parts])
-    train = Split(Strings(chain(*(paths for paths, _ in parts))), labels, root=root)
-
-    tests = {}
+    whole = {"train": Split(Strings(chain(*(paths for paths, _ in parts))), labels, root=root)}
     if (listing := info / "val_filelist.txt").exists():
         folders = [root / name for name in ("val_images_256", "val_images", "val")]
-        if not (found := [folder for folder in folders if folder.is_dir()]):
-            raise InputError(f"{listing} lists images in {folders[0]}, which is missing")
-        tests["test"] = Split(*read_numbered(listing), root=found[0])
+        whole["test"] = Split(*read_numbered(listing), root=listed_folder(listing, folders))
 
-    others = sum(int((split.labels >= MINI_CLASSES).sum()) for split in (train, *tests.values()))
-    if mini:
-        train = train.where(train.labels < MINI_CLASSES)
-        tests = {name: split.where(split.labels < MINI_CLASSES) for name, split in tests.items()}
-    count = 1 + max(int(split.labels.max(initial=0)) for split in (train, *tests.values()))
-    names = _synsets(info)[: MINI_CLASSES if mini else None]
-    if names and len(names) < count:
+    splits = {n: s.subset(s.labels < MINI_CLASSES) if mini else s for n, s in whole.items()}
+    left_out = {"rows of other classes": sum(len(whole[n]) - len(splits[n]) for n in whole)}
+    count = 1 + max(int(split.labels.max(initial=0)) for split in splits.values())
+    lines = read_lines(info / "synsets.txt") if (info / "synsets.txt").exists() else []
+    synsets = [line.partition(",")[0].strip() for line in lines]  # such as "n01440764 tench"
+    classes = synsets[: MINI_CLASSES if mini else None] or [str(label) for label in range(count)]
+    if len(classes) < count:
         raise InputError(f"{info}: the lists use label {count - 1}, which synsets.txt lacks")
-    classes = names or [str(label) for label in range(count)]
     if imagenet is None and (root / "imagenet" / "val").is_dir():
         imagenet = root / "imagenet"
     if imagenet is not None:
-        tests["imagenet"] = _imagenet(imagenet, _synsets(info), len(classes))
+        splits["imagenet"] = _imagenet(imagenet, synsets, len(classes))
     kind = "webvision-mini" if mini else "webvision"
-    return Data(train, classes, kind, tests, left_out={"rows of other classes": others * mini})
+    return Data(splits.pop("train"), classes, kind, splits, left_out=left_out)
+
+
+def listed_folder(listing: Path, folders: list[Path], hint: str = "") -> Path:
+    """The first that exists of the folders in which the images of a list may lie."""
+    if not (found := [folder for folder in folders if folder.is_dir()]):
+        raise InputError(f"{listing} lists images in {folders[0]}, which is missing{hint}")
+    return found[0]
+
+
+def read_lines(path: Path) -> list[str]:
+    return list(filter(None, map(str.strip, path.read_text("utf-8-sig", "replace").splitlines())))
 
 
 def read_numbered(path: Path) -> tuple[Strings, np.ndarray]:
@@ -72,14 +73,6 @@ def read_numbered(path: Path) -> tuple[Strings, np.ndarray]:
 
     with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
         return Strings(paths(file)), np.asarray(labels)
-
-
-def _synsets(info: Path) -> list[str]:
-    """Names such as "n01440764 tench", in the order of the labels."""
-    if not (path := info / "synsets.txt").exists():
-        return []
-    lines = path.read_text("utf-8-sig").splitlines()
-    return [line.partition(",")[0].strip() for line in lines if line.strip()]
 
 
 def _imagenet(source: Path, synsets: list[str], count: int) -> Split:
