@@ -59,7 +59,8 @@ class RowAdam(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         for group in self.param_groups:
-            adam, dense = Adam(*group["betas"], group["eps"], group["weight_decay"]), []
+            beta1, beta2 = group["betas"]
+            adam, dense = Adam(beta1, beta2, group["eps"], group["weight_decay"]), []
             for parameter in group["params"]:
                 if parameter.grad is None:
                     continue
@@ -79,7 +80,7 @@ class RowAdam(torch.optim.Optimizer):
         )
         # The fused kernel walks memory, so a gradient must be laid out as its parameter is.
         grads = [_laid_out_as(parameter, parameter.grad) for parameter in parameters]
-        settings = {"fused": True, "amsgrad": False, "maximize": False, "lr": lr}
+        settings: dict[str, Any] = {"fused": True, "amsgrad": False, "maximize": False, "lr": lr}
         adamw(parameters, grads, first, second, [], steps, **settings, **adam._asdict())
 
 
@@ -135,12 +136,13 @@ def _rows(parameter: Tensor, state: dict[str, Tensor], lr: float | Tensor) -> Ro
             f"{len(indices)} sparse dimensions"
         )
     wide = precision.accumulator(parameter)
-    rate = lr.to(values.device, wide).view(()) if isinstance(lr, Tensor) else None
-    return Rows(
-        *(parameter, state["exp_avg"], state["exp_avg_sq"], state["step"], values.contiguous()),
-        *indices[0].sort(stable=True),
-        values.new_full((), lr, dtype=wide) if rate is None else rate,
-    )
+    if isinstance(lr, Tensor):
+        rate = lr.to(values.device, wide).view(())
+    else:
+        rate = values.new_full((), lr, dtype=wide)
+    rows, order = indices[0].sort(stable=True)
+    own = state["exp_avg"], state["exp_avg_sq"], state["step"]
+    return Rows(parameter, *own, values.contiguous(), rows, order, rate)
 
 
 def _laid_out_as(parameter: Tensor, grad: Any) -> Tensor:

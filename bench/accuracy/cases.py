@@ -44,7 +44,7 @@ TABLE: dict[str, Case] = {
     "8000-clean": _glyphs(8000, 0, 8),
     "8000-noisy": _glyphs(8000, 0.4, 8),
 }
-CASES = TABLE | {
+CASES: dict[str, Case] = TABLE | {
     "20902-clean": _glyphs(CLASSES, 0, 6),
     "20902-noisy": _glyphs(CLASSES, 0.4, 6),
     "1000-clean-d512": _glyphs(1000, 0, 10, dim=512),

@@ -56,7 +56,8 @@ class Stage(nn.Module):
 def resnet(file: Path, labels: str) -> Problem:
     """A narrow ResNet-10 on half of CIFAR-100, which stays far from fitting its labels."""
     arrays = np.load(file)
-    sheets = np.stack([Image.open(io.BytesIO(arrays[f"sheet{j}"].tobytes())) for j in range(6)])
+    files = (io.BytesIO(arrays[f"sheet{j}"].tobytes()) for j in range(6))
+    sheets = np.stack([np.asarray(Image.open(file)) for file in files])
     x = torch.tensor(sheets).view(600, 32, 100, 32, 3).transpose(1, 2).flatten(0, 1)
     y, y_test = (torch.tensor(arrays[name]).long() for name in (labels, "test"))
 

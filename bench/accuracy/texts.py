@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +23,7 @@ class Encoder(nn.Module):
         from transformers import AutoModel
 
         super().__init__()
-        settings = {"num_hidden_layers": 3, "attention_probs_dropout_prob": 0.0}
+        settings: dict[str, Any] = {"num_hidden_layers": 3, "attention_probs_dropout_prob": 0.0}
         self.model = AutoModel.from_pretrained(MODEL, add_pooling_layer=False, **settings)
         # The optimiser would spend most of a step on the words that no text has.
         rows = self.model.get_input_embeddings().weight.detach()[vocabulary]

@@ -221,7 +221,7 @@ def make_spec(options: Options, total: int, dim: int, raw: bool, half: bool, kee
 _cached_spec = functools.lru_cache(maxsize=256)(make_spec)
 
 
-def _as(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+def _as(tensor: Tensor | None, dtype: torch.dtype) -> Any:
     return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)
 
 

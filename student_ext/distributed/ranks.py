@@ -52,7 +52,7 @@ class Ranks:
         return stacked.tolist()
 
     @functools.cached_property
-    def _hosts(self) -> dist.ProcessGroup | None:
+    def _hosts(self) -> Any:
         if "cpu:" in dist.get_backend_config(self.group):
             return self.group
         members = dist.get_process_group_ranks(self.group or dist.group.WORLD)
