@@ -46,6 +46,8 @@ class Dial:
         self.robustness: float | None = settings.robustness
         self.right_share = 1.0
         self.classes, self.epochs = classes, settings.epochs
+        # What always answering the most common label would score.
+        self.chance = np.bincount(labels).max() / (len(labels) + 1)
         self.unseen = np.zeros(0, int)
         if settings.tempered and settings.robustness is None and settings.epochs > 1:
             if held.sum() < _FEWEST:
@@ -65,10 +67,9 @@ class Dial:
 
     def turn(self, trained: Verdicts, unseen: Verdicts | None) -> None:
         """Set the robustness from verdicts against the given labels, which all ranks share."""
-        chance = 1 / self.classes
         if unseen is not None:
-            self.right_share = right_share(unseen, self.classes, errors=2)
-        fit = (trained.right.mean() - chance) / (self.right_share - chance)
+            self.right_share = right_share(unseen, self.chance, errors=2)
+        fit = (trained.right.mean() - self.chance) / (self.right_share - self.chance)
         self.robustness = float(np.interp(fit, (_UNDERFIT, _FIT), (0, highest(self.classes))))
 
     def state_dict(self) -> dict[str, Any] | None:

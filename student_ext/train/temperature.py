@@ -30,21 +30,23 @@ def plain_accuracy(verdicts: Verdicts) -> float:
     return (int(verdicts.right.sum()) + 1) / (len(verdicts.right) + 2)
 
 
-def right_share(verdicts: Verdicts, classes: int, errors: float) -> float:
+def right_share(verdicts: Verdicts, chance: float, errors: float) -> float:
     """An estimate of the share of labels that are right.
 
-    On the clearest quarter of the samples the model is rarely wrong, so that share is its agreement
-    with the labels there. Within `errors` standard errors of chance, the model is only guessing.
+    On the clearest tenth of the samples the model is rarely wrong, so that share is its agreement
+    with the labels there. Within `errors` standard errors of `chance`, the model is only guessing.
     """
-    best, chance = verdicts.best, 1 / classes
-    count = max(len(best) // 4, min(_FEWEST, -(-len(best) // 2)))
+    best = verdicts.best
+    count = max(len(best) // 10, min(_FEWEST, -(-len(best) // 2)))
     clearest = np.argsort(best[:, 1] / best[:, 0], kind="stable")[:count]
-    return max(float(verdicts.right[clearest].mean()), chance + errors * math.sqrt(chance / count))
+    least = chance + errors * math.sqrt(chance * (1 - chance) / count)
+    return max(float(verdicts.right[clearest].mean()), least)
 
 
 def accuracy_through_noise(verdicts: Verdicts, classes: int) -> float:
     """The agreement with labels that may be wrong, over the share of those that are right."""
-    chance, share = 1 / classes, right_share(verdicts, classes, errors=5)
+    chance = 1 / classes
+    share = right_share(verdicts, chance, errors=5)
     return min(_BEST, chance + (1 - chance) * (verdicts.right.mean() - chance) / (share - chance))
 
 
