@@ -19,6 +19,19 @@ from .world import World
 _NONE = -1
 
 
+def _rank(head: Any, features: Tensor, labels: Tensor) -> Tensor:
+    """The label's better rank, with the class prior or without it.
+
+    Either alone would drop the hard samples of some classes: the rare ones, or the common ones.
+    """
+    ranks = head.label_rank(features, labels)
+    if getattr(head, "use_prior", False):
+        head.use_prior = False
+        ranks = ranks.minimum(head.label_rank(features, labels))
+        head.use_prior = True
+    return ranks
+
+
 class Cleaner:
     def __init__(self, settings: Settings, split: Split, classes: int, held: np.ndarray) -> None:
         self.settings, self.split, self.trained = settings, split, ~held
@@ -36,7 +49,7 @@ class Cleaner:
         return settings.filters and in_time and not between
 
     def observe(self, head: Classifier, rows: np.ndarray, features: Tensor) -> None:
-        ranks = head.label_rank(features, send(self.split.labels[rows], features.device))
+        ranks = _rank(head, features, send(self.split.labels[rows], features.device))
         blank = ~features.any(1)  # it says nothing of the sample, whichever class wins
         self.filter.update_ranks(rows, ranks.masked_fill(blank, head.num_classes))
         if self.settings.relabel:

@@ -19,7 +19,7 @@ from .review import Verdicts
 from .settings import Settings
 from .temperature import right_share
 
-_FEWEST, _MOST, _SHARE = 200, 2000, 0.1  # of the samples that a run is judged on
+_FEWEST, _MOST, _SHARE = 200, 2000, 0.1  # how many samples stay unseen, and their share
 # A model that guesses its way through the hard samples fits about half of the right labels.
 _UNDERFIT, _FIT = 0.5, 0.85
 
@@ -47,14 +47,14 @@ class Dial:
         self.right_share = 1.0
         self.classes, self.epochs = classes, settings.epochs
         # What always answering the most common label would score.
-        self.chance = np.bincount(labels).max() / (len(labels) + 1)
+        self.chance = int(np.bincount(labels).max()) / (len(labels) + 1)
         self.unseen = np.zeros(0, int)
-        if settings.tempered and settings.robustness is None and settings.epochs > 1:
+        is_free = settings.tempered and settings.robustness is None and settings.epochs > 1
+        if is_free and _SHARE * len(labels) >= _FEWEST:  # fewer say too little to overrule the head
             if held.sum() < _FEWEST:
                 share = min(_SHARE, _MOST / len(labels))
                 held = next(holdout.folds(labels, share, settings.seed), held)
-            if held.sum() >= _FEWEST:  # fewer samples say too little to overrule the head
-                self.unseen = np.random.default_rng(0).permutation(np.flatnonzero(held))[:_MOST]
+            self.unseen = np.random.default_rng(0).permutation(np.flatnonzero(held))[:_MOST]
 
     def withheld(self, epoch: int) -> np.ndarray:
         """The rows that this epoch, counted from 1, must not train on."""

@@ -39,6 +39,7 @@ def train(name, flags, stop_after=None, data=data):
             "rows": len(self.network.head.means),
             "plain": isinstance(self.network.head, StudentLoss),
             "backbone": self.network.backbone.state_dict(),
+            "robustness": self.network.head.robustness,
             "kept": torch.from_numpy(self.cleaner.labelled_and_dropped()[0]),
         }
         torch.save(seen, output / f"{name}.{rank}.pt")
@@ -117,6 +118,7 @@ if "ddp" in jobs:
     assert selector.end_epoch().tolist() == [True, True, False, False, True, True]
     outwait_the_default_group()
     train("ddp", cleaning)
+    train("dial", "--epochs 3 -b 256 --lr 0.01", data=output / "hard.npz")
     train("sampled-ddp", sampled, data=many)
 if "sharded" in jobs:
     with mock.patch.object(network, "build_head", same_start):

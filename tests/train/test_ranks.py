@@ -33,6 +33,9 @@ def runs(tmp_path_factory, blobs):
     rng, y = np.random.default_rng(0), np.arange(600) % 100
     x = rng.normal(size=(100, 16))[y] + 0.1 * rng.normal(size=(600, 16))
     np.savez(output / "many.npz", x_train=x[:500], y_train=y[:500], x_test=x[500:], y_test=y[500:])
+    y = np.arange(2400) % 10
+    x = rng.normal(size=(10, 16))[y] + 2 * rng.normal(size=(2400, 16))
+    np.savez(output / "hard.npz", x_train=x, y_train=y)
     torchrun(2, blobs, output, "ddp", *["memory", "sharded"] * SHARDS)
     return output
 
@@ -50,6 +53,11 @@ def test_the_ranks_stay_in_step_and_cover_all_samples(runs, name, rows):
     assert metrics["test_accuracy"] > 95 and metrics["selection_f1"] > 90
     issues = pd.read_csv(runs / name / "label_issues.csv")
     assert (issues.predicted_label == issues.id % 4).mean() > 0.9
+
+
+def test_the_ranks_agree_on_the_robustness(runs):
+    first, second = (torch.load(runs / f"dial.{rank}.pt")["robustness"] for rank in range(2))
+    assert 0 < first == second < 0.9
 
 
 @pytest.mark.parametrize("name", ["ddp", pytest.param("sharded", marks=needs_native)])

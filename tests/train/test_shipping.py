@@ -1,4 +1,4 @@
-"""`load` and `export`, of today's runs and of one that release 0.1 stored."""
+"""`load` and `export`, of today's runs and of those in earlier formats."""
 
 import io
 import json
@@ -19,9 +19,10 @@ from student_ext.train.preprocessing import Preprocessing
 from student_ext.train.resize import Pictures
 from tests import layouts
 
-# Written by commit 9c29393: a run stopped after epoch 2 of 4, its predictions then, and the
-# figures of the same run left unbroken.
-STORED = Path(__file__).with_name("stored")
+# Each holds a run stopped after epoch 2 of 4, and its predictions then. Commit 9c29393 wrote the
+# first, with the figures of the same run left unbroken. Commit 909f03e wrote the second, whose
+# tempered head sampled its classes under SparseAdam.
+V1, V2 = (Path(__file__).with_name("stored") / name for name in ("v1", "v2"))
 
 
 def shipped(cli, run, path):
@@ -109,22 +110,36 @@ def test_an_export_of_texts_holds_its_tokenizer(cli, train, texts, text_encoder,
     assert_agrees(run(ids, mask), about, load(tmp_path / "run").predict(new))
 
 
-def test_a_stored_run_predicts_and_exports_and_says_that_it_is_unfinished(cli, tmp_path):
-    wanted = pd.read_csv(STORED / "predictions.csv")
-    table = pd.read_csv(io.StringIO(cli("predict", STORED / "run", STORED / "data.npz")))
+@pytest.mark.parametrize("stored", [V1, V2], ids=["v1", "v2"])
+def test_a_stored_run_predicts_and_exports_and_says_that_it_is_unfinished(cli, tmp_path, stored):
+    wanted = pd.read_csv(stored / "predictions.csv")
+    table = pd.read_csv(io.StringIO(cli("predict", stored / "run", stored / "data.npz")))
     pd.testing.assert_frame_equal(table, wanted, atol=1e-5)
     with pytest.warns(UserWarning, match="unfinished, at epoch 2 of 4"):
-        load(STORED / "run")
-    run, _ = shipped(cli, STORED / "run", tmp_path / "model.pt2")
-    pictures = np.load(STORED / "data.npz")["x_test"][..., None].repeat(3, 3)
+        load(stored / "run")
+    run, _ = shipped(cli, stored / "run", tmp_path / "model.pt2")
+    pictures = np.load(stored / "data.npz")["x_test"][..., None].repeat(3, 3)
     np.testing.assert_allclose(run(pictures).max(1), wanted.probability, atol=1e-4)
 
 
 def test_a_stored_run_ends_as_its_release_would_have_ended_it(train, tmp_path):
-    shutil.copytree(STORED / "run", tmp_path / "run")
-    train(STORED / "data.npz", "--resume")
+    shutil.copytree(V1 / "run", tmp_path / "run")
+    train(V1 / "data.npz", "--resume")
     got, wanted = (
-        pd.read_csv(p) for p in (tmp_path / "run/epochs.csv", STORED / "unbroken_epochs.csv")
+        pd.read_csv(p) for p in (tmp_path / "run/epochs.csv", V1 / "unbroken_epochs.csv")
     )
     columns = ["kept", "loss", "test_accuracy"]
     pd.testing.assert_frame_equal(got[columns], wanted[columns], rtol=1e-3)
+
+
+def test_a_stored_run_with_sampled_classes_trains_on_from_its_optimisers_state(train, tmp_path):
+    def head_steps(run):
+        optimiser = torch.load(run / "checkpoint.pt")["optimisers"]["head"]
+        return torch.as_tensor(optimiser["state"][0]["step"])
+
+    shutil.copytree(V2 / "run", tmp_path / "run")
+    assert train(V2 / "data.npz", "--resume")["test_accuracy"] > 95
+    gained = head_steps(tmp_path / "run") - head_steps(V2 / "run")
+    assert gained.min() > 0 and gained.sum() == 2 * 18 * 12  # epochs, steps, and classes a step
+    head = load(tmp_path / "run").network.head
+    assert head.steep and not head.use_prior
