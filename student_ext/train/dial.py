@@ -11,6 +11,7 @@ import math
 from typing import Any
 
 import numpy as np
+import torch
 
 from student_ext.loss.tempered import order
 
@@ -24,13 +25,15 @@ _FEWEST, _MOST, _SHARE = 200, 2000, 0.1  # how many samples stay unseen, and the
 _UNDERFIT, _FIT = 0.5, 0.85
 
 
-def highest(classes: int) -> float:
+def highest(classes: int, most_common: float) -> float:
     """The robustness q for a model that fits: 0.9 up to 10 classes, and 0.5 from 63 to 1,600.
 
     A label that the model is sure of weighs K^q times as much as one at chance, so few classes need
-    a higher q to mute wrong labels as well.
+    a higher q to mute wrong labels as well. A high q also weighs all classes alike, which costs
+    accuracy where one class has most samples. So q fades as the share `most_common` passes a half.
     """
-    return max(2.5 / order(classes), 0.9 / max(1, math.log10(classes)))
+    even = max(2.5 / order(classes), 0.9 / max(1, math.log10(classes)))
+    return float(np.interp(most_common, (0.5, 1), (even, 0)))
 
 
 class Dial:
@@ -45,12 +48,16 @@ class Dial:
     ) -> None:
         self.robustness: float | None = settings.robustness
         self.right_share = 1.0
-        self.classes, self.epochs = classes, settings.epochs
+        self.epochs = settings.epochs
         # What always answering the most common label would score.
         self.chance = int(np.bincount(labels).max()) / (len(labels) + 1)
+        self.highest = highest(classes, self.chance)
         self.unseen = np.zeros(0, int)
-        is_free = settings.tempered and settings.robustness is None and settings.epochs > 1
-        if is_free and _SHARE * len(labels) >= _FEWEST:  # fewer say too little to overrule the head
+        if not settings.tempered or settings.robustness is not None:
+            return
+        if _SHARE * len(labels) < _FEWEST:  # any network learns so few samples by heart
+            self.robustness = self.highest
+        elif settings.epochs > 1:
             if held.sum() < _FEWEST:
                 share = min(_SHARE, _MOST / len(labels))
                 held = next(holdout.folds(labels, share, settings.seed), held)
@@ -70,15 +77,14 @@ class Dial:
         if unseen is not None:
             self.right_share = right_share(unseen, self.chance, errors=2)
         fit = (trained.right.mean() - self.chance) / (self.right_share - self.chance)
-        self.robustness = float(np.interp(fit, (_UNDERFIT, _FIT), (0, highest(self.classes))))
+        self.robustness = float(np.interp(fit, (_UNDERFIT, _FIT), (0, self.highest)))
 
-    def state_dict(self) -> dict[str, Any] | None:
-        state = {"robustness": self.robustness, "right_share": self.right_share}
-        return state if len(self.unseen) else None
+    def state_dict(self) -> dict[str, Any]:
+        unseen = torch.from_numpy(self.unseen)
+        return {"robustness": self.robustness, "right_share": self.right_share, "unseen": unseen}
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
-        """With None, as in a run that began before format 3, the dial is never turned."""
-        if state is None:
-            self.unseen = self.unseen[:0]
-        else:
-            self.robustness, self.right_share = state["robustness"], state["right_share"]
+        """A run that began before format 3 has no state, and keeps the head's default."""
+        state = state or {"robustness": None, "right_share": 1.0, "unseen": torch.zeros(0).long()}
+        self.robustness, self.right_share = state["robustness"], state["right_share"]
+        self.unseen = state["unseen"].numpy()

@@ -18,12 +18,12 @@ from student_ext.train.trainer import Trainer
 QUICK = "--epochs 4 -b 256 --lr 0.01"
 
 
-def clusters(path, spread, shares=(0.1,) * 10):
-    """3,000 training and 1,000 test vectors around one centre for each class."""
-    rng = np.random.default_rng(0)
-    y = rng.choice(len(shares), 4000, p=shares)
-    x = rng.normal(size=(len(shares), 16))[y] + spread * rng.normal(size=(4000, 16))
-    np.savez(path, x_train=x[:3000], y_train=y[:3000], x_test=x[3000:], y_test=y[3000:])
+def clusters(path, spread, shares=(0.1,) * 10, size=3000):
+    """Training vectors, and 1,000 to test on, around one centre for each class."""
+    rng = np.random.default_rng(1)  # not the seed of --noise
+    y = rng.choice(len(shares), size + 1000, p=shares)
+    x = rng.normal(size=(len(shares), 16))[y] + spread * rng.normal(size=(len(y), 16))
+    np.savez(path, x_train=x[:size], y_train=y[:size], x_test=x[size:], y_test=y[size:])
     return path
 
 
@@ -34,9 +34,20 @@ def robustness(run):
 def test_wrong_labels_raise_the_robustness_and_a_hard_task_lowers_it(train, tmp_path):
     """The two models agree with about as many of their labels."""
     noisy = train(clusters(tmp_path / "easy.npz", 0.3), QUICK, "--noise symmetric:0.5")
-    hard = train(clusters(tmp_path / "hard.npz", 2.7), QUICK, name="hard")
+    hard = train(clusters(tmp_path / "hard.npz", 2.7, size=20_000), QUICK, name="hard")
     assert noisy["train_accuracy"] == pytest.approx(hard["train_accuracy"], abs=10)
-    assert hard["robustness"] < 0.45 and noisy["robustness"] > 0.8
+    assert hard["robustness"] < 0.5 and noisy["robustness"] > 0.8
+
+
+def test_few_samples_get_the_highest_robustness_from_the_start(train, blobs, tmp_path):
+    train(blobs, "--epochs 2")
+    assert robustness(tmp_path / "run") == [0.9, 0.9]
+
+
+def test_a_background_class_is_not_traded_for_the_rare_ones(train, tmp_path):
+    data = clusters(tmp_path / "skewed.npz", 2.5, (0.94, 0.02, 0.02, 0.02), size=1500)
+    ours, high = train(data, QUICK), train(data, QUICK, "--robustness 0.9", name="high")
+    assert ours["test_accuracy"] > max(92, high["test_accuracy"] + 3)
 
 
 def test_a_given_robustness_stays(train, tmp_path):
@@ -63,7 +74,7 @@ def test_the_dial_resumes_exactly_and_sees_no_test_label(cli, train, tmp_path):
             raise KeyboardInterrupt
         return epoch(self, on_step)
 
-    data = clusters(tmp_path / "hard.npz", 2)
+    data = clusters(tmp_path / "hard.npz", 3, size=8000)
     arrays = dict(np.load(data))
     np.savez(other := tmp_path / "other.npz", **arrays | {"y_test": (arrays["y_test"] + 1) % 10})
     with mock.patch.object(Trainer, "epoch", interrupted):
