@@ -28,11 +28,11 @@ def distances(x, means, form):
     if form != "tempered":
         return (2 if form == "paper" else 1) * (1 - unit(x) @ unit(means).T)
     x = x - x.mean(-1, keepdim=True) if x.shape[-1] >= 8 else x
-    return 1 - unit(x) @ (means / means.square().sum(1, keepdim=True).clamp(min=1e-4).sqrt()).T
+    return 1 - unit(x) @ (means / means.square().sum(1, keepdim=True).clamp(min=4e-4).sqrt()).T
 
 
 def order(classes):
-    return max(5, 2.25 * (math.log10(classes) - 1))
+    return max(4.5, 2.25 * (math.log10(classes) - 1))
 
 
 def memorises(classes, dim):
@@ -40,7 +40,7 @@ def memorises(classes, dim):
 
 
 def surprise(classes):
-    q = 2 / order(classes)
+    q = min(0.4, 2 / order(classes))
     return max(1, (1 - classes**-q) / q)
 
 
@@ -153,7 +153,7 @@ def loss(x, means, n, target, uniforms=None, **options):
     form, smoothing = get("form", "tempered"), get("label_smoothing", 0.0)
     base, q = (
         get("base", "ce"),
-        get("robustness", 2 / order(classes) + 0.55 * memorises(*means.shape)),
+        get("robustness", min(0.4, 2 / order(classes)) + 0.55 * memorises(*means.shape)),
     )
     center = get("center_weight", 0 if form == "tempered" else 0.05)
     base = named(base, classes, form) if isinstance(base, str) else base

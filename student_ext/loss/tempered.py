@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 LEAST_DOF = 0.5  # a flatter density than the authors', so that hard samples still pull
-SHORTEST = 0.01  # a shorter mean is divided by this length, and so acts as a linear layer's row
+SHORTEST = 0.02  # a shorter mean is divided by this length, and so acts as a linear layer's row
 NARROWEST_CENTRED = 8  # centring costs a dimension, which narrower features cannot spare
 
 # The share of the prior that is spread evenly. It caps the weight of a class that was never seen.
@@ -17,12 +17,12 @@ TINY = 1e-13
 
 def order(classes: int) -> float:
     """a. It grows as ln K, or the far classes would fill the sum and look-alikes get no push."""
-    return max(5.0, 2.25 * math.log10(classes / 10))
+    return max(4.5, 2.25 * math.log10(classes / 10))
 
 
 def usual_robustness(classes: int) -> float:
-    """The q under which a row's weight follows the square of its label's density."""
-    return 2 / order(classes)
+    """A q under which a row's weight follows at most the square of its label's density."""
+    return min(0.4, 2 / order(classes))
 
 
 def robustness(classes: int, dim: int) -> float:
