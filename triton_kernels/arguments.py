@@ -1,63 +1,48 @@
-"""The check of a call's tensors, on their outlines. The kernels see only addresses."""
+"""The check of a call's tensors. The kernels see only addresses, and trust the sizes."""
 
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from student_ext.backends import interface
-from student_ext.backends.interface import Inputs
+from student_ext.backends.interface import Inputs, Spec
 from student_ext.loss.precision import FLOATS
-from student_ext.triton_kernels.signature import Signature, sign
 
 
-class Outline(NamedTuple):
-    """An entry of `interface.outlines`."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-
-
-def checked(
-    outlines: tuple[Any, ...], integers: tuple[int, ...], smooths: bool, sharded: bool
-) -> Signature:
+def check_inputs(outlines: tuple[Any, ...], spec: Spec, sharded: bool) -> None:
     """`outlines` are those of Inputs."""
-    given = features, means, _, labels, weights, class_weight, _, prior, tally = [
-        entry and Outline(*entry) for entry in outlines
-    ]
-    matrices = (features, means, labels if labels and weights else features)
-    if any(len(matrix.shape) != 2 for matrix in matrices) or 0 in means.shape:
+    features, means, _, labels, weights, class_weight, _, prior, tally = (
+        outline and outline[0] for outline in outlines
+    )
+    mixed = labels is not None and weights is not None
+    if (
+        any(len(shape) != 2 for shape in (features, means, labels if mixed else means))
+        or 0 in means
+    ):
         raise ValueError("features, means and mixed labels must be matrices, and means not empty")
-    s = sign(given, integers, smooths)
-    double = torch.float64 in (s.features, s.means, s.wide) and not s.half
-    wide, int64 = (torch.float64 if double else torch.float32,), (torch.int64,)
-    slots = (s.batch, 0 if s.term == interface.BEST else s.given) if weights else (s.batch,)
-    dense = s.target == "dense" and not sharded
+    (batch, dim), classes = features, means[0]
+    double = torch.float64 in (outline[1] for outline in outlines[:3]) and not spec.half
+    wide = (torch.float64 if double else torch.float32,)
+    slots = (batch, labels[1]) if mixed else (batch,)
+    dense = labels is None and weights is not None and not sharded
     wanted = (
-        ((s.batch, s.dim), FLOATS),
-        ((s.classes, s.dim), FLOATS),
-        ((s.classes,), wide),
-        None if dense else (slots, int64),
-        ((s.batch, s.classes), FLOATS) if dense else weights and (slots, wide),
-        class_weight and ((s.classes,), wide),
-        ((s.batch, 2), (torch.float32,)) if s.term == interface.JNPL else None,
-        prior and ((s.classes,), wide),
-        tally and ((s.classes + 1,), (torch.float64,)),
+        ((batch, dim), FLOATS),
+        ((classes, dim), FLOATS),
+        ((classes,), wide),
+        None if dense else (slots, (torch.int64,)),
+        ((batch, classes), FLOATS) if dense else (slots, wide) if mixed else None,
+        None if class_weight is None else ((classes,), wide),
+        ((batch, 2), (torch.float32,)) if spec.term == interface.JNPL else None,
+        None if prior is None else ((classes,), wide),
+        None if tally is None else ((classes + 1,), (torch.float64,)),
     )
-    _require(Inputs._fields, outlines, wanted, s.device)
-    return s
+    require(Inputs._fields, outlines, wanted, outlines[2][2])
 
 
-def check_backward(outlines: tuple[Any, ...], s: Signature) -> None:
-    """`outlines` are those of the upstream gradient and the forward pass's arena."""
-    wanted = (
-        (() if s.reduction else (s.batch,), (s.wide,)),
-        ((s.state().size,), (torch.uint8,)),
-    )
-    _require(("grad", "the saved state"), outlines, wanted, s.device)
-
-
-def _require(names: Any, outlines: Any, wanted: Any, device: torch.device) -> None:
+def require(names: Any, outlines: Any, wanted: Any, device: torch.device) -> None:
+    """Each entry of `wanted` is a shape and the dtypes that are allowed, or None for no tensor."""
     for name, outline, want in zip(names, outlines, wanted, strict=True):
         if (outline is None) != (want is None):
             raise ValueError(f"{name} is {'missing' if want else 'not expected'}")
@@ -69,3 +54,15 @@ def _require(names: Any, outlines: Any, wanted: Any, device: torch.device) -> No
                 f"{name} is {dtype} {list(shape)} on {place}, but the other tensors need "
                 f"{' or '.join(map(str, want[1]))} {list(want[0])} on {device}"
             )
+
+
+def alignments(tensors: Iterable[Tensor | None]) -> tuple[bool, ...]:
+    """Whether each tensor starts at a multiple of 16 bytes, which Triton would rely on."""
+    found = []
+    for tensor in tensors:
+        if tensor is not None:
+            address = tensor.data_ptr()
+            if not address and tensor.numel() and not tensor.is_meta:  # as sharding libraries do
+                raise ValueError(f"the memory of an input of shape {tuple(tensor.shape)} was freed")
+            found.append(address % 16 == 0)
+    return tuple(found)

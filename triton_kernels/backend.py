@@ -1,129 +1,151 @@
-"""The Triton backend: a step's tensors, on their way through the launches that plan.py lists.
+"""The Triton backend: the order of a step's launches. plan.py says which route a call takes.
 
-forward   prepare;  sweep;  [settle;  weigh];  close
-backward  each chunk: tile, products;  finish
+route     forward, between `prepare` and `close`    backward, before `finish`
+flash     flash_rows                                flash_classes
+stored    find_references, store_pushes             each chunk: sum_columns, products
+general   sweep, [settle, weigh]                    each chunk: tile, products
 """
 
+import functools
+from collections.abc import Hashable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from student_ext.backends.interface import (
-    INTEGERS,
-    Gradients,
-    Inputs,
-    Needs,
-    Shard,
-    Spec,
-    outlines,
-)
+from student_ext.backends import interface
+from student_ext.backends.interface import INTEGERS, Inputs, Needs, Shard, Spec, outlines
 from student_ext.loss.checks import checked_labels
-from student_ext.triton_kernels import sums
+from student_ext.triton_kernels import arguments
+from student_ext.triton_kernels.backward.chunks import chunked
+from student_ext.triton_kernels.backward.columns import sum_columns
+from student_ext.triton_kernels.backward.finish import finish
+from student_ext.triton_kernels.backward.flash import flash_classes
+from student_ext.triton_kernels.backward.products import products
+from student_ext.triton_kernels.backward.tile import find_largest, tile
+from student_ext.triton_kernels.forward.best import MOST_BEST, find_best
+from student_ext.triton_kernels.forward.close import close, settle, summarise
+from student_ext.triton_kernels.forward.flash import flash_rows
+from student_ext.triton_kernels.forward.prepare import prepare
+from student_ext.triton_kernels.forward.store import find_references, store_again, store_pushes
+from student_ext.triton_kernels.forward.sweep import sweep
+from student_ext.triton_kernels.forward.weigh import merged, weigh
+from student_ext.triton_kernels.launch import on_device
 from student_ext.triton_kernels.plan import Plan, planned
-from student_ext.triton_kernels.signature import HEAD, numbers, sign
+from student_ext.triton_kernels.problem import Gradients, Problem
 from student_ext.triton_kernels.sparse.adam import adam as adam
 from student_ext.triton_kernels.sparse.draw import draw as draw
 from student_ext.triton_kernels.support import why_missing as why_missing
 
-MOST_BEST = 16
-
 
 def allocate(inputs: Inputs, spec: Spec) -> list[Tensor]:
-    """The loss, and the arena of Problem's buffers."""
-    dof, signature = inputs.dof, sign(inputs, spec[:INTEGERS], spec.smoothing > 0)
-    loss = dof.new_empty(() if spec.reduction else signature.batch)
-    return [loss, dof.new_empty(signature.state().size, dtype=torch.uint8)]
+    return Plan(outlines(inputs), spec).allocate(inputs.dof)
 
 
 def forward(inputs: Inputs, spec: Spec, shard: Shard | None) -> list[Tensor]:
-    plan, dof = _plan(outlines(inputs), spec, shard), inputs.dof
-    loss = dof.new_empty(() if spec.reduction else plan.batch)
-    state = dof.new_empty(plan.state.size, dtype=torch.uint8)
+    plan = _plan(inputs, spec, shard)
+    loss, *saved = outputs = plan.allocate(inputs.dof)
     if not plan.batch:
-        return [loss.zero_(), state.zero_()]
-    features, means, dof, labels, weights, class_weight, uniforms, prior, tally = inputs
-    target = None
-    if labels is None:
-        target, weights = weights, None
-    elif labels.is_cpu:
-        checked_labels(labels, plan.total, spec.ignore_index)
-    tensors = (features, means, dof, target, uniforms)
-    starts, stream, p = plan.forward.begin((tensors, state, numbers(spec, plan.total, plan.double)))
-    launches = iter(starts)
+        return [output.zero_() for output in outputs]
+    if inputs.labels is not None and inputs.labels.is_cpu:
+        checked_labels(inputs.labels, plan.total, spec.ignore_index)
 
-    next(launches)(stream, p, labels, weights, class_weight, prior, tally, None)  # prepare
-    parts, count = loss, plan.parts
-    if count:
-        parts = loss.new_empty(plan.part_size * count)
-        next(launches)(stream, p, parts)  # sweep
-    if shard:
-        message = loss.new_zeros(plan.message_shape)
-        next(launches)(stream, p, message, parts, count)  # summarise
-        parts = shard.gather(message)
-        count = len(parts)
-
-    dense, dense_count = None, plan.dense_parts
-    if dense_count:
-        next(launches)(stream, p, parts, count)  # settle
-        dense = loss.new_empty(dense_count, int(sums.DENSE_FIELDS), plan.batch)
-        next(launches)(stream, p, dense)  # weigh
+    p, dense = _problem(plan, inputs, saved, spec), None
+    with on_device(plan.device):
+        prepare(plan, p, inputs)
+        if plan.route == "flash":
+            parts = flash_rows(plan, p)
+        elif plan.route == "stored":
+            find_references(plan, p)
+            parts = store_pushes(plan, p)
+        else:
+            parts = sweep(plan, p)
         if shard:
-            message, largest = dense.sum(0), int(sums.LARGEST)
-            message[largest] = dense[:, largest].amax(0)
-            dense, dense_count = shard.gather(message), count
-    next(launches)(stream, p, loss, parts, count, dense, dense_count)  # close
-    return [loss, state]
+            parts = shard.gather(summarise(plan, p, parts))
+        if plan.weighs:
+            settle(plan, p, parts)
+            dense = shard.gather(merged(weigh(plan, p))) if shard else weigh(plan, p)
+        close(plan, p, loss, parts, dense)
+    return outputs
 
 
 def backward(
-    grad: Tensor,
-    inputs: Inputs,
-    saved: list[Tensor],
-    spec: Spec,
-    needs: Needs,
-    shard: Shard | None,
-) -> Gradients:
-    plan, (state,) = _plan(outlines(inputs), spec, shard), saved
-    features, means, dof, labels, weights, _, uniforms, _, _ = inputs
+    grad: Tensor, inputs: Inputs, saved: list[Tensor], spec: Spec, needs: Needs, shard: Shard | None
+) -> interface.Gradients:
+    plan = _plan(inputs, spec, shard, tuple(needs), arguments.alignments((grad, *saved)))
+    wanted = [(shape, (dtype,)) for shape, dtype in plan.buffers.values()]
+    arguments.require(plan.buffers, outlines((grad, *saved)), wanted, plan.device)
     make = torch.empty_like if plan.batch else torch.zeros_like
-    gradients = (
-        make(features) if needs[0] else None,
-        make(means) if needs[1] else None,
-        make(dof) if needs[2] else None,
-    )
+    features, means, dof = (make(inputs[i]) if needs[i] else None for i in range(3))
     if not plan.batch:
-        return gradients
-    (work, scratch, sorts), by_class = plan.backward(*needs, outlines((grad, state))), None
-    if sorts:
-        index: Any = plan.state.views(state)[1]
-        by_class = index[HEAD : HEAD + plan.slots].argsort(stable=True)
-    tensors = (features, means, dof, weights if labels is None else None, uniforms)
-    p = (tensors, state, numbers(spec, plan.total, plan.double))
-    g = ((grad, *gradients, by_class), state.new_empty(scratch), ())
-    starts, stream, groups = work.begin(p, g)
-    for start in starts:
-        start(stream, groups)
-    return gradients
+        return features, means, dof
+
+    p, g = _problem(plan, inputs, saved, spec), Gradients(grad, features, means, dof)
+    with on_device(plan.device):
+        g = _flash(plan, p, g) if plan.route == "flash" else _in_chunks(plan, p, g)
+        finish(plan, p, g)
+    return features, means, dof
+
+
+def _flash(plan: Plan, p: Problem, g: Gradients) -> Gradients:
+    if p.feature_sums is None:
+        raise ValueError("the forward pass was told that no backward pass would follow")
+    if g.means is not None or g.dof is not None:
+        flash_classes(plan, p, g)
+    return g._replace(feature_sums=p.feature_sums)
+
+
+def _in_chunks(plan: Plan, p: Problem, g: Gradients) -> Gradients:
+    g, chunks = chunked(plan, p, g)
+    if plan.spec.half and not plan.spec.reduction:
+        g = g._replace(largest=find_largest(plan, p, g))
+    for chunk in chunks:
+        if plan.route == "general":
+            tile(plan, p, g, chunk)
+        else:
+            if p.kept is None:
+                store_again(plan, p, g.tile, chunk)
+            if g.column_sums is not None:
+                sum_columns(plan, p, g, chunk)
+        products(plan, p, g, chunk)
+    return g
 
 
 def best(
     inputs: Inputs, spec: Spec, temperature: Tensor, k: int
 ) -> tuple[Tensor, Tensor, Tensor] | None:
-    features, means, dof, labels, weights, _, _, prior, tally = inputs
-    if k > MOST_BEST or features.shape[0] == 0:
+    if k > MOST_BEST or inputs.features.shape[0] == 0:
         return None
-    plan, places = _plan(outlines(inputs), spec, None), max(1 << (k - 1).bit_length(), 2)
-    (work, count), state = plan.best(places), dof.new_empty(plan.state.size, dtype=torch.uint8)
-    z, logs = dof.new_empty(plan.batch, count * places), dof.new_empty(plan.batch, count)
-    classes = torch.empty_like(z, dtype=torch.int64)
-    given = ((features, means, dof, None, None), state, numbers(spec, plan.total, plan.double))
-    (prepare, sweep), stream, p = work.begin(given)
-    prepare(stream, p, labels, weights, None, prior, tally, temperature)
-    sweep(stream, p, (z, classes, logs))
-    z, chosen = z.topk(k)
-    return z, classes.gather(1, chosen), logs.logsumexp(1)
+    plan = _plan(inputs, spec, None, k, temperature.dtype)
+    p = _problem(plan, inputs, plan.allocate(inputs.dof)[1:], spec)
+    with on_device(plan.device):
+        prepare(plan, p, inputs, temperature)
+        return find_best(plan, p, k)
 
 
-def _plan(seen: tuple[Any, ...], spec: Spec, shard: Shard | None) -> Plan:
-    return planned(seen, spec[:INTEGERS], spec.smoothing > 0, shard and shard[:2])
+def _plan(inputs: Inputs, spec: Spec, shard: Shard | None, *choices: Hashable) -> Plan:
+    call = (outlines(inputs), spec[:INTEGERS], spec.smoothing > 0, shard and shard[:2])
+    return planned(*call, (arguments.alignments(inputs), *choices))
+
+
+def _problem(plan: Plan, inputs: Inputs, saved: list[Tensor], spec: Spec) -> Problem:
+    named = zip(list(plan.buffers)[1:], saved, strict=True)
+    buffers = {name: tensor for name, tensor in named if tensor.numel()}
+    buffers["record"] = buffers["record"].view(
+        plan.wide
+    )  # saved as bytes, for it holds integers too
+    dense = inputs.weights if inputs.labels is None else None
+    numbers = _numbers(spec, plan.total, plan.wide == torch.float64)
+    return Problem(*inputs[:3], dense, inputs.uniforms, numbers, **buffers)
+
+
+@functools.lru_cache(256)
+def _numbers(spec: Spec, total: int, double: bool) -> tuple[Any, ...]:
+    """Triton passes a float as fp32, and three of those hold all the bits of an fp64."""
+    pieces, rest = [], np.array((*spec[INTEGERS:], total), dtype=np.float64)
+    for _ in range(3 if double else 1):
+        piece = rest.astype(np.float32)
+        pieces.append(tuple(piece.tolist()))
+        rest = rest - piece
+    return tuple(pieces)

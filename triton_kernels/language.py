@@ -65,10 +65,46 @@ def saturated(x):
 
 
 @device
-def store_rounded(pointer, x, mask):
-    """Store in the pointer's dtype, to nearest. The interpreter's cast to bf16 would truncate."""
-    if INTERPRETED and pointer.dtype.element_ty == tl.bfloat16:
+def to_bf16(x):
+    """To nearest. The interpreter's own cast would truncate."""
+    if INTERPRETED:
         x = x.to(tl.float32)
         up = (x.to(tl.uint32, bitcast=True) + 0x8000).to(tl.float32, bitcast=True)
         x = tl.where(x == x, up, x)
+    return x.to(tl.bfloat16)
+
+
+@device
+def widened(x):
+    """From bf16 to fp32, in one instruction an entry. Triton's own cast takes one and a half."""
+    if INTERPRETED:
+        return x.to(tl.float32)
+    else:
+        return tl.inline_asm_elementwise(
+            "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;", "=r,=r,r", [x], tl.float32, True, 2
+        )
+
+
+@device
+def before_branch(product):
+    """A copy that ptxas removes. Triton 3.6 fails to pipeline a product that only branches use."""
+    if INTERPRETED:
+        return product
+    else:
+        return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [product], tl.float32, True, 1)
+
+
+@device
+def store_rounded(pointer, x, mask):
+    """Store in the pointer's dtype, to nearest."""
+    if pointer.dtype.element_ty == tl.bfloat16:
+        x = to_bf16(x)
     tl.store(pointer, x.to(pointer.dtype.element_ty), mask)
+
+
+@device
+def add_product(total, a, b, C: tl.constexpr):
+    """total + a b. The interpreter would multiply the bits of bf16 operands as integers."""
+    if INTERPRETED and a.dtype == tl.bfloat16:
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, total, input_precision=C.precision, out_dtype=C.wide)

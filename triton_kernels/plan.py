@@ -1,214 +1,216 @@
-"""A call's launches, and how they share the workspace. Inputs of one outline are planned once.
+"""What a call's kernels and buffers depend on. Inputs of one outline are planned once.
 
-The kept gaps take at most a quarter of the workspace, partial sums an eighth, and a chunk the rest.
+A call takes one of three routes. The first two are for the tempered form in half precision, when
+the loss depends on the labels' probabilities alone; math/pushes.py has their algebra.
+
+    "flash"     Up to 256 dimensions. Nothing of size B x K is stored.
+    "stored"    The pushes are stored, and the backward pass is two products on them.
+    "general"   The backward pass evaluates the density again.
 """
 
-import dataclasses
 import functools
-from typing import Any, NamedTuple
+import math
+import zlib
+from collections.abc import Hashable
+from typing import Any
 
 import torch
+import triton.language as tl
+from torch import Tensor
 
-from student_ext.triton_kernels import arguments, close, finish, prepare, problem, slots, sums
-from student_ext.triton_kernels import tile as tile_kernels
-from student_ext.triton_kernels.arena import Layout
-from student_ext.triton_kernels.best import best
-from student_ext.triton_kernels.launch import Launch, Pass, kernels_for
-from student_ext.triton_kernels.products import products
-from student_ext.triton_kernels.signature import (
-    CLASS_BLOCK,
-    GRAIN,
-    SPARE,
-    ceil_div,
-    configure,
-    round_up,
-)
-from student_ext.triton_kernels.sweep import sweep, weigh
-from student_ext.triton_kernels.tiles import TILES, Tile
+from student_ext.backends import interface
+from student_ext.backends.interface import INTEGERS, Spec
+from student_ext.loss.options import REDUCTIONS
+from student_ext.triton_kernels import arguments, problem, tuning
+from student_ext.triton_kernels.launch import UNFUSED, ceil_div, round_up
+from student_ext.triton_kernels.math.elementary import Q16, Q32, Q64
+from student_ext.triton_kernels.problem import Config
+from student_ext.triton_kernels.tuning import Blocking
 
-# Up to this many slots, `close` sorts them by counting, which costs their square but no launch.
-COUNTING_SORT = 4096
+GRAIN, HEAD, SPARE = int(problem.GRAIN), int(problem.HEAD), int(problem.SPARE)
+CLASS_BLOCK = int(problem.CLASS_BLOCK)
+WIDEST_FLASH = 256  # a program holds whole rows of a gradient in its registers
+_DOF_RULES = {
+    interface.DOF_ITSELF: "itself",
+    interface.DOF_SQUARE: "square",
+    interface.DOF_ABS: "abs",
+}
+_WHOLE_BLOCK = 2048  # entries in a block of whole rows
 _MOST = 2**31 - 1024  # classes, slots and places inside one tile have 32 bits; offsets have 64
-_MOST_SPLITS = 64  # the last launch adds them up one after another
-
-
-class Chip(NamedTuple):
-    processors: int
-    hopper: bool
-
-    def bucket(self, batch: int, classes: int) -> str:
-        """The bucket of TILES for fp16 operands."""
-        if batch * classes < self.processors * 128 * 128:
-            return "small"
-        return "large" if self.hopper else "large, other GPUs"
-
-
-@functools.cache
-def chip_of(device: torch.device) -> Chip:
-    if device.type != "cuda":
-        return Chip(2, True)  # the interpreter: few programs, yet enough to split the work
-    properties = torch.cuda.get_device_properties(device)
-    return Chip(properties.multi_processor_count, properties.major == 9)
-
-
-class Backward(NamedTuple):
-    work: Pass
-    scratch: int  # bytes, for the buffers of Gradients
-    sorts: bool  # the slots are too many for `close` to have sorted them
+_MOST_FLASH_PARTS = 128  # the last launch adds them up one after another
+_once = functools.cache(Config)
 
 
 class Plan:
+    """No real option is part of it, so a schedule plans nothing anew.
+
+    Up to `buffers` the sizes may be symbolic, and nothing branches on the batch.
+    """
+
     def __init__(
-        self,
-        outlines: tuple[Any, ...],
-        integers: tuple[int, ...],
-        smooths: bool,
-        shard: tuple[int, int] | None,
+        self, outlines: tuple[Any, ...], spec: Spec, shard: tuple[int, int] | None = None
     ) -> None:
-        """`outlines` are those of Inputs, `integers` Spec's, and `shard` its offset and total."""
-        s = self.signature = arguments.checked(outlines, integers, smooths, shard is not None)
-        self.config = config = configure(s, shard is not None)
-        offset, self.total = shard or (0, s.classes)
-        self.batch, self.place = s.batch, (s.batch, s.classes, offset)
-        self.chip, self.double = chip_of(s.device), s.wide == torch.float64
-        self.slots, self.state = s.batch * s.slots, s.state()
-        if max(self.total, self.slots, s.pitch * 256) > _MOST:
-            raise ValueError(
-                f"backend 'triton' takes up to {_MOST} classes and labels and {_MOST // 256} "
-                f"dimensions, but has {self.total}, {self.slots} and {s.dim}"
-            )
-        self._sort_programs = ceil_div(self.slots, int(close.ROWS)) * (self.slots <= COUNTING_SORT)
-        self._choices = (config, s.device, s.kept > 0, *(entry and entry[1] for entry in outlines))
-        self.backward, self.best = functools.cache(self._backward), functools.cache(self._best)
-        if s.batch and config.term != "best":
-            self.forward = self._forward()
+        """`outlines` are those of Inputs, and `shard` is its offset and total."""
+        features, means, (_, self.wide, self.device), labels, weights, *_ = outlines
+        (self.batch, self.dim), self.classes = features[0], means[0][0]
+        self.spec, self.sharded, self.chip = spec, shard is not None, tuning.chip_of(self.device)
+        self.offset, self.total = shard or (0, self.classes)
+        self.pitch, self.operand = round_up(self.dim, 8), torch.float16 if spec.half else self.wide
 
-    def _forward(self) -> Pass:
-        """In the order of backend.py. The sweeps leave [parts, fields, B]."""
-        config, last = self.config, (*self.place, self.config)
-        rows, fields = ceil_div(self.batch, int(close.ROWS)), int(sums.MOMENT) + config.moments
-        self.part_size = fields * self.batch
-        self.message_shape = (fields + int(close.FOUND) * config.slots, self.batch)
-        launches, self.parts, self.dense_parts = [self._prepare()], 0, 0
-        if config.term != "rank":
-            tile, self.parts, programs = self.sweep("sweep", fields)
-            launches.append(Launch(sweep, programs, (self.parts, *last, tile)))
-        if config.sharded:
-            launches.append(Launch(close.summarise, rows, last))
-        if config.weighs:
-            tile, self.dense_parts, programs = self.sweep("weigh", int(sums.DENSE_FIELDS))
-            launches.append(Launch(close.settle, rows, last))
-            launches.append(Launch(weigh, programs, (self.dense_parts, *last, tile)))
-        return self._pass([*launches, Launch(close.close, rows + self._sort_programs, last)])
+        self.target, self.given = "plain", 1
+        if labels is None:
+            self.target = "dense"
+        elif weights is not None and spec.term != interface.BEST:
+            self.target, self.given = "mixed", labels[0][1]
+        jnpl, tempered = spec.term == interface.JNPL, spec.link == interface.TEMPERED
+        self.draws = bool(jnpl and not tempered)
+        self.slots = self.given + self.draws
+        on_all = spec.term in (interface.CONFIDENCE, interface.RANK)
+        self.weighs = bool(self.target == "dense" or spec.smoothing > 0 or on_all)
+        self.route = "general"
+        if spec.half and tempered and not (self.weighs or jnpl):
+            self.route = "flash" if self.dim <= WIDEST_FLASH else "stored"
 
-    def _best(self, places: int) -> tuple[Pass, int]:
-        tile, count, programs = self.sweep("best", 3 * places + 1)
-        launch = Launch(best, programs, (count, *self.place[:2], places, self.config, tile))
-        return self._pass([self._prepare(), launch], (places,)), count
+        self.fit: tuple[float, ...] = ()
+        if spec.link == interface.BOUNDED:
+            # Weight in the rest can cancel most of p, and would leave the cubic's error behind.
+            rough = spec.half and not self.weighs
+            self.fit = Q64 if self.wide == torch.float64 else Q16 if rough else Q32
+        self.moments = len(self.fit) or 1
+        slot_fields = int(problem.SLOT_FIELDS) * self.slots
+        self.record = int(problem.ROW_FIELDS) + slot_fields + self.moments + 1
+        self.buffers, self._compiled = self._buffers(), dict[Any, Any]()
 
-    def _prepare(self) -> Launch:
-        s, config = self.signature, self.config
-        programs = (
-            ceil_div(s.batch, config.whole_rows)
-            + ceil_div(s.classes, CLASS_BLOCK)
-            + ceil_div(s.classes, config.whole_rows)
-            + ceil_div(SPARE * max(s.pitch, s.record), int(prepare.BLANKS))
-        )
-        # Without `debug` Triton drops the label's assert; with that alone, it adds others.
-        options = {"debug": True, "sanitize_overflow": False}
-        constants = (*self.place, self.total, s.ignore_index, config)
-        return Launch(prepare.prepare, programs, constants, options)
+    def launch(
+        self, kernel: Any, programs: int, blocking: Blocking | None, *given: Any, **options: Any
+    ) -> None:
+        """A kernel's arguments end with the sizes, the Config and, if it has one, its blocking.
 
-    def _pass(self, launches: list[Launch], choices: tuple[Any, ...] = (), *kinds: Any) -> Pass:
-        """`choices` are what else decides its kernels, and `kinds` the groups after Problem."""
-        last = {launch.kernel.fn: launch.constants[-1] for launch in launches}  # Tile or Config
-        kernels = kernels_for(*self._choices, *choices, *last.items())
-        return Pass(launches, kernels, self.signature.device, (problem.Problem, self.state), *kinds)
-
-    def tile(self, kernel: str) -> Tile:
-        """The setting of the narrowest bucket that the table has for this call."""
-        s = self.signature
-        dense = s.target == "dense"
-        if not s.half:
-            bucket = "fp64" if s.wide == torch.float64 else "fp32"
-            special = f"{bucket}, dense" if dense else bucket
+        Triton's dispatch would outlast a small head, so each kernel is looked up only once. No
+        integer is specialised, and the plan settles all else that Triton specialises on.
+        """
+        given += (self.batch, self.classes, self.offset, self.config)
+        given += (blocking,) if blocking else ()
+        if compiled := self._compiled.get(kernel.fn):
+            compiled[programs, 1, 1](*given)
         else:
-            bucket = self.chip.bucket(s.batch, s.classes)
+            options |= blocking.options() if blocking else UNFUSED
+            self._compiled[kernel.fn] = kernel[(programs,)](*given, **options)
+
+    def _buffers(self) -> dict[str, tuple[tuple[Any, ...], torch.dtype]]:
+        """The shape and dtype of the loss, and of the fields of Problem that are saved."""
+        per_block = int(problem.CLASS_FIELDS) * CLASS_BLOCK + int(problem.BLOCK_FIELDS)
+        buffers = {
+            "loss": (() if self.spec.reduction else (self.batch,), self.wide),
+            "record": ((self.batch + SPARE, self.record * self.wide.itemsize), torch.uint8),
+            "index": ((HEAD + 2 * self.batch * self.slots,), torch.int32),
+            "terms": ((HEAD + ceil_div(self.classes, CLASS_BLOCK) * per_block,), self.wide),
+            "unit_features": ((self.batch + SPARE, self.pitch), self.operand),
+            "unit_means": ((self.classes + SPARE, self.pitch), self.operand),
+        }
+        if self.route != "flash":
+            dtype = torch.bfloat16 if self.route == "stored" else self.operand
+            return buffers | {"kept": ((self._kept(),), dtype)}
+        rows = self.flash_parts * self.batch if self.spec.keep else 0
+        return buffers | {
+            "feature_sums": ((rows * self.pitch,), self.wide),
+            "feature_tops": ((rows,), self.wide),
+        }
+
+    def _kept(self) -> Any:
+        """How many entries of the B x K matrix the forward pass keeps: all that it has, or none.
+
+        Pushes may take three quarters of the workspace. Gaps take one, since G comes on top.
+        """
+        if self.spec.term == interface.RANK or not (self.spec.keep or self.weighs):
+            return 0
+        grain, quarters = (SPARE, 3) if self.route == "stored" else (GRAIN, 1)
+        entries = self.batch * round_up(self.classes, grain)
+        room = self.spec.workspace * quarters // (4 * self.operand.itemsize)
+        return entries * torch.sym_min(room // torch.sym_max(entries, 1), 1)
+
+    @functools.cached_property
+    def flash_parts(self) -> Any:
+        """Into how many parts `flash_rows` cuts the classes. Their sums get half the workspace."""
+        blocking, batch = self.blocking("flash_rows"), torch.sym_max(self.batch, 1)
+        wave = blocking.resident * self.chip.processors // ceil_div(batch, blocking.rows)
+        room = self.spec.workspace // (2 * batch * (self.pitch + 8) * self.wide.itemsize)
+        most = torch.sym_min(ceil_div(self.classes, blocking.columns), _MOST_FLASH_PARTS)
+        return torch.sym_max(torch.sym_min(torch.sym_min(wave, room), most), 1)
+
+    def allocate(self, like: Tensor) -> list[Tensor]:
+        return [like.new_empty(shape, dtype=dtype) for shape, dtype in self.buffers.values()]
+
+    def blocking(self, kernel: str) -> Blocking:
+        """The setting of the narrowest bucket that the table has for this call."""
+        dense = self.target == "dense"
+        if self.route == "flash":
+            bucket = special = self.chip.flash_bucket(self.dim)
+        elif self.spec.half:
+            bucket = self.chip.bucket(self.batch, self.classes)
             special = "dense" if dense and bucket != "small" else bucket
-        tile = TILES.get((kernel, special)) or TILES[kernel, bucket]
-        if kernel != "products" and max(tile.rows, tile.columns) > SPARE:
-            raise ValueError(f"a tile of {kernel} has at most {SPARE} rows and columns: {tile}")
-        return tile
+        else:
+            bucket = "fp64" if self.wide == torch.float64 else "fp32"
+            special = f"{bucket}, dense" if dense else bucket
+        return tuning.BLOCKINGS.get((kernel, special)) or tuning.BLOCKINGS[kernel, bucket]
 
-    def sweep(self, kernel: str, fields: int) -> tuple[Tile, int, int]:
-        """Its tile, the parts that it cuts the classes into, and its programs: up to four waves."""
-        s, tile = self.signature, self.tile(kernel)
-        if s.pitch <= tile.depth:  # the loop over the tiles would be pipelined, which fails in 3.6
-            tile = dataclasses.replace(tile, stages=1)
-        wave, row_blocks = tile.resident * self.chip.processors, ceil_div(s.batch, tile.rows)
-        room = s.workspace // 8 // (s.batch * fields * s.wide.itemsize)
-        count = max(min(4 * wave // row_blocks, wave, room, ceil_div(s.classes, tile.columns)), 1)
-        return tile, count, count * row_blocks
-
-    def splits(self, tile: Tile) -> int:
-        """Into how many the features' product cuts a chunk: one wave, of at least 4 steps each."""
-        s = self.signature
-        programs = ceil_div(s.batch, tile.rows) * ceil_div(s.pitch, tile.columns)
-        wanted = min(tile.resident * self.chip.processors // programs, _MOST_SPLITS)
-        room = s.workspace // 8 // (s.batch * s.pitch * s.wide.itemsize)
-        return max(min(wanted, room, s.classes // (4 * tile.depth)), 1)
-
-    def width(self, tile: Tile, splits: int) -> int:
-        """The classes in a chunk. Chunks are even, with no sliver."""
-        s = self.signature
-        entry, wide = s.operand.itemsize, s.wide.itemsize
-        taken = max(splits - 1, 0) * s.batch * s.pitch * wide + s.kept * entry
-        fits = (s.workspace - taken) // (s.batch * entry + 2 * ceil_div(s.batch, tile.rows) * wide)
-        step = tile.columns if fits >= tile.columns else GRAIN
-        steps = ceil_div(s.classes, step)
-        width = ceil_div(steps, ceil_div(steps, max(fits // step, 1))) * step
-        return min(width, round_up(s.classes, GRAIN))
-
-    def _backward(self, features: bool, means: bool, dof: bool, outlines: Any) -> Backward:
-        """`outlines` are those of the upstream gradient and the state."""
-        s, config = self.signature, self.config
-        arguments.check_backward(outlines, s)
-        tile, product = self.tile("weighted tile" if s.weighs else "tile"), self.tile("products")
-        while product.columns >= 2 * max(s.pitch, 64):
-            product = dataclasses.replace(product, columns=product.columns // 2)
-        row_blocks, across = ceil_div(s.batch, tile.rows), ceil_div(s.pitch, product.columns)
-        splits = self.splits(product) if features else 0
-        width, by_row = self.width(tile, splits), s.half and config.reduction == "none"
-        launches = [Launch(tile_kernels.find_largest, 1, (s.batch, config))] if by_row else []
-        last, sizes = (*self.place, config), (splits, row_blocks, s.batch, s.classes, config)
-        for first in range(0, s.classes, width):
-            own = round_up(min(width, s.classes - first), GRAIN)
-            chunk, programs = (
-                (first // GRAIN, own // GRAIN),
-                row_blocks * ceil_div(own, tile.columns),
-            )
-            launches.append(Launch(tile_kernels.tile, programs, (*chunk, *last, tile)))
-            programs = splits * ceil_div(s.batch, product.rows) * across
-            programs += ceil_div(own, product.rows) * (across if means else dof)
-            launches.append(Launch(products, programs, (*chunk, *sizes, product)))
-
-        across = ceil_div(s.dim, int(slots.COLUMNS)) if means else dof
-        runs = ceil_div(self.slots, int(slots.RUN)) if across and not self._sort_programs else 0
-        if runs:
-            launches.append(Launch(slots.sum_runs, runs * across, last, {"num_warps": 8}))
-        programs = ceil_div(s.batch, config.whole_rows) * features
-        programs += ceil_div(self.slots, int(slots.SLOTS)) * across
-        options = {"num_warps": 8, "maxnreg": 128}
-        launches.append(Launch(finish.finish, programs, (splits, *last), options))
-        scratch = Layout.of(
-            (int(by_row), s.wide),
-            (s.batch * width, s.operand),
-            (row_blocks * 2 * width * (means or dof), s.wide),
-            (splits * s.batch * s.pitch, s.wide),
-            (runs * (s.dim + 1), s.wide),
+    @functools.cached_property
+    def config(self) -> Config:
+        spec, double = self.spec, self.wide == torch.float64
+        padded = 1 << (self.dim - 1).bit_length()
+        # A dense target's rows are read in the same blocks, so those must not be narrow.
+        columns = min(max(padded, 64), _WHOLE_BLOCK)
+        constants = {name: value for name, value in vars(problem).items() if name.isupper()}
+        return _once(
+            route=self.route,
+            term=interface.TERMS[spec.term],
+            bounded=spec.link == interface.BOUNDED,
+            tempered=spec.link == interface.TEMPERED,
+            draws=self.draws,
+            dof_rule=_DOF_RULES[spec.dof_rule],
+            reduction=REDUCTIONS[spec.reduction],
+            target=self.target,
+            weighs=self.weighs,
+            sharded=self.sharded,
+            centred=bool(spec.centred),
+            half=bool(spec.half),
+            lean=bool(spec.half) and not self.weighs,
+            wide=tl.float64 if double else tl.float32,
+            precision="ieee" if double else "tf32x3",
+            dim=self.dim,
+            pitch=self.pitch,
+            padded=max(padded, 16),
+            delta=math.log(self.dim) / 2,
+            q=self.fit,
+            moments=self.moments,
+            given=self.given,
+            slots=self.slots,
+            slot_block=1 << (self.slots - 1).bit_length(),
+            record=self.record,
+            whole_rows=_WHOLE_BLOCK // columns,
+            whole_columns=columns,
+            constants=zlib.crc32(repr(constants).encode()),
         )
-        work = self._pass(launches, (features, means, dof), (problem.Gradients, scratch))
-        return Backward(work, scratch.size, runs > 0)
 
 
-planned = functools.lru_cache(256)(Plan)
+@functools.lru_cache(512)
+def planned(
+    outlines: tuple[Any, ...],
+    integers: tuple[int, ...],
+    smooths: bool,
+    shard: tuple[int, int] | None,
+    variant: Hashable,
+) -> Plan:
+    """The plan of a checked pass. `integers` are those of its Spec.
+
+    `variant` is all else that picks the compiled kernels, such as the tensors' alignment.
+    """
+    spec = Spec._make(integers + (0.0,) * (len(Spec._fields) - INTEGERS))
+    arguments.check_inputs(outlines, spec, shard is not None)
+    plan = Plan(outlines, spec._replace(smoothing=float(smooths)), shard)
+    if max(plan.total, plan.batch * plan.slots, plan.pitch * 256) > _MOST:
+        raise ValueError(
+            f"backend 'triton' takes up to {_MOST} classes and labels and {_MOST // 256} "
+            f"dimensions, but has {plan.total}, {plan.batch * plan.slots} and {plan.dim}"
+        )
+    return plan

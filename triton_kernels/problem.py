@@ -20,6 +20,7 @@ from student_ext.triton_kernels.language import constant, device
 class Config:
     """What the kernels are compiled for. Each exists once, so a launch hashes it by identity."""
 
+    route: str  # see plan.py
     term: str  # a name in interface.TERMS
     bounded: bool  # the link; with neither, it is the softmax
     tempered: bool
@@ -36,6 +37,7 @@ class Config:
     precision: str  # tl.dot's, for wide operands
     dim: int
     pitch: int  # of the unit rows
+    padded: int  # D, rounded up to a power of two that a product takes
     delta: float  # L / 2
     q: tuple[float, ...]  # the fit of exp
     moments: int  # how many sums of powers of f a row has
@@ -72,14 +74,19 @@ class Problem(NamedTuple):
     dof: Any
     dense: Any  # a dense target
     uniforms: Any
+    numbers: Any  # Numbers in fp32; for fp64 three of them, which add up to the 64-bit values
     record: Any  # wide [B + SPARE, Config.record]
     index: Any  # int32: the ticket; each slot's label; the slots by class
     terms: Any  # wide: the totals; CLASS_FIELDS vectors of classes; each block's BLOCK_FIELDS
-    subtotals: Any  # wide [3, programs of `close`]: their loss, share of the mean, and bound
     unit_features: Any  # [B + SPARE, pitch]
     unit_means: Any  # [K + SPARE, pitch]
-    kept: Any  # the gaps cos - 1, [B, K rounded up to GRAIN], in the operands' dtype
-    numbers: Any  # Numbers in fp32; for fp64 three of them, which add up to the 64-bit values
+    # On the route "stored" the pushes, [B, K rounded up to SPARE]. On the general one the gaps
+    # cos - 1, [B, K rounded up to GRAIN], in the operands' dtype.
+    kept: Any = None
+    # On the route "flash": [parts, B, pitch], each part's sum of E mu over its sum of f, and
+    # [parts, B], the logarithm of that sum.
+    feature_sums: Any = None
+    feature_tops: Any = None
 
 
 class Gradients(NamedTuple):
@@ -89,12 +96,20 @@ class Gradients(NamedTuple):
     features: Any
     means: Any
     dof: Any
-    by_class: Any  # the slots in the order of their classes, if `close` has not listed them
-    largest: Any  # max |upstream| * bound, for half-precision tiles under reduction="none"
-    tile: Any  # G, [B, chunk]: scaled d(loss)/d(cos) in the rest, and 0 in the slots
-    column_sums: Any  # [row blocks, 2, chunk]: of tile * cos, and of d(loss)/dn
-    feature_sums: Any  # [splits, B, pitch]: tile * unit_means over the chunks so far
-    runs: Any  # with `by_class`: see slots.py
+    largest: Any = None  # max |upstream| * bound, for `tile_unit` under reduction="none"
+    tile: Any = None  # [B, chunk]: the pushes, or G = d(loss)/d(cos), scaled. It is 0 in the slots
+    column_sums: Any = None  # [row blocks, COLUMN_FIELDS, chunk]
+    feature_sums: Any = None  # [splits, B, pitch]: tile * unit_means over the chunks so far
+    scaled_features: Any = None  # [2, B, pitch]: see backward/columns.py
+    by_class: Any = None  # the slots in the order of their classes, if `close` has not listed them
+    runs: Any = None  # with `by_class`: see backward/slots.py
+
+
+class Chunk(NamedTuple):
+    """Some classes, counted in units of GRAIN, so that a kernel knows that they are aligned."""
+
+    first: int
+    width: int
 
 
 GRAIN = constant(32)  # chunks start at, and tiles are padded to, multiples of this
@@ -103,24 +118,32 @@ NO_CLASS = constant(2**31 - 1)
 
 # A row's record. It goes on with the SLOT_FIELDS of each slot, and ends with the coefficients.
 INV_NORM, COUNTED, DRAWN, TOP, GAIN, LOG_NORM, SUM_LOG_P, LABEL_Z = map(constant, range(8))
-CENTRE, LEAD_ABOVE, LEAD_GRAD, BOOST, BOOST_CLASS, BOUND, ROW_FIELDS = map(constant, range(8, 15))
+CENTRE, LEAD_ABOVE, LEAD_GRAD, BOOST, BOOST_CLASS, BOUND = map(constant, range(8, 14))
+# A stored push is E / 2^REFERENCE, and RESCALE turns it into exp(-TOP) E.
+# EXCESS is the length that rounding to fp16 has added to the unit row.
+REFERENCE, RESCALE, EXCESS, ROW_FIELDS = map(constant, range(14, 18))
 # PULL is scale * d(row's loss)/dd, and DOF_GRAD is d(row's loss)/dn.
 # LABEL and BOOST_CLASS are int32. LABEL repeats `index`, which saves a tile an address a row.
 LABEL, TARGET, DISTANCE, PULL, DOF_GRAD, SLOT_FIELDS = map(constant, range(6))
 
 # The classes' vectors, padded to whole blocks with classes of no density and no weight. In the
 # rest, u = RATE * (1 - cos), before a dense target's margin. PEAK and POWER give the logit z: they
-# include the order and the prior. A tile may read past a vector's end, so the last is none of its.
+# include the order and the prior. A tile may read past a vector's end, into the next one.
 # WEIGHT is w prior^-q, and SHARE is w. SHORT is 1 for a mean whose gradient is not projected.
 PEAK, POWER, RATE, PEAK_SLOPE, WEIGHT, INV_DOF, SHARE, SHORT, MEAN_INV_NORM = map(
     constant, range(9)
 )
-CLASS_FIELDS, CLASS_BLOCK = constant(9), constant(256)
-# Of a block: its steepest dz/dd, and 1 if some n is too large or too small for the LEAN density.
-SLOPE, EXTREME, BLOCK_FIELDS = map(constant, range(3))
+HEIGHT, DECAY, INV_SLOPE, MEAN_EXCESS, CLASS_FIELDS = map(constant, range(9, 14))  # math/pushes.py
+CLASS_BLOCK = constant(256)
+# Of a block: its steepest dz/dd; 1 if some n is too large or too small for the LEAN density; and
+# the bounds of log2 E.
+SLOPE, EXTREME, LEAST_PUSH, MOST_PUSH, BLOCK_FIELDS = map(constant, range(5))
+# A class's sums over some rows, of G cos and of d(loss)/dn; 1 if a row lies next to a mean.
+ALONG, DOF_SUM, NEAR, COLUMN_FIELDS = map(constant, range(4))
 
 # What the reduction multiplies each row's loss by; the largest BOUND; the largest dz/d(cos).
-FACTOR, TOTAL_BOUND, STEEPEST = map(constant, range(3))
+# The last is the REFERENCE of all rows, wherever a block of classes is not EXTREME.
+FACTOR, TOTAL_BOUND, STEEPEST, SHARED_REFERENCE = map(constant, range(4))
 HEAD = constant(4)  # entries before the vectors of `terms` and `index`, which keeps them aligned
 
 

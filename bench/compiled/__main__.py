@@ -29,7 +29,8 @@ def main(names: tuple[str, ...], only: tuple[str, ...], arch: str) -> None:
             column |= getattr(figures, figure)()
         if figures.cubins:
             column |= figures.spills()
-    rows = [[title, *(found[title] for found in columns.values())] for title in column]
+    titles = {title: None for column in columns.values() for title in column}
+    rows = [[title, *(found.get(title, "") for found in columns.values())] for title in titles]
     headers = [f"sm_{arch}, not measured on a GPU", *columns]
     click.echo(tabulate(rows, headers, tablefmt="github", disable_numparse=True))
 

@@ -48,25 +48,33 @@ class Figures:
         self.cubins: dict[tuple[str, str], bytes] = {}
 
     def instructions(self) -> dict[str, str]:
-        """As in a large call, most tiles hold no label, and there is no room to keep cosines."""
-        shape = Shape(256, 8192, LARGE.dim)
-        workspace = 6 * shape.batch * shape.classes
+        """For each row and class. As in a large call, most tiles hold no label."""
+        return self._instructions(Shape(1024, 8192, LARGE.dim)) | self._instructions(
+            Shape(1024, 2048, 128)
+        )
+
+    def _instructions(self, shape: Shape) -> dict[str, str]:
         with device.using(processors=1, profile=True):
-            launches, _ = self._watch(self._step(shape, workspace, labelled=512))
-        rows = {}
+            launches, _ = self._watch(self._step(shape, labelled=256))
+        found = {}
         for name, pattern in self.backend.PASSES.items():
-            own = [launch for launch in launches if re.search(pattern, launch.name)]
-            if not own:
-                raise LookupError(f"no launch matches {pattern}")
-            found = [
-                sass.instructions(sass.blocks(sass.disassemble(self._cubin(launch))), launch.counts)
-                for launch in own
-            ]
-            outside, total = (32 * sum(n) / math.prod(shape[:2]) for n in zip(*found, strict=True))
-            rows[f"instructions an element, {name}"] = f"{outside:.1f}"
-            rows[f"the same with its product's loop, {name}"] = f"{total:.1f}"
+            own = [self._counted(launch) for launch in launches if re.search(pattern, launch.name)]
+            if own:
+                found[name] = [32 * sum(n) / math.prod(shape[:2]) for n in zip(*own, strict=True)]
+        if not found:
+            raise LookupError(f"no launch matches {self.backend.PASSES}")
         self._assemble(launches)
-        return rows
+        outside, total, special = map(sum, zip(*found.values(), strict=True))
+        each = ", ".join(f"{name} {numbers[0]:.1f}" for name, numbers in found.items())
+        return {
+            f"instructions an element at D = {shape.dim}": f"{outside:.1f} ({each})",
+            f"the same with those kernels' products, D = {shape.dim}": f"{total:.1f}",
+            f"logarithms, exponentials and divisions, D = {shape.dim}": f"{special:.2f}",
+        }
+
+    def _counted(self, launch: device.Launch) -> tuple[int, int, int]:
+        code = sass.blocks(sass.disassemble(self._cubin(launch)))
+        return *sass.instructions(code, launch.counts), sass.special_functions(code, launch.counts)
 
     def traffic(self, shrink: int = 8) -> dict[str, str]:
         """Every side is `shrink` times shorter, and so every matrix shrink² times smaller."""

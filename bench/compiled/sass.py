@@ -11,6 +11,7 @@ import tempfile
 from dataclasses import dataclass, field
 
 _PRODUCT = re.compile(r"[HD]G?MMA")
+_SPECIAL = re.compile(r"MUFU")  # logarithms, exponentials, divisions and roots
 _DENSITY = re.compile(r"MUFU\.(EX2|LG2)")
 
 
@@ -91,3 +92,7 @@ def instructions(code: list[Block], counts: list[int]) -> tuple[int, int]:
         outside += len(around.opcodes) * runs
         total += len(block.opcodes) * runs
     return outside, total
+
+
+def special_functions(code: list[Block], counts: list[int]) -> int:
+    return sum(len(_SPECIAL.findall(" ".join(b.opcodes))) * b.runs(counts) for b in code)

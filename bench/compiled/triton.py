@@ -5,7 +5,8 @@ from types import ModuleType
 from tests.ptx import device, triton_gpu
 
 BACKEND = "triton"
-PASSES = {"sweep": r"^sweep$", "tile": r"^tile$"}  # the kernels that each element goes through
+# The kernels that each element goes through.
+PASSES = {"forward": "store_pushes|flash_rows", "backward": "sum_columns|flash_classes"}
 
 
 def kernels() -> ModuleType:

@@ -24,6 +24,7 @@ LISTING = """
 
 def test_the_products_loop_is_counted_apart():
     assert sass.instructions(sass.blocks(LISTING), [0, 1, 10, 1]) == (3, 43)
+    assert sass.special_functions(sass.blocks(LISTING), [0, 1, 10, 7]) == 7
 
 
 @pytest.mark.long

@@ -1,4 +1,4 @@
-"""The Triton backend's compiled code, through Triton's launcher and our cache, against float64."""
+"""The Triton backend's compiled code, through Triton's own launcher, against float64."""
 
 import itertools
 from unittest import mock
@@ -16,18 +16,24 @@ from tests.triton_backend import sparse_cases
 BF16, FP16 = torch.bfloat16, torch.float16
 
 
-def large():
-    return make_case(150, 300, 136, ignored=1).cast(BF16)
+def large(dim=264):
+    return make_case(150, 300, dim, ignored=1).cast(BF16)
 
 
-def extreme_dof():
-    """Three blocks of classes, of which only the first takes the lean epilogues.
+def extreme_dof(dim, least):
+    """Three blocks of classes, of which only the first may take the lean code.
 
-    Its product has one step, so the sweep's innermost loop is that over the tiles.
+    At 64 dimensions the product has one step, so the sweep's innermost loop is that over the tiles.
     """
-    case = make_case(70, 600, 64, ignored=1)
-    case.dof[256:512], case.dof[512:], case.dof[-1] = 3000, 40, 1e-3
+    case = make_case(70, 600, dim, ignored=1)
+    case.dof[:256], case.dof[256:512], case.dof[512:], case.dof[-1] = 0.5, 3000, 40, least
     return case.cast(BF16)
+
+
+def next_to_means():
+    """The means' product takes both pieces of its operand."""
+    case = make_case(70, 200, 264, "mixed", spread=0.05, wrong=1, ignored=1)
+    return case.but(dof=case.dof + 0.4).cast(FP16)
 
 
 def one_large_class():
@@ -39,10 +45,19 @@ def one_large_class():
 
 # The GPU's processors (with few, small inputs take the large tiles), the inputs, and the options.
 CASES = {
-    "small tiles": (132, lambda: make_case(70, 200, 136, ignored=1).cast(BF16), {}),
-    "large tiles": (1, large, {}),
-    "chunks": (2, lambda: make_case(150, 700, 136, ignored=1).cast(BF16), {"workspace": 100_000}),
-    "extreme dof": (1, extreme_dof, {"workspace": 200_000}),
+    "stored": (1, large, {}),
+    "stored, small": (132, next_to_means, {"reduction": "none"}),
+    "stored, in chunks": (2, large, {"workspace": 100_000}),
+    "stored, extreme dof": (1, lambda: extreme_dof(264, 1e-4), {}),
+    "flash": (2, lambda: large(128), {}),
+    "flash, extreme dof": (2, lambda: extreme_dof(136, 1e-3), {"reduction": "none"}),
+    "flash, in splits": (132, lambda: make_case(4200, 5, 128).cast(BF16), {}),
+    "general, small": (132, lambda: large(136), {"form": "paper"}),
+    "general, extreme dof": (
+        1,
+        lambda: extreme_dof(64, 1e-3),
+        {"form": "paper", "workspace": 200_000},
+    ),
     "one large class": (132, one_large_class, {"reduction": "none"}),
     "bounded jnpl": (
         1,
@@ -63,6 +78,9 @@ CASES = {
 }
 
 
+QUICK = [("stored", 90), ("flash", 90)]
+
+
 def no_dispatch():
     return mock.patch("triton.JITFunction.run", side_effect=AssertionError("dispatched"))
 
@@ -70,7 +88,7 @@ def no_dispatch():
 @pytest.mark.parametrize(
     ("name", "arch"),
     [
-        pytest.param(*pair, marks=[] if pair == ("large tiles", 90) else [pytest.mark.long])
+        pytest.param(*pair, marks=[] if pair in QUICK else [pytest.mark.long])
         for pair in itertools.product(CASES, ARCHITECTURES)
     ],
 )
@@ -79,10 +97,7 @@ def test_the_loss_and_its_gradients(name, arch):
     processors, make, options = CASES[name]
     engine = triton_gpu.engine()
     with device.using(processors=processors):
-        with triton_gpu.apart():
-            first = cases.check(engine, make(), **options)
-        with device.using(execute=False):  # fills the cache of launches
-            cases.run(engine, make(), **options)
+        first = cases.check(engine, make(), **options)
         with device.using(reverse=True), no_dispatch():
             second = cases.run(engine, make(), **options)
     assert all(map(torch.equal, first, second))
@@ -93,8 +108,9 @@ def test_the_loss_and_its_gradients(name, arch):
 @pytest.mark.parametrize("shape", [(1, 2), (33, 33), (700, 40), (129, 129)], ids=str)
 @on_mock_gpu
 def test_sizes_at_the_edges_of_tiles(shape, arch):
-    with device.using(processors=1 if shape == (129, 129) else 132), triton_gpu.apart():
-        cases.check(triton_gpu.engine(), make_case(*shape, 136).cast(BF16))
+    with device.using(processors=1 if shape == (129, 129) else 132):
+        cases.check(triton_gpu.engine(), make_case(*shape, 128).cast(BF16))
+        cases.check(triton_gpu.engine(), make_case(*shape, 264).cast(BF16))
 
 
 @pytest.mark.long
@@ -107,15 +123,13 @@ def test_a_head_with_counts_predicts(arch):
     for head in heads:
         head.means.data, head.raw_dof.data = case.means, case.dof
         head.counts = torch.arange(200)
-        with triton_gpu.apart():
-            found.append((head(case.features, case.target), *head.topk(case.features[:70], 5)))
+        found.append((head(case.features, case.target), *head.topk(case.features[:70], 5)))
     assert cases.error(found[0][0], found[1][0]) < 1e-2
     assert cases.error(found[0][1], found[1][1]) < 1e-4
     assert torch.equal(found[0][2], found[1][2])
-    heads[0].topk(case.features[:70], 5)
     with no_dispatch(), device.using(reverse=True):
         assert all(map(torch.equal, heads[0].topk(case.features[:70], 5), found[0][1:]))
-    assert launches[-1].name == "best"
+    assert launches[-1].name == "find_best_kernel"
 
 
 @pytest.mark.long
@@ -153,7 +167,6 @@ def test_a_label_out_of_range_asserts():
 def test_a_broken_kernel_faults(pattern, replacement, fault, arch):
     with (
         device.using(processors=1),
-        triton_gpu.apart(),
         device.sabotaged(pattern, replacement),
         pytest.raises(RuntimeError, match=rf": ({fault}): "),
     ):

@@ -1,12 +1,9 @@
 """Triton's own compiler, dispatch and C launcher on the mock GPU."""
 
-import contextlib
 import functools
 import os
-from unittest import mock
 
 import pytest
-import torch
 
 from tests.ptx import build, device
 
@@ -41,32 +38,16 @@ def start():
 def backend():
     """The project's Triton backend, made to take CPU tensors for the mock's."""
     start()
-    from student_ext.triton_kernels import backend, plan
+    from student_ext.triton_kernels import backend, plan, tuning
 
     settings = device.settings()
     backend.why_missing = lambda device_type: ""
-    plan.chip_of = lambda _: plan.Chip(settings.processors, settings.arch == 90)
-    device.on_change.append(plan.planned.cache_clear)
+    tuning.chip_of = lambda _: tuning.Chip(settings.processors, settings.arch == 90)
+    planned = plan.planned.__wrapped__
+    by_chip = functools.cache(lambda chip, *call: planned(*call))
+    backend.planned = lambda *call: by_chip(tuning.chip_of(None), *call)
     backend.checked_labels = lambda *_: None  # on a GPU, a kernel checks them
     return backend
-
-
-@contextlib.contextmanager
-def apart():
-    """Each buffer of an arena gets a tensor of its own, so that the mock knows its bounds."""
-    from student_ext.triton_kernels import arena, launch
-
-    made = {}
-
-    def views(layout, whole):
-        fresh = [torch.empty(n, dtype=dtype) if n else None for n, dtype in layout.buffers]
-        return made.setdefault(whole.data_ptr(), (whole, fresh))[1]
-
-    with (
-        mock.patch.object(arena.Layout, "views", views),
-        mock.patch.object(launch, "REMEMBERS", False),
-    ):
-        yield
 
 
 def engine():

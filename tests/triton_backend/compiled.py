@@ -30,10 +30,11 @@ from student_ext.loss import bases
 from student_ext.loss.classes import Classes
 from student_ext.loss.options import Options
 from student_ext.loss.targets import Target
-from student_ext.triton_kernels import backend, launch, plan, problem
-from student_ext.triton_kernels.plan import Chip
+from student_ext.triton_kernels import backend, plan, problem, tuning
+from student_ext.triton_kernels.tuning import Chip
 
 PROCESSORS = 132  # an H100's
+FLASH = {"flash_rows", "flash_classes"}
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,10 @@ class Launch:
     kernel: object  # None if it was not compiled
 
 
+def name_of(function):
+    return function.__name__.removesuffix("_kernel")
+
+
 def launches(call, arch=90, compiles=None, mode=None):
     """Every launch of `call`. `compiles` names the kernels to compile; None means all."""
     driver.set_active(
@@ -122,54 +127,41 @@ def launches(call, arch=90, compiles=None, mode=None):
 
     def maybe_build(function, key, *arguments):
         keys.append(key)
-        wanted = compiles is None or function.__name__ in compiles
+        wanted = compiles is None or name_of(function) in compiles
         return build(function, key, *arguments) if wanted else None
 
     def record(function, *arguments, grid, warmup, **options):
         function.device_caches[arch][0].clear()  # else a known kernel would leave no key
         kernel = run(function, *arguments, grid=grid, warmup=True, **options)
-        found.append(Launch(function.__name__, grid, keys.pop(), kernel))
+        found.append(Launch(name_of(function), grid, keys.pop(), kernel))
 
     with (
         mock.patch.multiple(triton.JITFunction, run=record, _do_compile=maybe_build),
-        mock.patch.object(plan, "chip_of", lambda device: Chip(PROCESSORS, arch == 90)),
-        mock.patch.object(launch, "REMEMBERS", False),
+        mock.patch.object(tuning, "chip_of", lambda device: Chip(PROCESSORS, arch == 90)),
         mode or contextlib.nullcontext(),
     ):
         call.run(*described)
     return found
 
 
-def reuse(calls, remembers=True):
+def reuse(calls):
     """For each launch that skips Triton's dispatch: the kernel's key, and the right one."""
-    pairs, running, begin = [], [], launch.Pass.begin
+    pairs = []
 
     def key_of(function, arguments, options):
         return str(function.device_caches[90][-1](*arguments, **options)[1])
 
     def run(function, *arguments, grid, warmup, **options):
-        return function, options, key_of(function, arguments, options)
-
-    def start(planned, compiled):
-        function, options, key = compiled
-
-        def skip(stream, addresses, *own):
-            pairs.append((key, key_of(function, (*running[-1], *own, *planned.constants), options)))
-
-        return skip
-
-    def watched(work, *groups):
-        running.append(work.typed(groups))
-        return begin(work, *groups)
+        key, compiled = key_of(function, arguments, options), mock.MagicMock()
+        compiled.__getitem__.return_value = lambda *now: pairs.append(
+            (key, key_of(function, now, options))
+        )
+        return compiled
 
     launches(calls[0], compiles=())  # sets the driver
-    plan.planned.cache_clear()
-    launch.kernels_for.cache_clear()
     with (
         mock.patch.object(triton.JITFunction, "run", run),
-        mock.patch.object(launch.Pass, "begin", watched),
-        mock.patch.object(plan, "chip_of", lambda device: Chip(PROCESSORS, True)),
-        mock.patch.multiple(launch, REMEMBERS=remembers, _bare=lambda found: found, _start=start),
+        mock.patch.object(tuning, "chip_of", lambda device: Chip(PROCESSORS, True)),
     ):
         for call in calls:
             call.run(*call.describe())
@@ -280,6 +272,8 @@ SHOWN = {
     "256 × 1,000 × 2048": Call(256, 1000, 2048),
     "1024 × 21,843 × 768": Call(1024, 21_843, 768),
     "1024 × 360,232 × 512": Call(),
+    "512 × 100,000 × 128": Call(512, 100_000, 128),
+    "512 × 100,000 × 256": Call(512, 100_000, 256),
 }
 
 
@@ -291,8 +285,9 @@ def every_variant():
         options = {"base": base, "form": form, "label_smoothing": 0.1}
         names = {"weigh", "close", "tile"} | ({"prepare", "sweep"} if base == "jnpl" else set())
         yield f"{base} {form} {target}", Call(target=target, options=options), names
-    yield "mixed", Call(target="mixed"), {"sweep", "tile"}
-    yield "per row", Call(options={"reduction": "none"}), {"tile"}
+    for dim in (128, 256, 512):
+        call = Call(dim=dim, target="mixed", options={"reduction": "none"})
+        yield f"mixed, per row, D = {dim}", call, {*FLASH, "store_pushes", "sum_columns"}
     yield "bounded", Call(options={"form": "bounded"}), {"sweep", "tile"}
     yield "best", Call(best=5), {"prepare", "best"}
     for base, form in (("apl", "paper"), ("jnpl", "bounded"), ("jnpl", "tempered")):
@@ -308,7 +303,7 @@ def every_variant():
         options = {"base": base, "label_smoothing": 0.1}
         yield f"{dtype} {target}", Call(dtype=dtype, target=target, options=options), None
     for needs in ((True, False, False), (False, True, False), (False, False, True)):
-        yield f"needs {needs}", Call(32, 50, needs=needs), {"tile", "products", "finish"}
+        yield f"needs {needs}", Call(32, 50, needs=needs), {"sum_columns", "products", "finish"}
 
 
 def main():

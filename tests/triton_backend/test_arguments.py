@@ -11,7 +11,8 @@ from student_ext.backends.passes import Passes
 from student_ext.loss.classes import Classes
 from student_ext.loss.options import Options
 from student_ext.loss.targets import Target
-from student_ext.triton_kernels import backend, launch
+from student_ext.triton_kernels import backend
+from student_ext.triton_kernels.plan import Plan
 from tests.cases import make_case
 
 pytestmark = pytest.mark.parametrize(
@@ -28,7 +29,7 @@ FAULTS = {
 
 @pytest.fixture
 def no_launch(monkeypatch):
-    monkeypatch.setattr(launch.Pass, "begin", lambda *_: pytest.fail("it got to a launch"))
+    monkeypatch.setattr(Plan, "launch", lambda *_, **__: pytest.fail("it got to a launch"))
 
 
 def described(engine, target="mixed"):
@@ -52,13 +53,13 @@ def test_a_bad_input_is_refused(engine, no_launch, target):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("name", ["grad", "state"])
-def test_a_bad_argument_of_the_backward_pass_is_refused(engine, no_launch, name, fault):
+def test_a_bad_argument_of_the_backward_pass_is_refused(engine, no_launch, fault):
     inputs, spec = described(engine, "plain")
-    given = dict(zip(("grad", "state"), backend.allocate(inputs, spec), strict=True))
-    grad, state = (given | {name: FAULTS[fault](given[name])}).values()
-    with pytest.raises(ValueError, match=name):
-        backend.backward(grad, inputs, [state], spec, (True, True, True), None)
+    given = backend.allocate(inputs, spec._replace(keep=1))
+    for index, tensor in enumerate(given):
+        grad, *saved = *given[:index], FAULTS[fault](tensor), *given[index + 1 :]
+        with pytest.raises(ValueError, match="but the other tensors need"):
+            backend.backward(grad, inputs, saved, spec._replace(keep=1), (True, True, True), None)
 
 
 def test_a_traced_op_refuses_other_sizes(engine, no_launch):

@@ -1,5 +1,6 @@
 """The kernels as a GPU would get them. None of this needs one."""
 
+import itertools
 import multiprocessing
 import re
 from concurrent.futures import ProcessPoolExecutor
@@ -14,12 +15,26 @@ from student_ext.backends import interface
 from tests.triton_backend import compiled
 from tests.triton_backend.compiled import Call
 
-MATRIX_KERNELS = {"sweep", "weigh", "tile", "products"}
+GENERAL_KERNELS = {"sweep", "tile", "products"}
+STORED_KERNELS = {"find_references", "store_pushes", "sum_columns", "products"}
 OTHER_KERNELS = {"prepare", "summarise", "settle", "close", "find_largest", "sum_runs", "finish"}
 TENSOR_CORES = {80: "HMMA", 90: "HGMMA", 100: "UTCHMMA"}
 SMALLEST_CARD = 99 << 10  # bytes of shared memory that a block gets on sm_86, sm_89 and sm_120
-HOPPER = 227 << 10
-SIX = ["prepare", "sweep", "close", "tile", "products", "finish"]
+HOPPER = 227 << 10  # and sm_100
+ROUTES = {
+    "flash": ["prepare", "flash_rows", "close", "flash_classes", "finish"],
+    "stored": [
+        "prepare",
+        "find_references",
+        "store_pushes",
+        "close",
+        "sum_columns",
+        "products",
+        "finish",
+    ],
+    "general": ["prepare", "sweep", "close", "tile", "products", "finish"],
+}
+ROOMY = {"workspace": 1 << 30}  # it keeps the pushes of the default Call
 
 
 @pytest.fixture(scope="module")
@@ -37,30 +52,49 @@ def launches(compiler):
     return lambda call: compiler(compiled.launches, call, 90, ())
 
 
-@pytest.mark.parametrize(
-    "arch", [90, *(pytest.param(arch, marks=pytest.mark.long) for arch in (80, 100))]
+EVERYTHING = Call(
+    4096, target="mixed", options={"label_smoothing": 0.1, "reduction": "none"}, ranks=2
 )
-def test_every_kernel_in_half_precision(compiler, arch):
-    options = {"label_smoothing": 0.1, "reduction": "none"}
-    everything = Call(4096, target="mixed", options=options, ranks=2)
-    kernels = compiler(compiled.code_of, everything, arch, OTHER_KERNELS | {"weigh"})
-    kernels |= compiler(compiled.code_of, Call(), arch, MATRIX_KERNELS)
-    assert set(kernels) == MATRIX_KERNELS | OTHER_KERNELS
+COMPILED = {
+    "stored": (Call(options=ROOMY), STORED_KERNELS),
+    "flash": (Call(dim=128), compiled.FLASH),
+    "wide flash": (Call(dim=256), compiled.FLASH),
+    "general": (Call(options={"form": "paper"}), GENERAL_KERNELS),
+    "the others": (EVERYTHING, OTHER_KERNELS | {"weigh"}),
+}
+QUICK = [("stored", 90), ("flash", 90), ("the others", 90)]
+
+
+@pytest.mark.parametrize(
+    ("group", "arch"),
+    [
+        pytest.param(*pair, marks=[] if pair in QUICK else [pytest.mark.long])
+        for pair in itertools.product(COMPILED, TENSOR_CORES)
+        if pair[1] != 100 or pair[0] != "the others"
+    ],
+)
+def test_every_kernel_in_half_precision(compiler, group, arch):
+    call, names = COMPILED[group]
+    kernels = compiler(compiled.code_of, call, arch, names)
+    assert set(kernels) == names
 
     for name, code in kernels.items():
         assert code.stack == 0, name
-        assert code.shared <= (HOPPER if arch == 90 else SMALLEST_CARD), name
+        assert code.shared <= (SMALLEST_CARD if arch == 80 else HOPPER), name
         assert not re.search(r"(add|mul|fma|div)\S*\.f64\b", code.ptx), name
         assert not re.search(r"\b(atom|red)\.\S*\.b?f\d\d", code.ptx), name
         assert not code.narrow_products, name
         assert ("__assertfail" in code.ptx) == (name == "prepare"), name
-    for name in MATRIX_KERNELS:
-        assert kernels[name].tensor_cores == [TENSOR_CORES[arch]], name
-        assert kernels[name].widest_load == 16, name
-        assert not re.search(r"mma\S*bf16", kernels[name].ptx), name
-        if arch == 90 and name != "products":  # two programs share a processor
-            assert kernels[name].shared <= HOPPER // 2, name
-            assert kernels[name].registers * kernels[name].warps * 32 <= 1 << 15, name
+        if name in OTHER_KERNELS:
+            continue
+        assert code.widest_load == 16, name
+        assert code.tensor_cores == ([] if name == "sum_columns" else [TENSOR_CORES[arch]]), name
+        if arch == 90 and code.tensor_cores:  # where ptxas gives up, it waits after each product
+            products = sum(n for op, n in code.instructions.items() if op.startswith("HGMMA"))
+            assert code.instructions["WARPGROUP.DEPBAR.LE"] < products, name
+        if arch == 90 and name not in {"products", *compiled.FLASH}:  # two share a processor
+            assert code.shared <= HOPPER // 2, name
+            assert code.registers * code.warps * 32 <= 1 << 15, name
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
@@ -83,18 +117,38 @@ def test_the_search_for_narrow_offsets_finds_one():
 
 
 @pytest.mark.parametrize("target", ["plain", "mixed"])
-@pytest.mark.parametrize("shape", [(32, 50, 1536), (256, 1000, 2048), (1024, 21_843, 768)], ids=str)
-def test_six_launches(compiler, launches, shape, target):
-    call = Call(*shape, target=target)
-    assert [launch.name for launch in launches(call)] == SIX
+@pytest.mark.parametrize(
+    ("route", "call"),
+    [
+        ("stored", Call(32, 50, 1536)),
+        ("stored", Call(1024, 21_843, 768, options={"base": "gce"})),
+        ("stored", Call(options=ROOMY)),
+        ("flash", Call(dim=256)),
+        ("general", Call(256, 1000, 2048, options={"form": "bounded"})),
+    ],
+)
+def test_the_launches_of_each_route(compiler, launches, route, call, target):
+    call = replace(call, target=target)
+    assert [launch.name for launch in launches(call)] == ROUTES[route]
     assert compiler(compiled.torch_work, call).launches == []
+
+
+def test_the_flash_route_holds_nothing_of_the_size_of_the_logits(compiler):
+    small, large = (compiler(compiled.torch_work, Call(b, dim=256)).bytes for b in (1024, 4096))
+    assert large - small < 3072 * 360_232 / 100
 
 
 def test_new_sizes_and_options_compile_nothing(launches):
     def keys(call):
         return {(launch.name, launch.key) for launch in launches(call)}
 
-    options = {"margin": 1.0, "center_weight": 0.0, "ignore_index": 1, "workspace": 1 << 27}
+    options = {
+        "robustness": 0.1,
+        "margin": 1.0,
+        "center_weight": 0.0,
+        "ignore_index": 1,
+        "workspace": 1 << 27,
+    }
     small = keys(Call(32, 50))
     for batch, classes in [(1, 2), (16, 64), (17, 1000), (1000, 33)]:
         assert keys(Call(batch, classes, options=options)) == small
@@ -112,7 +166,9 @@ def test_new_sizes_and_options_compile_nothing(launches):
     "call",
     [
         Call(1024, 21_843, 768),
+        Call(),
         Call(4096, 2_000_000),
+        Call(100_000, 3000, 128, options={"workspace": 1 << 20}),
         Call(8, 30_000_000, 64),
         Call(4_000_000, 100, 16),
         Call(512, 100_000, dtype=torch.float32, target="dense", options={"workspace": 1 << 24}),
@@ -124,8 +180,8 @@ def test_grids_and_memory_stay_within_their_limits(compiler, launches, call):
     _, spec = call.describe()
     unit = 2 if spec.half else 4
     gradients = call.batch * call.dim * call.dtype.itemsize + call.classes * (call.dim + 1) * 4
-    copies = call.classes * call.dim * unit + call.batch * call.dim * (unit + 4)
-    vectors = 200 * call.batch + 37 * call.classes + 600 * call.dim
+    copies = call.classes * call.dim * unit + call.batch * call.dim * (unit + 8)
+    vectors = 200 * call.batch + 53 * call.classes + 600 * call.dim
     allocated = compiler(compiled.torch_work, call).bytes
     assert gradients < allocated <= gradients + copies + vectors + spec.workspace
 
@@ -133,13 +189,14 @@ def test_grids_and_memory_stay_within_their_limits(compiler, launches, call):
 def test_a_remembered_kernel_is_the_one_that_triton_would_take(compiler):
     changes = [
         {},
-        {"batch": 1},
+        {"classes": 1000, "options": {"workspace": 1}},
         {"batch": 5000},
         {"classes": 200_000},
-        {"options": {"workspace": 1}},
         {"options": {"ignore_index": -(2**40)}},
         {"options": {"reduction": "none", "label_smoothing": 0.1}},
         {"dtype": torch.float16},
+        {"dim": 128},
+        {"dim": 128, "needs": (False, True, False)},
         {"dtype": torch.float64},
         {"misaligned": "features"},
         {"misaligned": "target"},
@@ -161,11 +218,7 @@ def test_a_remembered_kernel_is_the_one_that_triton_would_take(compiler):
 def test_a_release_that_moves_a_field_finds_none_of_its_kernels_cached(compiler):
     moved = {"CENTRE": 13, "BOUND": 8}
     usual, changed = (compiler(compiled.keys_with, Call(32, 50), x) for x in ({}, moved))
-    assert len(usual) == 6 and not usual & changed
-
-
-def test_an_unknown_triton_dispatches_every_launch(compiler):
-    assert compiler(compiled.reuse, [Call(32, 50)] * 2, False) == []
+    assert len(usual) == 7 and not usual & changed
 
 
 def test_one_class_in_many_rows_is_shared_out(launches):

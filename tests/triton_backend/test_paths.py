@@ -17,8 +17,10 @@ from student_ext.backends.passes import Passes
 from student_ext.loss.classes import Classes
 from student_ext.loss.options import Options
 from student_ext.loss.targets import Target
-from student_ext.triton_kernels import backend, launch, plan, support, tiles
-from tests.cases import check, error, make_case, run
+from student_ext.triton_kernels import backend, plan, support, tuning
+from student_ext.triton_kernels.backward import chunks
+from student_ext.triton_kernels.forward import close
+from tests.cases import TOLERANCE, check, error, make_case, run
 from tests.triton_backend import sparse_cases
 
 pytestmark = pytest.mark.parametrize(
@@ -37,29 +39,29 @@ def fresh_plans():
 @pytest.mark.parametrize(
     ("target", "hopper", "options"),
     [
-        ("plain", True, {"workspace": 100_000}),
+        ("plain", True, {"form": "bounded", "workspace": 100_000}),
         ("mixed", True, {"base": "js", "label_smoothing": 0.1, "workspace": 200_000}),
         ("mixed", False, {"base": "jnpl", "form": "paper", "reduction": "none"}),
         ("dense", True, {"base": "focal", "form": "paper"}),
     ],
 )
 def test_the_large_tiles(engine, monkeypatch, target, hopper, options):
-    monkeypatch.setattr(plan, "chip_of", lambda device: plan.Chip(1, hopper))
-    used, lookup = set(), plan.Plan.tile
-    monkeypatch.setattr(plan.Plan, "tile", lambda *a: used.add(lookup(*a)) or lookup(*a))
+    monkeypatch.setattr(tuning, "chip_of", lambda device: tuning.Chip(1, hopper))
+    used, lookup = set(), plan.Plan.blocking
+    monkeypatch.setattr(plan.Plan, "blocking", lambda *a: used.add(lookup(*a)) or lookup(*a))
     case = make_case(rows=66, classes=260, dim=40, target=target, ignored=1)
     check(engine, case.cast(torch.float16), **options)
-    assert tiles.TILES["products", "large" if hopper else "large, other GPUs"] in used
+    assert tuning.BLOCKINGS["products", "large" if hopper else "large, other GPUs"] in used
 
 
 def test_a_product_in_splits_and_chunks(engine, monkeypatch):
-    monkeypatch.setattr(plan.Plan, "splits", lambda *_: 3)
+    monkeypatch.setattr(chunks, "_splits", lambda *_: 3)
     check(engine, make_case(rows=5, classes=300), workspace=4000)
 
 
-@pytest.mark.parametrize("limit", [0, plan.COUNTING_SORT], ids=["torch", "counting"])
+@pytest.mark.parametrize("limit", [0, close.COUNTING_SORT], ids=["torch", "counting"])
 def test_classes_with_many_slots_under_either_sort(engine, monkeypatch, limit):
-    monkeypatch.setattr(plan, "COUNTING_SORT", limit)
+    monkeypatch.setattr(close, "COUNTING_SORT", limit)
     check(
         engine,
         make_case(rows=50 if limit else 150, classes=3, target="mixed", ignored=2),
@@ -76,13 +78,14 @@ def test_half_precision_keeps_rows_of_very_different_weight(engine):
 @pytest.mark.parametrize("n", [0.01, 30.0, 100.0, 1e4])
 def test_any_dof_in_half_precision(engine, n):
     case = make_case(dim=64)
-    check(engine, case.but(dof=n * (1 - case.dof / 4)).cast(torch.float16))
+    check(engine, case.but(dof=n * (1 - case.dof / 4)).cast(torch.float16), form="paper")
 
 
 @pytest.mark.parametrize("workspace", [1, 1 << 28], ids=["recomputed", "kept"])
-def test_a_tiny_dof_on_a_mean_stays_finite_in_half_precision(engine, workspace):
-    case = make_case(rows=21, dim=8, wrong=1).but(dof=torch.full((21,), 1e-6))
-    got = run(engine, case.but(features=case.means.half()), workspace=workspace)
+@pytest.mark.parametrize(("form", "dim"), [("bounded", 8), ("tempered", 8), ("tempered", 264)])
+def test_a_tiny_dof_on_a_mean_stays_finite_in_half_precision(engine, workspace, form, dim):
+    case = make_case(rows=21, dim=dim, wrong=1).but(dof=torch.full((21,), 1e-6))
+    got = run(engine, case.but(features=case.means.half()), workspace=workspace, form=form)
     assert all(value.isfinite().all() for value in got._replace(features=got.loss))
 
 
@@ -93,27 +96,23 @@ def test_rows_whose_squared_norm_is_subnormal(engine):
     check(engine, case)
 
 
-def test_the_tile_sweep_runs_each_candidate_and_leaves_no_trace(engine, monkeypatch):
+@pytest.mark.parametrize("dim", [128, 512])
+def test_the_tile_sweep_runs_each_candidate_and_leaves_no_trace(engine, monkeypatch, dim):
     sweep = pytest.importorskip("bench.tiles")
     used = []
-
-    def begin(work, *groups):
-        used.extend(planned.constants[-1] for planned in work.launches)
-        return [lambda *_: None] * len(work.launches), 0, ()
-
-    monkeypatch.setattr(launch.Pass, "begin", begin)
-    shape, setting = sweep.Shape(4, 40, 512), sweep.Setting(engine.device, autocast=True, seconds=0)
+    monkeypatch.setattr(plan.Plan, "launch", lambda *given, **_: used.append(given[3]))
+    shape, setting = sweep.Shape(4, 40, dim), sweep.Setting(engine.device, autocast=True, seconds=0)
     problem = sweep.Problem.make(shape, setting)
 
-    def tiles_of(entry):
+    def blockings_of(entry):
         used.clear()
         entry.step()
-        return [given for given in used if isinstance(given, tiles.Tile)]
+        return tuple(given for given in used if isinstance(given, tuning.Blocking))
 
     shipped, *others = (make(problem) for make in sweep.contenders(shape, setting).values())
-    usual = tiles_of(shipped)
-    assert len({tuple(tiles_of(entry)) for entry in (shipped, *others)}) == 1 + len(others) > 3
-    assert tiles_of(shipped) == usual
+    usual = blockings_of(shipped)
+    assert len(set(map(blockings_of, (shipped, *others)))) == 1 + len(others) > 3
+    assert blockings_of(shipped) == usual
 
 
 @pytest.mark.parametrize("k", [1, 8, backend.MOST_BEST])
@@ -147,15 +146,26 @@ def through_backend(case, options, classes, shard):
     held = Classes(case.means[classes], case.dof[classes], False, None, total, prior[classes])
     target = Target.parse(case.target, case.features, total)
     torch.manual_seed(7)
-    inputs, spec = Passes(case.features, held, options, False).describe(target)
+    inputs, spec = Passes(
+        case.features.requires_grad_(), held, options, case.features.itemsize == 2
+    ).describe(target)
     loss, *saved = backend.forward(inputs, spec, shard)
     given = (inputs._replace(prior=None), saved, spec, (True, True, True), shard)
     return lambda: (loss, *backend.backward(torch.ones_like(loss), *given))
 
 
-def test_uneven_shards_add_up_to_the_whole(engine):
-    case = make_case(classes=70, target="mixed", ignored=1).to(engine.device)
-    options = Options(base="jnpl", label_smoothing=0.1)
+@pytest.mark.parametrize(
+    ("dtype", "dim", "options"),
+    [
+        (torch.float32, 24, Options(base="jnpl", label_smoothing=0.1)),
+        (torch.float16, 24, Options()),
+        (torch.float16, 264, Options()),
+    ],
+    ids=["general", "flash", "stored"],
+)
+def test_uneven_shards_add_up_to_the_whole(engine, dtype, dim, options):
+    case = make_case(classes=70, dim=dim, target="mixed", ignored=1).cast(dtype).to(engine.device)
+    case.target.labels[2, 0] = 0  # the first rank has no other class for this row
     parts, sent = (slice(0, 1), slice(1, 70)), [{}, {}]
 
     def shard(rank):
@@ -173,7 +183,9 @@ def test_uneven_shards_add_up_to_the_whole(engine):
     losses, features, means, dof = zip(*(finish() for finish in ranks), strict=True)
     got = (losses[0], sum(features), torch.cat(means), torch.cat(dof))
     assert torch.equal(*losses)
-    assert max(map(error, got, through_backend(case, options, slice(None), None)())) < 1e-5
+    assert max(map(error, got, through_backend(case, options, slice(None), None)())) < TOLERANCE[
+        dtype
+    ] / (10 if dtype == torch.float32 else 2)
 
 
 def test_the_reasons_for_being_missing(engine, monkeypatch):

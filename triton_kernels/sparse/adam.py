@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 
 from student_ext.backends.interface import Adam, Rows
-from student_ext.triton_kernels.elementary import expm1
 from student_ext.triton_kernels.language import greatest, span
-from student_ext.triton_kernels.launch import launch
+from student_ext.triton_kernels.launch import ceil_div, on_device
+from student_ext.triton_kernels.math.elementary import expm1
 from student_ext.triton_kernels.problem import block, columns_from
 
 _ENTRIES = 1024  # that a program updates at a time
@@ -28,12 +28,12 @@ def adam(rows: Rows, adam: Adam) -> None:
     rates = (1 - beta for beta in adam[:2])
     logs = (math.log(beta) if beta else -math.inf for beta in adam[:2])
     numbers = map(float, (*rates, *logs, adam.eps, adam.weight_decay))
-    given = (*rows, *numbers, count, width, places, columns)
-    launch(update_rows, -(-count // places), rows.parameter.device, *given)
+    with on_device(rows.parameter.device):
+        adam_kernel[(ceil_div(count, places),)](*rows, *numbers, count, width, places, columns)
 
 
 @triton.jit(do_not_specialize=["count"])
-def update_rows(
+def adam_kernel(
     parameter, exp_avg, exp_avg_sq, step, values, rows, order, lr,
     rate1: tl.float64, rate2: tl.float64, log_beta1: tl.float64, log_beta2: tl.float64,
     eps: tl.float64, weight_decay: tl.float64,

@@ -12,9 +12,9 @@ from torch import Tensor
 from student_ext.loss import sampling
 from student_ext.loss.checks import checked_labels
 from student_ext.loss.sampling import Draw, Drawn
-from student_ext.triton_kernels.density import prior_from_tally
 from student_ext.triton_kernels.language import add_up, constant, device, span
-from student_ext.triton_kernels.launch import launch
+from student_ext.triton_kernels.launch import ASSERTING, ceil_div, on_device
+from student_ext.triton_kernels.math.density import prior_from_tally
 from student_ext.triton_kernels.problem import block
 
 LISTED, PLACES = constant(1024), constant(256)  # how many a program takes at a time
@@ -27,18 +27,18 @@ def draw(labels: Tensor, key: Tensor, tally: Tensor, draw: Draw) -> Drawn:
         checked_labels(labels, draw.total, draw.ignore_index)
     size, numbers = labels.numel(), (draw.first, draw.held, draw.total, draw.ignore_index)
     ordered, own = labels.flatten().sort().values, labels.new_empty(size + 1)
-    asserting = {"debug": True, "sanitize_overflow": False}
-    launch(list_own, 1, labels.device, ordered, own, size, *numbers, **asserting)
-
     rows, prior = labels.new_empty(draw.count), labels.new_empty(draw.count, dtype=draw.wide)
-    drawn, programs = Drawn(rows, prior, torch.empty_like(labels)), -(-draw.count // int(PLACES))
-    given = (labels, key, tally, own, *drawn, size, draw.count, *numbers)
-    launch(fill_places, programs, labels.device, *given)
+    drawn = Drawn(rows, prior, torch.empty_like(labels))
+    with on_device(labels.device):
+        list_own_kernel[(1,)](ordered, own, size, *numbers, **ASSERTING)
+        fill_places_kernel[(ceil_div(draw.count, int(PLACES)),)](
+            labels, key, tally, own, *drawn, size, draw.count, *numbers
+        )
     return drawn
 
 
 @triton.jit(do_not_specialize=SIZES)
-def list_own(ordered, own, size, first, held, total, ignore_index: tl.int64):
+def list_own_kernel(ordered, own, size, first, held, total, ignore_index: tl.int64):
     """`own` gets the distinct held labels less `first`, and own[size] gets their number."""
     present = tl.full((), 0, tl.int64)
     for done in span(0, size, LISTED):
@@ -55,7 +55,7 @@ def list_own(ordered, own, size, first, held, total, ignore_index: tl.int64):
 
 
 @triton.jit(do_not_specialize=SIZES, do_not_specialize_on_alignment=["labels", "key", "tally"])
-def fill_places(
+def fill_places_kernel(
     labels, key, tally, own, rows, prior, places, size, count, first, held, total,
     ignore_index: tl.int64,
 ):  # fmt: skip

@@ -12,16 +12,33 @@ import triton
 import triton.language as tl
 
 from student_ext.triton_kernels import problem as at
-from student_ext.triton_kernels.density import dof_from_raw
+from student_ext.triton_kernels.backward.tile import shared_upstream
 from student_ext.triton_kernels.language import add_up, constant, device, greatest, store_rounded
-from student_ext.triton_kernels.tile import shared_upstream
+from student_ext.triton_kernels.launch import ceil_div
+from student_ext.triton_kernels.math.density import dof_from_raw
+from student_ext.triton_kernels.plan import HEAD, Plan
+from student_ext.triton_kernels.problem import Gradients, Problem
 
 SLOTS, COLUMNS = constant(16), constant(128)  # a program's block
 RUN = constant(256)
 
 
+def programs_across(plan: Plan, g: Gradients) -> int:
+    """How many programs share a block of slots. It is 0 if neither gradient is needed."""
+    return int(g.dof is not None) if g.means is None else ceil_div(plan.dim, int(COLUMNS))
+
+
+def sum_runs(plan: Plan, p: Problem, g: Gradients) -> Gradients:
+    """`g` with the list of slots and the sums of its runs, for more slots than `close` sorts."""
+    slots = plan.batch * plan.slots
+    runs, by_class = ceil_div(slots, int(RUN)), p.index[HEAD : HEAD + slots].argsort(stable=True)
+    g = g._replace(by_class=by_class, runs=p.record.new_empty(runs, plan.dim + 1))
+    plan.launch(sum_runs_kernel, runs * programs_across(plan, g), None, p, g, num_warps=8)
+    return g
+
+
 @triton.jit(do_not_specialize=["batch", "classes", "offset"])
-def sum_runs(p, g, batch, classes, offset, C: tl.constexpr):
+def sum_runs_kernel(p, g, batch, classes, offset, C: tl.constexpr):
     """Fills g.runs, [runs, D + 1], whose last column is for n."""
     batch = batch.to(tl.int64)
     run, columns, is_first = own_block(g, tl.program_id(0).to(tl.int64), C)

@@ -5,8 +5,8 @@ Each returns its value and its slope in ln p_k. `a` and `b` are Base.weights().
 
 import triton.language as tl
 
-from student_ext.triton_kernels.elementary import at_least, exp, expm1, inverse_of, log, log1p
 from student_ext.triton_kernels.language import device
+from student_ext.triton_kernels.math.elementary import at_least, exp, expm1, inverse_of, log, log1p
 
 
 @device

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from student_ext.triton_kernels.bases import apl_spread, base_loss, miss_of
-from student_ext.triton_kernels.elementary import LOWEST, at_least, log1p
 from student_ext.triton_kernels.language import add_up, constant, device, greatest
-from student_ext.triton_kernels.posterior import logit_of, slot_weights
-from student_ext.triton_kernels.sums import DenseSums
+from student_ext.triton_kernels.math.bases import apl_spread, base_loss, miss_of
+from student_ext.triton_kernels.math.elementary import LOWEST, at_least, log1p
+from student_ext.triton_kernels.math.posterior import logit_of, slot_weights
+from student_ext.triton_kernels.math.sums import DenseSums
 
 
 class Gradient(NamedTuple):

@@ -1,4 +1,4 @@
-"""The backward pass over B x K: a chunk of cosines becomes G = d(loss)/d(cos), times a scale.
+"""The general route's backward pass over B x K: cosines become G = d(loss)/d(cos), times a scale.
 
 The classes are on the first axis here. In a product's result a thread then has few classes and
 many rows, so a class's terms stay in its registers, and so do the sums over the rows.
@@ -6,10 +6,9 @@ many rows, so a class's terms stay in its registers, and so do the sums over the
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from student_ext.triton_kernels import problem as at
-from student_ext.triton_kernels import strip as strips
-from student_ext.triton_kernels.elementary import LOWEST, at_least, exp_below
 from student_ext.triton_kernels.language import (
     add_up,
     constant,
@@ -18,15 +17,32 @@ from student_ext.triton_kernels.language import (
     saturated,
     span,
 )
+from student_ext.triton_kernels.launch import ceil_div
+from student_ext.triton_kernels.math import strip as strips
+from student_ext.triton_kernels.math.elementary import LOWEST, at_least, exp_below
+from student_ext.triton_kernels.plan import GRAIN, Plan
+from student_ext.triton_kernels.problem import Chunk, Gradients, Problem
 
 GROUP = constant(32)  # blocks of rows that run together, so that both operands stay in L2
-TILE_TOP = constant(32768.0)
+LARGEST_ENTRY = constant(32768.0)
 AT_ONCE = constant(1024)
 
 
+def tile(plan: Plan, p: Problem, g: Gradients, chunk: Chunk) -> None:
+    blocking = plan.blocking("weighted tile" if plan.weighs else "tile")
+    programs = ceil_div(plan.batch, blocking.rows) * ceil_div(chunk.width * GRAIN, blocking.columns)
+    plan.launch(tile_kernel, programs, blocking, p, g, *chunk)
+
+
+def find_largest(plan: Plan, p: Problem, g: Gradients) -> Tensor:
+    """max |upstream| * bound, which scales G when each row has its own upstream gradient."""
+    largest = p.record.new_empty(1)
+    plan.launch(find_largest_kernel, 1, None, p, g.upstream, largest)
+    return largest
+
+
 @triton.jit(do_not_specialize=["first", "width", "batch", "classes", "offset"])
-def tile(p, g, first, width, batch, classes, offset, C: tl.constexpr, T: tl.constexpr):
-    """Classes [first, first + width), both in units of GRAIN."""
+def tile_kernel(p, g, first, width, batch, classes, offset, C: tl.constexpr, T: tl.constexpr):
     first, width = first.to(tl.int64) * at.GRAIN, width.to(tl.int64) * at.GRAIN
     row_block, column_block = own_tile(batch, width, T)
     start, column = row_block * T.rows, first + column_block * T.columns
@@ -45,11 +61,11 @@ def tile(p, g, first, width, batch, classes, offset, C: tl.constexpr, T: tl.cons
     else:
         along, dof_grad = write_strips(p, g, cos, columns, place, C, T, False)
     lane = tl.arange(0, T.columns)
-    sums = row_block * 2 * width + column - first
+    sums = row_block * at.COLUMN_FIELDS * width + column - first
     if g.means is not None:
-        tl.store(g.column_sums + sums + lane, along, lane < room)
+        tl.store(g.column_sums + sums + at.ALONG * width + lane, along, lane < room)
     if g.dof is not None:
-        tl.store(g.column_sums + sums + width + lane, dof_grad, lane < room)
+        tl.store(g.column_sums + sums + at.DOF_SUM * width + lane, dof_grad, lane < room)
 
 
 @device
@@ -153,10 +169,10 @@ def rest_grad(rows, columns, found, slotted, spec, C: tl.constexpr):
 
 @device
 def tile_unit(p, g, C: tl.constexpr):
-    """What 1 stands for in the tile. In fp16, the largest |G| that can occur is TILE_TOP."""
+    """What 1 stands for in G. In half precision, the largest that can occur is LARGEST_ENTRY."""
     if C.half:
         bound = tl.load(g.largest if C.reduction == "none" else p.terms + at.TOTAL_BOUND)
-        return at_least(bound * tl.load(p.terms + at.STEEPEST), 1e-20) * (1 / TILE_TOP)
+        return at_least(bound * tl.load(p.terms + at.STEEPEST), 1e-20) * (1 / LARGEST_ENTRY)
     else:
         return tl.full((), 1, C.wide)
 
@@ -170,12 +186,11 @@ def shared_upstream(p, g, C: tl.constexpr):
         return tl.load(g.upstream) * tl.load(p.terms + at.FACTOR)
 
 
-@triton.jit(do_not_specialize=["batch"])
-def find_largest(p, g, batch, C: tl.constexpr):
-    """max |upstream| * bound, which scales an fp16 tile when each row has its own upstream."""
+@triton.jit(do_not_specialize=["batch", "classes", "offset"])
+def find_largest_kernel(p, upstream, out, batch, classes, offset, C: tl.constexpr):
     largest = tl.full((1, AT_ONCE), 0, C.wide)
     for first in span(0, batch, AT_ONCE):
         rows = at.columns_from(first, AT_ONCE)
         bound = tl.load(p.record + rows * C.record + at.BOUND, rows < batch, 0.0)
-        largest = tl.maximum(largest, tl.abs(tl.load(g.upstream + rows, bound > 0, 0.0)) * bound)
-    tl.store(g.largest, greatest(largest, None))
+        largest = tl.maximum(largest, tl.abs(tl.load(upstream + rows, bound > 0, 0.0)) * bound)
+    tl.store(out, greatest(largest, None))

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from student_ext.triton_kernels import problem as at
-from student_ext.triton_kernels.bases import base_loss
-from student_ext.triton_kernels.density import dof_slope
-from student_ext.triton_kernels.elementary import (
+from student_ext.triton_kernels.language import constant, device, rough_inverse, rough_log2
+from student_ext.triton_kernels.math.bases import base_loss
+from student_ext.triton_kernels.math.density import dof_slope
+from student_ext.triton_kernels.math.elementary import (
     LN2,
     at_least,
     at_most,
@@ -19,7 +20,6 @@ from student_ext.triton_kernels.elementary import (
     inverse_of,
     log1p,
 )
-from student_ext.triton_kernels.language import constant, device, rough_inverse, rough_log2
 
 
 class Rows(NamedTuple):

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from student_ext.triton_kernels.elementary import LOWEST, exp_below
 from student_ext.triton_kernels.language import add_up, constant, device, greatest, least, span
+from student_ext.triton_kernels.math.elementary import LOWEST, exp_below
 from student_ext.triton_kernels.problem import NO_CLASS, columns_from, integers
 
 TOP, TIES, Z_SUM, SECOND, TOP_CLASS, MOMENT = map(constant, range(6))

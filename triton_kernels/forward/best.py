@@ -3,18 +3,36 @@
 The programs divide the work as in sweep.py. Each leaves its own best, in no order.
 """
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from student_ext.triton_kernels import problem as at
-from student_ext.triton_kernels import strip as strips
-from student_ext.triton_kernels.elementary import LOWEST
+from student_ext.triton_kernels.forward.sweep import SIZES, cosines, divided, own_part
 from student_ext.triton_kernels.language import add_up, device, greatest, least, span
-from student_ext.triton_kernels.sweep import SIZES, cosines, own_part
+from student_ext.triton_kernels.math import strip as strips
+from student_ext.triton_kernels.math.elementary import LOWEST
+from student_ext.triton_kernels.plan import Plan
+from student_ext.triton_kernels.problem import Problem
+
+MOST_BEST = 16
+
+
+def find_best(plan: Plan, p: Problem, k: int) -> tuple[Tensor, Tensor, Tensor]:
+    places = max(1 << (k - 1).bit_length(), 2)
+    blocking, count, programs = divided(plan, "best", plan.classes, 3 * places + 1)
+    z, logs = p.record.new_empty(plan.batch, count * places), p.record.new_empty(plan.batch, count)
+    classes = torch.empty_like(z, dtype=torch.int64)
+    plan.launch(find_best_kernel, programs, blocking, p, (z, classes, logs), places, count)
+    z, chosen = z.topk(k)
+    return z, classes.gather(1, chosen), logs.logsumexp(1)
 
 
 @triton.jit(do_not_specialize=SIZES)
-def best(p, out, count, batch, classes, PLACES: tl.constexpr, C: tl.constexpr, T: tl.constexpr):
+def find_best_kernel(
+    p, out, PLACES: tl.constexpr, count, batch, classes, offset, C: tl.constexpr, T: tl.constexpr
+):
     """`out` is z and the classes, [B, count, PLACES] each, and the logarithms, [B, count]."""
     spec = at.read_numbers(p, C)
     batch = batch.to(tl.int64)
@@ -27,7 +45,7 @@ def best(p, out, count, batch, classes, PLACES: tl.constexpr, C: tl.constexpr, T
     for number in span(part, at.round_up(classes, T.columns) // T.columns, count):
         column = tl.cast(number, tl.int64) * T.columns
         cos = cosines(p, start, column, C, T)
-        columns = strips.read_columns(p, column, 0, classes, 0, T.columns, 1)
+        columns = strips.read_columns(p, column, 0, classes, offset, T.columns, 1)
         z = strips.density(p, cos, rows, columns, classes, spec, C, False, False).z
         largest = greatest(z, 1)
         before, top = top, tl.maximum(top, largest)

@@ -2,16 +2,37 @@
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from student_ext.backends.interface import Inputs
 from student_ext.triton_kernels import problem as at
-from student_ext.triton_kernels.density import dof_from_raw, log_peak, prior_from_tally
-from student_ext.triton_kernels.elementary import LOWEST
 from student_ext.triton_kernels.language import add_up, constant, device, greatest, least, span
+from student_ext.triton_kernels.launch import ASSERTING, ceil_div
+from student_ext.triton_kernels.math.density import dof_from_raw, log_peak, prior_from_tally
+from student_ext.triton_kernels.math.elementary import LN2, LOWEST, log1p
+from student_ext.triton_kernels.plan import CLASS_BLOCK, SPARE, Plan
+from student_ext.triton_kernels.problem import Problem
 
 BLANKS = constant(4096)  # entries that a program of spares writes
 # Where RATE, about 1 / n, needs neither a series nor a clamp. Above the first, an error of 2^-22 in
 # log(1 + u) costs dz/dn less than 1e-3. Below the second, a cos of 1 + 2^-10 leaves 1 + u >= 3/4.
 LEAST_RATE, MOST_RATE = constant(1 / 32), constant(256.0)
+# Next to a mean, fp16 unit rows leave an error of 3e-4 / sqrt(D) in cos, nearly all from their
+# lengths. Up to this slope, times sqrt(D), a push is right to 0.4% without a correction.
+MOST_SLOPE = constant(12.0)
+
+
+def prepare(plan: Plan, p: Problem, inputs: Inputs, temperature: Tensor | None = None) -> None:
+    programs = (
+        ceil_div(plan.batch, plan.config.whole_rows)
+        + ceil_div(plan.classes, CLASS_BLOCK)
+        + ceil_div(plan.classes, plan.config.whole_rows)
+        + ceil_div(SPARE * max(plan.pitch, plan.record), int(BLANKS))
+    )
+    target = (None, None) if inputs.labels is None else (inputs.labels, inputs.weights)
+    vectors = (*target, inputs.class_weight, inputs.prior, inputs.tally, temperature)
+    numbers = (plan.total, plan.spec.ignore_index)
+    plan.launch(prepare_kernel, programs, None, p, *vectors, *numbers, **ASSERTING)
 
 
 # Only this launch reads the vectors that follow `p`. They may be slices that start anywhere.
@@ -26,7 +47,7 @@ LEAST_RATE, MOST_RATE = constant(1 / 32), constant(256.0)
         "temperature",
     ],
 )
-def prepare(
+def prepare_kernel(
     p,
     labels,
     weights,
@@ -34,11 +55,11 @@ def prepare(
     prior,
     tally,
     temperature,
+    total,
+    ignore_index: tl.int64,
     batch,
     classes,
     offset,
-    total,
-    ignore_index: tl.int64,
     C: tl.constexpr,
 ):
     """Programs take, in this order, a block of rows, of class terms, of means, or of spares."""
@@ -59,7 +80,9 @@ def prepare(
         tl.store(at.class_field(p, k, at.MEAN_INV_NORM, classes), inv_norm, k < classes)
         tl.store(at.class_field(p, k, at.SHORT, classes), (deficit > 0).to(C.wide), k < classes)
         zero = tl.full(k.shape, 0, C.wide)
-        write_units(p.unit_means, p.means, k, k < classes, k < classes, zero, inv_norm, C)
+        excess = write_units(p.unit_means, p.means, k, k < classes, k < classes, zero, inv_norm, C)
+        if C.route != "general":
+            tl.store(at.class_field(p, k, at.MEAN_EXCESS, classes), excess, k < classes)
     else:
         write_spares(p, program - row_programs - term_programs - mean_programs, batch, classes, C)
 
@@ -99,15 +122,38 @@ def write_terms(p, vectors, number, classes, C: tl.constexpr):
     tl.store(terms + at.INV_DOF * padded, inv_dof)
     tl.store(terms + at.SHARE * padded, weight)
     tl.store(terms + at.MEAN_INV_NORM * padded, 0.0, k >= classes)
+    if C.route != "general":
+        write_curves(p, number, peak, power, rate, classes, C)
 
     # Half-precision products cannot resolve a d below 2^-12, so the slope there need not fit.
     steepest = greatest(power / (n / (1 + spec.margin) + 1 / 4096), 0)
     tl.store(at.block_field(p, number, at.SLOPE, classes), steepest)
-    extreme = ((rate < LEAST_RATE) | (rate > MOST_RATE)).to(C.wide)
-    tl.store(at.block_field(p, number, at.EXTREME, classes), greatest(extreme, 0))
+    extreme = (rate < LEAST_RATE) | (rate > MOST_RATE)
+    if C.route != "general":
+        extreme |= power * rate > MOST_SLOPE * C.dim**0.5
+    tl.store(at.block_field(p, number, at.EXTREME, classes), greatest(extreme.to(C.wide), 0))
     if number == 0:
         tl.store(p.terms + tl.arange(0, at.HEAD), 0.0)
         tl.store(p.index + tl.arange(0, at.HEAD), 0)
+
+
+@device
+def write_curves(p, number, peak, power, rate, classes, C: tl.constexpr):
+    """The terms of math/pushes.py."""
+    k = at.block(number, at.CLASS_BLOCK)
+    real, slope = k < classes, power * rate
+    height = tl.where(real, (peak + tl.log(slope)) * (1 / LN2), LOWEST)
+    tl.store(at.class_field(p, k, at.HEIGHT, classes), height)
+    tl.store(at.class_field(p, k, at.DECAY, classes), -1 - power)
+    tl.store(at.class_field(p, k, at.INV_SLOPE, classes), tl.where(real, 1 / slope, 0.0))
+    tl.store(at.class_field(p, k, at.MEAN_EXCESS, classes), 0.0, k >= classes)
+    if C.route == "stored":
+        opposite = height - (power + 1) * log1p(2 * rate, False) * (1 / LN2)
+        tl.store(
+            at.block_field(p, number, at.LEAST_PUSH, classes),
+            least(tl.where(real, opposite, -LOWEST), 0),
+        )
+        tl.store(at.block_field(p, number, at.MOST_PUSH, classes), greatest(height, 0))
 
 
 @device
@@ -149,6 +195,8 @@ def write_slots(p, labels, weights, rows, batch, total, ignore_index, C: tl.cons
             target = tl.where(fresh, t_c[:, None], target)
     tl.store(record + at.DRAWN, drawn.to(C.wide), valid)
     tl.store(record + at.COUNTED, counted.to(C.wide), valid)
+    if C.route == "stored":
+        tl.store(record + at.REFERENCE, LOWEST / 2, valid)
 
     exists = valid[:, None] & (slot < C.slots)
     target = tl.where(label >= 0, at.smoothed(target, spec), 0.0)
@@ -219,7 +267,9 @@ def write_features(p, rows, valid, counted, local, classes, C: tl.constexpr):
     inv_norm = inverse_norms(p.features, rows, counted, centre, C)
     tl.store(p.record + rows * C.record + at.CENTRE, centre, valid)
     tl.store(p.record + rows * C.record + at.INV_NORM, inv_norm, valid)
-    write_units(p.unit_features, p.features, rows, valid, counted, centre, inv_norm, C)
+    excess = write_units(p.unit_features, p.features, rows, valid, counted, centre, inv_norm, C)
+    if C.route != "general":
+        tl.store(p.record + rows * C.record + at.EXCESS, excess, valid)
 
     slot = tl.arange(0, C.slot_block)[None, :]
     for j in range(C.slots):
@@ -278,8 +328,13 @@ def inverse_norms(matrix, rows, wanted, centre, C: tl.constexpr):
 
 @device
 def write_units(units, matrix, rows, valid, wanted, centre, inv_norm, C: tl.constexpr):
+    """Returns the length that rounding has added to each row."""
+    excess = tl.full(rows.shape, 0, C.wide)
     for first in range(0, C.dim, C.whole_columns):
         columns = at.columns_from(first, C.whole_columns)
         unit = at.load_centred(matrix, rows, wanted, columns, centre, C) * inv_norm[:, None]
         inside = valid[:, None] & (columns < C.pitch)
-        tl.store(units + rows[:, None] * C.pitch + columns, unit.to(units.dtype.element_ty), inside)
+        rounded = unit.to(units.dtype.element_ty)
+        tl.store(units + rows[:, None] * C.pitch + columns, rounded, inside)
+        excess += add_up((rounded.to(C.wide) - unit) * unit, 1)
+    return excess

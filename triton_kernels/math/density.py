@@ -3,8 +3,8 @@
 import triton.language as tl
 
 from student_ext.loss import tempered
-from student_ext.triton_kernels.elementary import log1p
 from student_ext.triton_kernels.language import add_up, constant, device
+from student_ext.triton_kernels.math.elementary import log1p
 
 STIRLING = constant((1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360))
 SHIFT = constant(8)

@@ -6,23 +6,57 @@ message is one part, followed by each slot's distance, z, class weight and share
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from student_ext.triton_kernels import problem as at
-from student_ext.triton_kernels.density import dof_slope
-from student_ext.triton_kernels.elementary import LOWEST, at_least, log1p
 from student_ext.triton_kernels.language import add_up, constant, device, greatest, span
-from student_ext.triton_kernels.posterior import Slots, settle_rows, slot_weights
-from student_ext.triton_kernels.rows import close_rows
-from student_ext.triton_kernels.sums import MOMENT, merged_dense_sums, merged_sums, store_sums
+from student_ext.triton_kernels.launch import ceil_div
+from student_ext.triton_kernels.math.density import dof_slope
+from student_ext.triton_kernels.math.elementary import LN2, LOWEST, at_least, log1p
+from student_ext.triton_kernels.math.posterior import Slots, settle_rows, slot_weights
+from student_ext.triton_kernels.math.rows import close_rows
+from student_ext.triton_kernels.math.sums import MOMENT, merged_dense_sums, merged_sums, store_sums
+from student_ext.triton_kernels.plan import Plan
+from student_ext.triton_kernels.problem import Problem
 
 ROWS = constant(32)  # or slots, for a program that sorts
 AT_ONCE = constant(256)
 FOUND = constant(4)  # numbers for each slot in a message
 SIZES = ["count", "dense_count", "batch", "classes", "offset"]
+GATHERED = ["parts", "dense"]  # the plan does not know where a shard's `gather` puts them
+# Up to this many slots, `close` sorts them by counting, which costs their square but no launch.
+COUNTING_SORT = 4096
+
+
+def summarise(plan: Plan, p: Problem, parts: Tensor) -> Tensor:
+    """This rank's message."""
+    message = parts.new_zeros(parts.shape[1] + int(FOUND) * plan.slots, plan.batch)
+    programs = ceil_div(plan.batch, int(ROWS))
+    plan.launch(summarise_kernel, programs, None, p, message, parts, len(parts))
+    return message
+
+
+def settle(plan: Plan, p: Problem, parts: Tensor) -> None:
+    """Records the posterior, which the second sweep needs."""
+    plan.launch(settle_kernel, ceil_div(plan.batch, int(ROWS)), None, p, parts, len(parts))
+
+
+def close(plan: Plan, p: Problem, loss: Tensor, parts: Tensor, dense: Tensor | None) -> None:
+    """Writes the loss, and records all that the backward pass needs."""
+    programs = ceil_div(plan.batch, int(ROWS))
+    subtotals = parts.new_empty(3, programs)  # each program's loss, share of the mean, and bound
+    if sorts_slots(plan):
+        programs += ceil_div(plan.batch * plan.slots, int(ROWS))
+    sums = (parts, len(parts), dense, 0 if dense is None else len(dense))
+    plan.launch(close_kernel, programs, None, p, loss, subtotals, *sums)
+
+
+def sorts_slots(plan: Plan) -> bool:
+    return plan.batch * plan.slots <= COUNTING_SORT
 
 
 @triton.jit(do_not_specialize=SIZES)
-def summarise(p, message, parts, count, batch, classes, offset, C: tl.constexpr):
+def summarise_kernel(p, message, parts, count, batch, classes, offset, C: tl.constexpr):
     spec = at.read_numbers(p, C)
     batch = batch.to(tl.int64)
     rows, valid, slot = own_rows(batch, C)
@@ -38,9 +72,8 @@ def summarise(p, message, parts, count, batch, classes, offset, C: tl.constexpr)
     tl.store(found + 3 * batch, slots.share, exists)
 
 
-@triton.jit(do_not_specialize=SIZES)
-def settle(p, parts, count, batch, classes, offset, C: tl.constexpr):
-    """The posterior, which the second sweep needs."""
+@triton.jit(do_not_specialize=SIZES, do_not_specialize_on_alignment=GATHERED)
+def settle_kernel(p, parts, count, batch, classes, offset, C: tl.constexpr):
     spec = at.read_numbers(p, C)
     batch = batch.to(tl.int64)
     rows, valid, slot = own_rows(batch, C)
@@ -49,9 +82,11 @@ def settle(p, parts, count, batch, classes, offset, C: tl.constexpr):
     store_posterior(p, rows, valid, settle_rows(rest, slots, spec, C), rest, slots, C)
 
 
-@triton.jit(do_not_specialize=SIZES)
-def close(p, loss, parts, count, dense, dense_count, batch, classes, offset, C: tl.constexpr):
-    """The loss, and all that the backward pass needs. Programs past the rows sort the slots."""
+@triton.jit(do_not_specialize=SIZES, do_not_specialize_on_alignment=GATHERED)
+def close_kernel(
+    p, loss, subtotals, parts, count, dense, dense_count, batch, classes, offset, C: tl.constexpr
+):
+    """Programs past the rows sort the slots."""
     batch = batch.to(tl.int64)
     program = tl.program_id(0).to(tl.int64)
     programs = at.round_up(batch, ROWS) // ROWS
@@ -88,13 +123,13 @@ def close(p, loss, parts, count, dense, dense_count, batch, classes, offset, C: 
         if C.reduction == "none":
             tl.store(loss + rows, losses, valid)
         share = first_slot(slots.share, C) if C.target == "plain" else 1.0
-        tl.store(p.subtotals + program, add_up(losses, 0))
-        tl.store(p.subtotals + programs + program, add_up(tl.where(counted, share, 0.0), 0))
-        tl.store(p.subtotals + 2 * programs + program, greatest(bound, 0))
+        tl.store(subtotals + program, add_up(losses, 0))
+        tl.store(subtotals + programs + program, add_up(tl.where(counted, share, 0.0), 0))
+        tl.store(subtotals + 2 * programs + program, greatest(bound, 0))
         # Whichever program ends last adds up all of them, always in the same order.
         tl.debug_barrier()
         if tl.atomic_add(p.index, 1, sem="acq_rel") == programs - 1:
-            reduce_rows(p, loss, programs, classes, spec, C)
+            reduce_rows(p, loss, subtotals, programs, classes, spec, C)
 
 
 @device
@@ -174,6 +209,9 @@ def store_posterior(p, rows, valid, post, rest, slots, C: tl.constexpr):
     tl.store(record + at.SUM_LOG_P, post.sum_log_p, valid)
     tl.store(record + at.LABEL_Z, first_slot(slots.z, C), valid)
     tl.store(record + at.LEAD_ABOVE, tl.where(post.rest_leads, 0.5, 3e38), valid)
+    if C.route == "stored":  # the limit keeps it finite in a row with no rest
+        exponent = tl.load(record + at.REFERENCE) - rest.top * (1 / LN2)
+        tl.store(record + at.RESCALE, tl.exp2(tl.minimum(exponent, 120.0)), valid)
 
 
 @device
@@ -188,14 +226,14 @@ def store_gradient(p, rows, valid, counted, dz, C: tl.constexpr):
 
 
 @device
-def reduce_rows(p, loss, programs, classes, spec, C: tl.constexpr):
+def reduce_rows(p, loss, subtotals, programs, classes, spec, C: tl.constexpr):
     losses = tl.full((1, AT_ONCE), 0, C.wide)
     shares, bound, steepest = losses, losses, losses
     for first in span(0, programs, AT_ONCE):
         i = at.columns_from(first, AT_ONCE)
-        losses += tl.load(p.subtotals + i, i < programs, 0.0, volatile=True)
-        shares += tl.load(p.subtotals + programs + i, i < programs, 0.0, volatile=True)
-        more = tl.load(p.subtotals + 2 * programs + i, i < programs, 0.0, volatile=True)
+        losses += tl.load(subtotals + i, i < programs, 0.0, volatile=True)
+        shares += tl.load(subtotals + programs + i, i < programs, 0.0, volatile=True)
+        more = tl.load(subtotals + 2 * programs + i, i < programs, 0.0, volatile=True)
         bound = tl.maximum(bound, more)
     factor = tl.full((), 1, C.wide)
     if C.reduction == "mean":

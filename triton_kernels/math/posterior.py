@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from student_ext.triton_kernels.elementary import LOWEST, expm1, log1p
 from student_ext.triton_kernels.language import add_up, constant, device, greatest
+from student_ext.triton_kernels.math.elementary import LOWEST, expm1, log1p
 
 
 class Slots(NamedTuple):

@@ -1,0 +1,1 @@
+"""Device functions that several kernels share. csrc/math has the same algebra."""
