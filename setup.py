@@ -108,7 +108,7 @@ def extension(with_cuda: bool):
     sources, flags = [*CSRC.glob("*.cpp"), *CSRC.glob("cpu/*.cpp")], compiler_flags()
     include_dirs, library_dirs, libraries = [CSRC.resolve()], [], []
     if with_cuda:
-        sources += CSRC.glob("cuda/*.cu")
+        sources += CSRC.rglob("*.cu")
         flags.append("-DSTUDENT_WITH_CUDA")
         # A static runtime and no link to torch's CUDA library: the module loads under any torch.
         home = Path(cpp_extension.CUDA_HOME)

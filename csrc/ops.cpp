@@ -5,7 +5,7 @@
 #include "arguments.h"
 #include "cpu/kernels.h"
 #ifdef STUDENT_WITH_CUDA
-#include "cuda/kernels.h"
+#include "cuda/fused/step.h"
 #endif
 
 namespace student {
@@ -29,8 +29,9 @@ void run(const Call& call, const Saved& saved, Use use) {
       const torch::stable::accelerator::DeviceGuard guard(device);
       void* stream = reinterpret_cast<void*>(call.integers[kStream]);
       if constexpr (sizeof(T) == 4) {
-        if (cuda::FusedKernels::serve(p, device)) {
-          return with(cuda::FusedKernels(device, stream, runtime, call.integers[kScratch]));
+        if (cuda::FusedStep::serves(p, device)) {
+          return use(p, check,
+                     cuda::FusedStep(p, device, stream, runtime, call.integers[kScratch]));
         }
       }
       return with(cuda::CudaKernels<T>(device, stream, runtime));

@@ -3,7 +3,8 @@
 //   forward   prepare;  each chunk: cos = x mu', sweep;  [settle;  each chunk: weigh];  close
 //   backward  each chunk: G = tile(cos), dx += G mu, dmu = G' x, collect;  finish
 //
-// A chunk whose cosines were not kept computes them again.
+// A chunk whose cosines were not kept computes them again. On a GPU, a loss with one sum a row
+// takes the shorter way of cuda/fused/step.h instead.
 #pragma once
 
 #include "layout.h"
@@ -37,11 +38,6 @@ class Kernels {
   // The most classes in a chunk that still pays, whatever the workspace.
   virtual int64_t widest_chunk(const Problem<T>& p) const = 0;
 
-  // Whether `sweep` and `tile` have the cosines' product inside. Their tile is then transposed.
-  virtual bool makes_cosines() const { return false; }
-  // Whether `collect` has the means' product inside.
-  virtual bool collects_mean_product(const Problem<T>&, const Chunk&) const { return false; }
-
   // At most two products, which do not depend on each other.
   virtual void multiply(Runtime& runtime, const Product* products, int count) {
     for (int j = 0; j < count; ++j) runtime.multiply(products[j].out, products[j].a, products[j].b);
@@ -74,6 +70,13 @@ class Kernels {
   virtual void finish(const Problem<T>& p, const Gradients<T>& g) = 0;
 };
 
+// A multiple of `step`, no more than `most` if that allows one, which cuts `classes` into chunks
+// with no sliver at the end.
+inline int64_t even_width(int64_t classes, int64_t most, int64_t step) {
+  const int64_t steps = ceil_div(classes, step);
+  return ceil_div(steps, ceil_div(steps, std::max<int64_t>(most / step, 1))) * step;
+}
+
 // Ranks exchange their messages between the stages. One rank alone runs them all in one call.
 enum Stage : int { kSweep = 1, kWeigh = 2, kClose = 4 };
 
@@ -82,20 +85,14 @@ class Pipeline {
  public:
   // `scratch` is the part of the workspace that the kept cosines may not use, in bytes.
   Pipeline(const Problem<T>& p, Kernels<T>& kernels, Runtime& runtime, int64_t scratch)
-      : p_(p),
-        kernels_(kernels),
-        runtime_(runtime),
-        scratch_(scratch),
-        fused_(kernels.makes_cosines()) {
+      : p_(p), kernels_(kernels), runtime_(runtime), scratch_(scratch) {
     // A class costs a column of cosines, a column of the tile, and a row of mean_part.
     const int64_t product = size_of(p.product), operand = size_of(p.unit_features.dtype);
-    const int64_t column =
-        fused_ ? round_up(p.batch, kPitch) * operand : p.batch * (product + operand);
-    set_width(scratch / (column + p.dim * product));
+    const int64_t fits = scratch / (p.batch * (product + operand) + p.dim * product);
+    width_ = even_width(p.classes, std::min(fits, kernels.widest_chunk(p)), kPitch);
   }
 
   void forward(int stages) {
-    if (fused_) set_width(kernels_.widest_chunk(p_));  // here a class costs nothing
     if (stages & kSweep) kernels_.prepare(p_);
     if (p_.best.count > 0 && kernels_.best_in_one_pass(p_, scratch_)) return;
     const bool partly_kept = 0 < p_.kept_classes && p_.kept_classes < p_.classes;
@@ -115,35 +112,32 @@ class Pipeline {
 
   // `g` comes with the upstream gradient and the outputs set.
   void backward(Gradients<T> g) {
-    const int64_t batch = p_.batch, dim = p_.dim, rows = fused_ ? p_.padded(batch) : batch;
-    const Dtype operand = p_.unit_features.dtype;
-    g.tile =
-        fused_ ? matrix(width_, round_up(batch, kPitch), operand) : matrix(batch, width_, operand);
+    const int64_t batch = p_.batch, dim = p_.dim;
+    g.tile = matrix(batch, width_, p_.unit_features.dtype);
     Matrix feature_part{}, mean_part{};
     if (g.features.data) {
-      const bool in_place = g.features.dtype == kDtype<T> && rows == batch;
-      g.feature_sum = in_place ? g.features : matrix(rows, dim, kDtype<T>);
+      g.feature_sum = g.features.dtype == kDtype<T> ? g.features : matrix(batch, dim, kDtype<T>);
     }
     for_each_chunk(true, [&](const Chunk& chunk) {
-      if (!fused_) g.tile.pitch = chunk.cosines.pitch;
+      g.tile.pitch = chunk.cosines.pitch;
       kernels_.tile(p_, g, chunk);
       Product products[2];
       int count = 0;
       if (g.features.data) {
         const bool direct = chunk.first == 0 && p_.product == kDtype<T>;
-        if (!direct && !feature_part.data) feature_part = matrix(rows, dim, p_.product);
+        if (!direct && !feature_part.data) feature_part = matrix(batch, dim, p_.product);
         g.feature_part = feature_part;
-        products[count++] = {{direct ? g.feature_sum : feature_part, rows, dim, false},
-                             tile_of(g.tile, rows, chunk, false),
+        products[count++] = {{direct ? g.feature_sum : feature_part, batch, dim, false},
+                             tile_of(g.tile, chunk, false),
                              means_of(chunk, false)};
       }
-      if (g.means.data && !kernels_.collects_mean_product(p_, chunk)) {
+      if (g.means.data) {
         const int64_t width = p_.padded(chunk.width);
         const bool direct = g.means.dtype == p_.product && width == chunk.width;
         if (!direct && !mean_part.data) mean_part = matrix(width_, dim, p_.product);
         g.mean_part = direct ? g.means.from_row(chunk.first) : mean_part;
         products[count++] = {
-            {g.mean_part, width, dim, false}, tile_of(g.tile, batch, chunk, true), features()};
+            {g.mean_part, width, dim, false}, tile_of(g.tile, chunk, true), features()};
       }
       kernels_.multiply(runtime_, products, count);
       kernels_.collect(p_, g, chunk);
@@ -152,23 +146,14 @@ class Pipeline {
   }
 
  private:
-  void set_width(int64_t fits) {
-    const int64_t most = std::max(std::min(fits, kernels_.widest_chunk(p_)) / kPitch, int64_t{1});
-    const int64_t steps = ceil_div(p_.classes, kPitch);
-    width_ = ceil_div(steps, ceil_div(steps, most)) * kPitch;  // even, with no sliver at the end
-  }
-
   Matrix matrix(int64_t rows, int64_t columns, Dtype dtype) {
     return {runtime_.allocate(rows * columns * size_of(dtype)), dtype, columns};
   }
 
   Operand features() const { return {p_.unit_features, p_.batch, p_.dim, false}; }
 
-  // G or G', of `rows` rows of the batch.
-  Operand tile_of(const Matrix& tile, int64_t rows, const Chunk& chunk, bool transposed) const {
-    const int64_t width = p_.padded(chunk.width);
-    return fused_ ? Operand{tile, width, rows, !transposed}
-                  : Operand{tile, rows, width, transposed};
+  Operand tile_of(const Matrix& tile, const Chunk& chunk, bool transposed) const {
+    return {tile, p_.batch, p_.padded(chunk.width), transposed};
   }
 
   Operand means_of(const Chunk& chunk, bool transposed) const {
@@ -179,13 +164,13 @@ class Pipeline {
   template <class Use>
   void for_each_chunk(bool swept, Use use) {
     for (int64_t first = 0; first < p_.classes;) {
-      const bool kept = !fused_ && first < p_.kept_classes;
+      const bool kept = first < p_.kept_classes;
       const int64_t end = kept ? std::min(p_.kept_classes, p_.classes) : p_.classes;
       const int64_t width = std::min(width_, end - first);
-      if (!fused_ && !kept && !recomputed_) recomputed_ = matrix(p_.batch, width_, p_.product).data;
+      if (!kept && !recomputed_) recomputed_ = matrix(p_.batch, width_, p_.product).data;
       void* data = kept ? Matrix{p_.kept, p_.product, p_.batch}.at(first) : recomputed_;
       const Chunk chunk{first, width, {data, p_.product, round_up(width, kPitch)}};
-      if (!fused_ && !(kept && swept)) {
+      if (!(kept && swept)) {
         const Product product{
             {chunk.cosines, p_.batch, p_.padded(width), false}, features(), means_of(chunk, true)};
         kernels_.multiply(runtime_, &product, 1);
@@ -199,7 +184,6 @@ class Pipeline {
   Kernels<T>& kernels_;
   Runtime& runtime_;
   const int64_t scratch_;
-  const bool fused_;
   int64_t width_;
   void* recomputed_ = nullptr;
 };

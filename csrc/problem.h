@@ -94,6 +94,12 @@ struct Row {
   T boost;  // JNPL's addend in column boost_class, which is -1 if there is none
   T bound;  // about the largest |d(loss)/dz| in the rest, to scale fp16 tiles
   int64_t boost_class;
+
+  // For cuda/fused/step.h alone. Its kernels keep a row's values divided by 2^shift, and treat the
+  // nearest class of the rest as a slot, if that is close. The rank that holds it sets `nearest`.
+  T shift;
+  uint32_t highest;
+  Slot<T> nearest{-1};
 };
 
 template <class T>
@@ -210,7 +216,7 @@ struct Problem {
 // Classes [first, first + width) of those held here.
 struct Chunk {
   int64_t first, width;
-  Matrix cosines;  // [B, width]; times Problem::to_cosine. Absent if the kernels make their own
+  Matrix cosines;  // [B, width]; times Problem::to_cosine
 };
 
 // The backward pass. The gradients are in their inputs' dtypes, and absent when not needed.

@@ -5,7 +5,11 @@ from types import ModuleType
 from tests.ptx import device, native_gpu, nvcc
 
 BACKEND = "native"
-PASSES = {"sweep": "fused_sweep_kernel", "tile": "fused_tile_kernel"}
+# The kernels that each element goes through.
+PASSES = {
+    "forward": "(fused_sweep|flash_rows)_kernel",
+    "backward": "(columns|flash_classes)_kernel",
+}
 
 
 def kernels() -> ModuleType:

@@ -1,4 +1,8 @@
 // The CUDA kernels. They queue work on one stream, never wait for it, and add in a fixed order.
+//
+//   staged/  The cosines pass through memory. These kernels serve every call, under pipeline.h.
+//   fused/   The cosines stay in registers, for half precision and a loss with one sum a row.
+//   common/  What both use: the start and the end of each pass, and the tensor cores.
 #pragma once
 
 #include <string>
@@ -10,7 +14,7 @@ namespace student::cuda {
 // Kernels count up to this in an int.
 constexpr int64_t kMostExtent = 1 << 28;
 
-// 32 rows of an fp16 operand span less than 2^32 bytes.
+// 32 rows of a half-precision operand span less than 2^32 bytes.
 constexpr int64_t kMostPitch = 1 << 25;
 
 // Why the kernels cannot run on this machine's driver and cards; empty if they can.
@@ -34,8 +38,8 @@ struct Grid {
 };
 
 // Whether cp.async can take its rows.
-inline bool is_packed_fp16(const Matrix& matrix) {
-  return matrix.dtype == Dtype::kF16 && matrix.pitch % kHalfPack == 0 &&
+inline bool is_packed(const Matrix& matrix) {
+  return size_of(matrix.dtype) == 2 && matrix.pitch % kHalfPack == 0 &&
          reinterpret_cast<uintptr_t>(matrix.data) % 16 == 0;
 }
 
@@ -43,7 +47,7 @@ class Stream {
  public:
   Stream(int device, void* handle);
 
-  // Defined in launch.cuh.
+  // Defined in common/launch.cuh.
   template <class... Parameters>
   void launch(void (*kernel)(Parameters...), Grid grid, const Parameters&... arguments) const;
 
@@ -75,11 +79,17 @@ struct Pulls {
 // What the kernels of a backward pass hand on to each other.
 template <class T>
 struct Backward {
+  bool fused;  // whether FusedStep ran the forward pass, and so set the rows' shift and nearest
   Pulls<T> pulls;
   T* dof_parts;    // [groups, chunk]: the tile's column sums for each group of rows
-  T* along_parts;  // likewise; see fused_tile.cu
+  T* along_parts;  // likewise; see fused/columns.cu
   int groups;
+  // In the flash design, Gradients::mean_part has an addend for each group, and each is a finished
+  // gradient but for the slots.
+  bool finished;
   T* peak;  // max |upstream| * Row::bound, where an fp16 tile meets an upstream for each row
+
+  STUDENT_INLINE int pulls_of_row(const Problem<T>& p) const { return p.slots + fused; }
 };
 
 // The cosines pass through memory, from a product to the kernels that read them.
@@ -92,34 +102,37 @@ class CudaKernels : public Kernels<T> {
   // Every chunk costs launches, so the workspace is the limit.
   int64_t widest_chunk(const Problem<T>&) const override { return kMostExtent; }
 
-  // product.cu
+  // common/product.cu
   void multiply(Runtime& runtime, const Product* products, int count) override;
 
-  // prepare.cu
+  // common/prepare.cu
   void prepare(const Problem<T>& p) override;
 
-  // forward.cu
+  // staged/forward.cu
   void sweep(const Problem<T>& p, const Chunk& chunk) override;
   void settle(const Problem<T>& p) override;
   void weigh(const Problem<T>& p, const Chunk& chunk) override;
-  void close(const Problem<T>& p) override;
   void sweep_to_close(const Problem<T>& p, const Chunk& chunk) override;
 
-  // fused_best.cu
+  // common/close.cu
+  void close(const Problem<T>& p) override;
+
+  // fused/best.cu
   bool best_in_one_pass(const Problem<T>& p, int64_t scratch_bytes) override;
 
-  // tile.cu
+  // staged/tile.cu
   void tile(const Problem<T>& p, const Gradients<T>& g, const Chunk& chunk) override;
 
-  // collect.cu. The last chunk's launch finishes too.
+  // common/collect.cu. The last chunk's launch finishes too.
   void collect(const Problem<T>& p, const Gradients<T>& g, const Chunk& chunk) override;
   void finish(const Problem<T>&, const Gradients<T>&) override {}
 
  protected:
-  // tile.cu. Returns how many blocks of the tile's launch must sort the slots.
-  unsigned begin_tile(const Problem<T>& p, const Gradients<T>& g, const Chunk& chunk);
-  void keep_best(const Problem<T>& p, const Chunk& chunk);       // best.cu
-  void merge_pulls(const Problem<T>& p, const Gradients<T>& g);  // pulls.cu
+  // common/pulls.cu. The first returns how many blocks of a later launch must call `sort_run`.
+  unsigned begin_pulls(const Problem<T>& p, const Gradients<T>& g);
+  void merge_pulls(const Problem<T>& p, const Gradients<T>& g);
+
+  void keep_best(const Problem<T>& p, const Chunk& chunk);  // staged/best.cu
 
   template <class Record>
   Record* scratch(int64_t count) {
@@ -135,50 +148,11 @@ class CudaKernels : public Kernels<T> {
   Card card_;
   Stream stream_;
   Backward<T> backward_{};
+  Runtime& runtime_;
 
  private:
-  Runtime& runtime_;
   T* room_ = nullptr;
   int64_t room_size_ = 0;
-};
-
-// Half precision in one pass: the cosines stay in the registers where the tensor cores put them.
-class FusedKernels final : public CudaKernels<float> {
- public:
-  FusedKernels(int device, void* stream, Runtime& runtime, int64_t scratch_bytes)
-      : CudaKernels(device, stream, runtime), scratch_bytes_(scratch_bytes) {}
-
-  // Not a weight in the rest, whose second sweep is better served by cosines that were kept.
-  static bool serve(const Problem<float>& p, int device) {
-    return is_packed_fp16(p.unit_features) && !p.weighs() && p.spec.term != Term::kBest &&
-           p.batch > 0 && std::max(p.batch, p.dim) <= kMostPitch && Card(device).tensor_cores;
-  }
-
-  bool makes_cosines() const override { return true; }
-
-  // fused_sweep.cu
-  void sweep(const Problem<float>& p, const Chunk& chunk) override {
-    fold(p, sweep_in_parts(p, chunk));
-  }
-  void sweep_to_close(const Problem<float>& p, const Chunk& chunk) override;
-
-  // fused_tile.cu
-  void tile(const Problem<float>& p, const Gradients<float>& g, const Chunk& chunk) override;
-
-  // fused_collect.cu
-  bool collects_mean_product(const Problem<float>& p, const Chunk& chunk) const override;
-  void collect(const Problem<float>& p, const Gradients<float>& g, const Chunk& chunk) override;
-
- private:
-  struct Parts {
-    Sums<float>* sums;  // [count, B]
-    int count;
-  };
-
-  Parts sweep_in_parts(const Problem<float>& p, const Chunk& chunk);
-  void fold(const Problem<float>& p, Parts parts);
-
-  int64_t scratch_bytes_;
 };
 
 }  // namespace student::cuda

@@ -1,5 +1,5 @@
 // The draw takes two launches, and an update of RowAdam takes one.
-#include "cuda/packs.cuh"
+#include "cuda/common/team.cuh"
 #include "cuda/sparse.h"
 
 #undef NDEBUG  // the checks of labels and rows are part of the interface
@@ -39,25 +39,23 @@ draw_kernel(Draw<T> d) {
   place_label(d, at);
 }
 
-// 2^lane_bits neighbouring lanes of a warp take one row of the gradient.
+// A team takes one row of the gradient.
 template <class T>
 STUDENT_KERNEL(resident<T>(3))
-adam_kernel(RowAdam<T> a, int lane_bits) {
-  const int64_t j = thread_index(blockIdx.x) >> lane_bits, row = j < a.count ? a.rows[j] : 0;
-  const int lanes = 1 << lane_bits, rank = threadIdx.x % lanes;
+adam_kernel(RowAdam<T> a, Teams team) {
+  const int64_t j = team.row(blockIdx.x);
+  if (j >= a.count) return;
+  const int64_t row = a.rows[j];
   const auto has_values = [&](int64_t at) { return uint64_t(a.order[at]) < uint64_t(a.count); };
-  const bool row_in_range = j >= a.count || (uint64_t(row) < uint64_t(a.height) && has_values(j));
+  const bool row_in_range = uint64_t(row) < uint64_t(a.height) && has_values(j);
   assert(row_in_range && "a sparse gradient names a row that its parameter lacks");
+  if (!row_in_range || !a.leads(j)) return;
 
-  const bool updates = j < a.count && row_in_range && a.leads(j);
-  const float step = updates ? a.step[row] + 1 : 0;
-  __syncwarp();  // all of a row's lanes have read its step before one of them writes it
-  if (!updates) return;
-  if (rank == 0) a.step[row] = step;
+  const float step = a.step[row] + 1;
+  team.sync();  // all have read the step before one writes it
+  if (team.rank() == 0) a.step[row] = step;
   const RowUpdate<T> update(a, T(step));
-#pragma unroll 1
-  for (int64_t column = rank * kPack<T>; column < a.width; column += lanes * kPack<T>) {
-    const int left = int(at_most<int64_t>(a.width - column, kPack<T>));
+  team.for_packs<T>(a.width, [&](int64_t column, int left) {
     const int64_t at = row * a.width + column;
     Pack<T> parameter = read<T>(a.parameter + at, left), exp_avg = read<T>(a.exp_avg + at, left);
     Pack<T> exp_avg_sq = read<T>(a.exp_avg_sq + at, left), grad = filled(T(0));
@@ -70,7 +68,7 @@ adam_kernel(RowAdam<T> a, int lane_bits) {
     write(a.parameter + at, left, parameter);
     write(a.exp_avg + at, left, exp_avg);
     write(a.exp_avg_sq + at, left, exp_avg_sq);
-  }
+  });
 }
 
 }  // namespace
@@ -84,10 +82,8 @@ void draw(const Draw<T>& d, int device, void* handle) {
 
 template <class T>
 void adam(const RowAdam<T>& a, int device, void* handle) {
-  int lane_bits = 0;
-  while (1 << lane_bits < kWarp && kPack<T> << lane_bits < a.width) ++lane_bits;
-  Stream(device, handle)
-      .launch(adam_kernel<T>, ceil_div(a.count << lane_bits, kThreads), a, lane_bits);
+  const Teams teams = Teams::for_rows_of<T>(a.width);
+  Stream(device, handle).launch(adam_kernel<T>, teams.blocks(a.count), a, teams);
 }
 
 template void draw(const Draw<float>&, int, void*);

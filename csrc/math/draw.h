@@ -41,21 +41,6 @@ STUDENT_INLINE int64_t mixed_bits(int64_t x) {
   return (x >> 8) & 0xFFFFFFFF;
 }
 
-// How many j in [0, count) come before the first one that fails the test.
-template <class Test>
-STUDENT_INLINE int64_t leading(int64_t count, Test test) {
-  int64_t low = 0;
-  while (low < count) {
-    const int64_t middle = (low + count) / 2;
-    if (test(middle)) {
-      low = middle + 1;
-    } else {
-      count = middle;
-    }
-  }
-  return low;
-}
-
 template <class T>
 STUDENT_INLINE void fill_place(const Draw<T>& d, int64_t place) {
   const int64_t present = d.own[d.size];

@@ -38,6 +38,21 @@ STUDENT_INLINE T magnitude(T x) {
   return x < 0 ? -x : x;
 }
 
+// How many j in [0, count) come before the first one that fails the test.
+template <class Index, class Test>
+STUDENT_INLINE Index leading(Index count, Test test) {
+  Index low = 0;
+  while (low < count) {
+    const Index middle = (low + count) >> 1;
+    if (test(middle)) {
+      low = middle + 1;
+    } else {
+      count = middle;
+    }
+  }
+  return low;
+}
+
 // exp(x) = whole * (1 + fraction), where whole is a power of two.
 struct SplitExp {
   float whole, fraction;

@@ -46,6 +46,7 @@ _forward, _backward, _best, _draw, _adam = (
 _WEIGHING = interface.CONFIDENCE, interface.RANK
 _MOST_BEST = 256  # beyond this, keeping each row's best in order costs more than torch's topk
 _MOST_BEST_ON_CUDA = 32  # a warp keeps the list
+_MOST_FLASH_DIM = 256  # up to here, csrc/cuda/fused/step.h keeps [B, D] floats and not E
 _HALF_PACK = 8  # kHalfPack in csrc/problem.h
 _SWEEP, _WEIGH, _CLOSE = 1, 2, 4  # Stage in csrc/pipeline.h
 
@@ -95,16 +96,16 @@ def allocate(inputs: Inputs, spec: Spec) -> list[Tensor]:
 
     kept: int | torch.SymInt = 0
     weighs = _weighs(inputs, spec)
-    one_pass = operand == torch.float16 and not weighs  # FusedKernels in csrc/cuda/kernels.h
-    if (spec.keep and not one_pass) or (weighs and spec.term != interface.RANK):
-        pitch = _native.PITCH
+    if spec.keep or (weighs and spec.term != interface.RANK):
+        pitch, fused = _native.PITCH, operand == torch.float16 and _has_one_sum(inputs, spec)
         room: int | torch.SymInt = spec.workspace - _scratch(features, spec)
         if features.is_cuda:  # the unit features, and the sum and addend of their gradient
             room = torch.sym_max(room - batch * dim * (operand.itemsize + 2 * wide.itemsize), 0)
-        room //= product.itemsize * pitch
-        kept = pitch * torch.sym_min(
-            (classes + pitch - 1) // pitch, room // torch.sym_max(batch, 1)
-        )
+        room //= product.itemsize * pitch * torch.sym_max(batch, 1)
+        wanted = (classes + 63) // 64 * 32 if fused else classes  # a float holds two of E
+        kept = pitch * torch.sym_min((wanted + pitch - 1) // pitch, room)
+        if fused and dim <= _MOST_FLASH_DIM:
+            kept = (dim + pitch - 1) // pitch * pitch
     return [
         features.new_empty(() if spec.reduction else (batch,), dtype=wide),
         features.new_empty(state, dtype=torch.uint8),
@@ -196,6 +197,11 @@ def _scratch(features: Tensor, spec: Spec) -> int:
 
 def _weighs(inputs: Inputs, spec: Spec) -> bool:
     return inputs.labels is None or spec.smoothing > 0 or spec.term in _WEIGHING
+
+
+def _has_one_sum(inputs: Inputs, spec: Spec) -> bool:
+    more = spec.link == interface.BOUNDED or spec.term in (interface.APL, interface.JNPL)
+    return not (more or _weighs(inputs, spec))
 
 
 def _slots(inputs: Inputs, spec: Spec) -> int:

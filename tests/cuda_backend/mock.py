@@ -19,6 +19,8 @@ from tests.cases import Result, upstream_for
 from tests.ptx import device, native_gpu
 from tests.ptx.worker import on_mock_gpu
 
+DIMS = {"flash": 64, "kept": 264}  # a width of the features at which each fused design runs
+
 
 def on_cuda(test, module=None):
     """`on_mock_gpu` for a test whose first argument is an engine. It will live in `module`."""
@@ -35,6 +37,11 @@ def on_cuda(test, module=None):
 
 def kernels(launches):
     return [re.search(r"\d([a-z_]+)_kernel", launch.name)[1] for launch in launches]
+
+
+def assert_fused(launches, dim):
+    design = {"flash_rows", "flash_classes"} if dim <= 256 else {"fused_sweep", "columns"}
+    assert design <= set(kernels(launches))
 
 
 @contextlib.contextmanager

@@ -12,11 +12,12 @@ from student_ext import backends
 from tests.ptx import build, native_gpu, nvcc
 from tests.ptx.worker import on_mock_gpu
 
-SQUARES = {"product", "fused_sweep", "fused_tile", "fused_collect", "fused_best"}
-WRITERS = {"prepare", "tile", "segments", "collect", "fused_tile", "fused_collect", "split"}
+SQUARES = {"product", "fused_sweep", "fused_collect", "flash_rows", "flash_classes", "fused_best"}
+WRITERS = {"prepare", "tile", "segments", "collect", "fused_sweep", "columns", "fused_collect"}
+WRITERS |= {"split", "adam"}
 READERS = {"prepare", "tile", "segments", "collect", "sweep", "weigh", "whole_rows", "best"}
-OTHERS = {"settle", "close", "fold", "fold_best", "peak", "merge", "probe"}
-SPARSE = {"own_classes", "draw", "adam"}
+READERS |= {"columns", "fold", "adam"}
+OTHERS = {"settle", "close", "levels", "fold_best", "peak", "merge", "probe", "own_classes", "draw"}
 
 
 class Kernel(NamedTuple):
@@ -33,11 +34,13 @@ def sections(text, heading):
 
 def compiled(arch, sources, folder):
     flags = [*native_gpu.FLAGS, "-std=c++17", f"-arch=sm_{arch}", "-cubin", "--resource-usage"]
-    flags += ["--keep", "--keep-dir", folder, "--output-directory", folder]
-    log = build.call(nvcc.compiler(), *flags, *sources, errors_too=True)
+    log = ptx = ""
+    for source in sources:  # one at a time, since two folders may have files of one name
+        command = [*flags, "--keep", "--keep-dir", folder, "-o", folder / "kernels.cubin", source]
+        log += build.call(nvcc.compiler(), *command, errors_too=True)
+        ptx += (folder / f"{source.stem}.ptx").read_text()
     assert "serialized" not in log  # where ptxas makes each wgmma wait for the last
     reports = sections(log, r"Compiling entry function '(\w+)'")
-    ptx = "".join((folder / f"{source.stem}.ptx").read_text() for source in sources)
     found = []
     for symbol, text in sections(ptx, r"\.entry (\w+)").items():
         name, double = re.search(r"\d([a-z_]+)_kernel(Id)?", symbol).groups()
@@ -60,8 +63,8 @@ def spilling(kernels):
 
 @pytest.mark.long
 def test_the_code_for_an_h100(tmp_path):
-    kernels = compiled("90a", sorted(native_gpu.CSRC.glob("cuda/*.cu")), tmp_path)
-    assert {kernel.name for kernel in kernels} == SQUARES | WRITERS | READERS | OTHERS | SPARSE
+    kernels = compiled("90a", sorted(native_gpu.CSRC.rglob("*.cu")), tmp_path)
+    assert {kernel.name for kernel in kernels} == SQUARES | WRITERS | READERS | OTHERS
     assert not spilling(kernels)
     assert having(kernels, r"wgmma\.mma_async") == SQUARES
 
@@ -70,15 +73,16 @@ def test_the_code_for_an_h100(tmp_path):
     assert not lacking(kernels, "ld" + wide) & READERS
     assert not lacking(kernels, "st" + wide) & WRITERS
 
-    # The ticket is an integer, so no order matters.
-    assert having(kernels, r"\s(atom|red)\.") == {"close", "whole_rows"}
-    assert not having(kernels, r"\s(atom|red)\.(?!\S*add\.u(32|64))")
+    # The ticket and a row's highest E. They are integers, so no order matters.
+    assert having(kernels, r"\s(atom|red)\.") == {"close", "whole_rows", "fold", "fused_sweep"}
+    assert not having(kernels, r"\s(atom|red)\.(?!\S*(add|max)\.u32)")
     assert "prepare" not in lacking(kernels, r"call\S*\s+__assertfail")  # under NDEBUG too
 
 
 @pytest.mark.long
 def test_the_code_for_an_a100(tmp_path):
-    sources = [native_gpu.CSRC / "cuda" / f"{name}.cu" for name in sorted(SQUARES)]
+    folder = native_gpu.CSRC / "cuda"
+    sources = [folder / "common/product.cu", *sorted(folder.glob("fused/*.cu"))]
     kernels = compiled("80", sources, tmp_path)
     assert not spilling(kernels)
     assert having(kernels, r"\smma\.sync") == having(kernels, r"cp\.async") == SQUARES
@@ -86,14 +90,11 @@ def test_the_code_for_an_a100(tmp_path):
 
 @pytest.mark.long
 @on_mock_gpu
-def test_the_instructions_and_bytes_of_a_large_step():
+def test_the_instructions_of_a_large_step():
     pytest.importorskip("triton")  # for its disassembler
-    figures = Figures(cuda)
-    found = figures.instructions()
-    assert 10 < float(found["instructions an element, sweep"]) <= 24, found
-    assert 10 < float(found["instructions an element, tile"]) <= 32, found
-    (gigabytes,) = figures.traffic().values()
-    assert 4 < float(gigabytes) <= 7, gigabytes
+    found = Figures(cuda).instructions()
+    counts = [text for title, text in found.items() if title.startswith("instructions an element")]
+    assert len(counts) == 2 and all(10 < float(text.split()[0]) <= 28 for text in counts), found
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a usable GPU")

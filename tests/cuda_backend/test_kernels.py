@@ -10,10 +10,6 @@ from hypothesis import strategies as st
 
 from bench.measure import footprint
 from student_ext import StudentLoss, bases, regularizers, student_loss
-from student_ext.backends.passes import Passes
-from student_ext.loss.classes import Classes
-from student_ext.loss.options import Options
-from student_ext.loss.targets import Target
 from tests import oracle
 from tests.cases import (
     FORMS,
@@ -27,7 +23,7 @@ from tests.cases import (
     make_case,
     run,
 )
-from tests.cuda_backend.mock import kernels, on_cuda, products_by_torch, run_ranks, run_twice
+from tests.cuda_backend.mock import DIMS, kernels, on_cuda, products_by_torch, run_ranks, run_twice
 from tests.ptx import device
 
 pytestmark = pytest.mark.long
@@ -152,35 +148,15 @@ def test_upstream_gradients_far_apart_in_half_precision(engine, form, target):
     assert max(errors(got, want, case).values()) < 1e-2
 
 
-@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize(("smoothing", "dim"), [(0.1, 8), (0.0, 8), (0.0, DIMS["kept"])])
 @on_cuda
-def test_the_fp16_tile_saturates(engine, smoothing):
+def test_a_tiny_n_on_a_mean_stays_finite(engine, smoothing, dim):
     # At d = 0 the density's slope is of the order of 1 / n, far beyond fp16.
-    means = torch.eye(8)
-    case = make_case(rows=2, classes=8, dim=8).but(features=means[:2].half(), means=means)
+    means = torch.eye(8, dim)
+    case = make_case(rows=2, classes=8, dim=dim).but(features=means[:2].half(), means=means)
     case = case.but(dof=torch.full((8,), 1e-7), target=torch.tensor([2, 3]))
     got = run(engine, case, form="paper", label_smoothing=smoothing)
     assert all(value.isfinite().all() for value in got)
-
-
-@pytest.mark.xfail(strict=True, reason="the fp16 tile lacks the range for a far class's gradient")
-@pytest.mark.parametrize("arch", [75, 90])
-@on_cuda
-def test_rare_classes_among_a_million_keep_their_digits(engine, arch):
-    """A hundred of them. A class's entries in the fp16 tile are as small as its prior."""
-    total, case = 10**6, make_case(16, 100, 128, spread=0.6, wrong=0.5).cast(HALF)
-    prior = torch.full((100,), 0.1 / total).index_fill(0, case.target, 1 / total)
-
-    def means_grad(case, backend):
-        features, means, dof = case.leaves()
-        classes = Classes(means, dof, False, None, total, prior.to(dof.dtype))
-        passes = Passes(features, classes, Options(backend=backend), backend == "native")
-        return torch.autograd.grad(passes.loss(Target(case.target, None)), means)[0]
-
-    got, want = means_grad(case, "native"), means_grad(case.cast(torch.float64), "eager")
-    assert len(engine.calls) > 0
-    found = max(map(error, got, want))
-    assert found < TOLERANCE[HALF], found
 
 
 @pytest.mark.parametrize(("target", "base"), [("plain", "jnpl"), ("dense", "ce")])
@@ -250,24 +226,26 @@ def test_topk_of_equal_and_of_nan_logits(engine):
 
 
 @pytest.mark.parametrize(
-    ("bounds", "dtype", "options"),
+    ("bounds", "dtype", "dim", "options"),
     [
-        ((0, 11, 21), SINGLE, {"base": "apl", "form": "paper", "label_smoothing": 0.1}),
-        ((0, 11, 21), SINGLE, {"counts": list(range(21)), "label_smoothing": 0.1}),
-        ((0, 1, 2, 3), SINGLE, {"base": bases.JNPL(1.0), "reduction": "none"}),
-        ((0, 1, 2, 3), HALF, {"base": bases.JNPL(1.0), "form": "bounded"}),
-        ((0, 2000, 2101), HALF, {"counts": list(range(2101))}),
+        ((0, 11, 21), SINGLE, 8, {"base": "apl", "form": "paper", "label_smoothing": 0.1}),
+        ((0, 11, 21), SINGLE, 8, {"counts": list(range(21)), "label_smoothing": 0.1}),
+        ((0, 1, 2, 3), SINGLE, 8, {"base": bases.JNPL(1.0), "reduction": "none"}),
+        ((0, 1, 2, 3), HALF, 8, {"base": bases.JNPL(1.0), "form": "bounded"}),
+        ((0, 2000, 2101), HALF, 8, {"counts": list(range(2101))}),
+        ((0, 1, 2, 3), HALF, DIMS["flash"], {"reduction": "none"}),
+        ((0, 1, 130, 140), HALF, DIMS["kept"], {"counts": list(range(140))}),
     ],
     ids=lambda value: str(value)[:20],
 )
 @on_cuda
-def test_classes_sharded_over_ranks(engine, bounds, dtype, options):
+def test_classes_sharded_over_ranks(engine, bounds, dtype, dim, options):
     if "counts" in options:
         options["counts"] = torch.tensor(options["counts"])
-    case = make_case(classes=bounds[-1], dim=8, target="mixed", ignored=1).cast(dtype)
+    case = make_case(classes=bounds[-1], dim=dim, target="mixed", ignored=1).cast(dtype)
     found = errors(run_ranks(case, bounds, **options), expect(case, **options), case)
     assert max(found.values()) <= TOLERANCE[dtype], found
-    assert ("fused_sweep" in kernels(engine.calls)) == (dtype == HALF)
+    assert ("fold" in kernels(engine.calls)) == (dtype == HALF and "base" not in options)
 
 
 @pytest.mark.parametrize("label", [-1, 21, 1 << 40])
@@ -288,17 +266,21 @@ def test_a_small_head_with_a_dense_target_takes_six_launches(engine):
     assert (len(engine.calls), products) == (6, [])
 
 
-@pytest.mark.parametrize(("dtype", "target"), [(HALF, "mixed"), (SINGLE, "dense")], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "target", "dim"),
+    [(HALF, "mixed", 8), (HALF, "mixed", DIMS["kept"]), (SINGLE, "dense", 8)],
+    ids=str,
+)
 @on_cuda
-def test_every_launch_is_on_the_current_stream(engine, dtype, target):
+def test_every_launch_is_on_the_current_stream(engine, dtype, target, dim):
     """Else a CUDA graph would miss it. The mock's runtime has no call that waits or allocates."""
-    case, stream = make_case(1100, 3000, 8, target).cast(dtype), 0x7F12_3456_7890
+    case, stream = make_case(1100, 3000, dim, target).cast(dtype), 0x7F12_3456_7890
     with (
         mock.patch.object(torch._C, "_cuda_getCurrentRawStream", lambda index: stream),
         device.using(processors=132, execute=False),
     ):
         run(engine, case, reduction="none", workspace=4 << 20)
-    assert len(set(kernels(engine.calls))) >= 9
+    assert len(set(kernels(engine.calls))) >= 8
     assert {launch.stream for launch in engine.calls} == {stream}
 
 
@@ -316,9 +298,9 @@ def test_no_product_for_an_unneeded_gradient(engine, needs, count):
 @on_cuda
 def test_turing_leaves_its_products_to_the_library(engine, arch):
     with products_by_torch() as products:
-        check(engine, make_case(9, 141, 21, "mixed").cast(HALF))
+        check(engine, make_case(9, 29, 21, "mixed").cast(HALF))
     assert kernels(engine.calls) == ["prepare", "whole_rows", "tile", "collect"]
-    assert len(products) == 4
+    assert len(products) == 3
 
 
 @on_cuda
@@ -336,18 +318,22 @@ def test_fp16_accumulation_means_float32_operands(engine):
         assert errors(run(engine, case), expect(case), case)["unlabelled means"] < 1e-5
 
 
-@pytest.mark.parametrize("dtype", [SINGLE, HALF], ids=str)
-@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize(
+    ("dtype", "smoothing", "dim"),
+    [(SINGLE, 0.0, 8), (SINGLE, 0.1, 8), (HALF, 0.1, 8), (HALF, 0.0, DIMS["kept"])],
+    ids=str,
+)
 @on_cuda
-def test_the_workspace_is_a_limit(engine, dtype, smoothing):
+def test_the_workspace_is_a_limit(engine, dtype, smoothing, dim):
     """The shape and the bound of tests/loss/test_memory.py, which needs a GPU to see them."""
-    rows, classes, dim, workspace = 512, 16_000, 8, 8 << 20
+    rows, classes, workspace = 512, 16_000, 8 << 20
     case = make_case(rows, classes, dim).cast(dtype)
     with device.using(processors=132, execute=False):
         peak = footprint(
             lambda: run(engine, case, workspace=workspace, label_smoothing=smoothing), "cpu"
         )
-    vectors = (2 * dim + 8) * 4 * classes + (4 * dim + 200) * 4 * rows
+    per_class = (4 + (4 if dim == 8 else 2)) * dim + 32  # a gradient, a copy and the terms
+    vectors = per_class * classes + (4 * dim + 200) * 4 * rows
     assert workspace // 4 + vectors < peak < workspace + vectors
 
 

@@ -37,8 +37,8 @@ def _extension():
         level = "-O2" if source.parent == CSRC else "-O0"  # bench.compiled times the GPU's host
         command = [*build.CXX, *flags, level, "-c", source]
         objects.append(build.built("host.o", command, [torch.__version__, *_headers(source)]))
-    for source in sorted(CSRC.glob("cuda/*.cu")):
-        same_everywhere = CSRC / "cuda" / "tensor_cores.cuh" not in _headers(source)
+    for source in sorted(CSRC.rglob("*.cu")):
+        same_everywhere = CSRC / "cuda/common/tensor_cores.cuh" not in _headers(source)
         shares = same_everywhere and device.settings().arch >= 80  # one build for all of those
         arch = "compute_80" if shares else None
         objects.append(nvcc.part(source, *FLAGS, depends=_headers(source), arch=arch))

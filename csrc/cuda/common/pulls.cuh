@@ -1,0 +1,120 @@
+// The slots' share of the gradients of the means and of n. Many rows may pull on one class, so the
+// slots are put in class order by a stable merge sort, and each class adds up its own.
+#pragma once
+
+#include "cuda/common/packs.cuh"
+#include "math/slots.h"
+
+namespace student::cuda {
+
+// One launch sorts runs of this many slots. A small batch needs no more than that.
+constexpr int kRun = 1024;
+
+// The class of row i's slot j among those held here, or else Problem::classes. Row::nearest counts
+// as one more slot.
+template <class T>
+STUDENT_DEVICE int64_t class_of_slot(const Problem<T>& p, int64_t i, int j) {
+  const int64_t label = j < p.slots ? p.slot[i * p.slots + j].label : p.row[i].nearest.label;
+  return p.holds(label) ? label - p.offset : p.classes;
+}
+
+template <class T>
+STUDENT_DEVICE Pull<T> pull_of_slot(const Problem<T>& p, const Gradients<T>& g, int64_t i, int j) {
+  const int64_t k = class_of_slot(p, i, j);
+  if (k == p.classes) return {k, i, 0, 0, 0};
+  const Row<T>& row = p.row[i];
+  Slot<T> slot = j < p.slots ? p.slot[i * p.slots + j] : row.nearest;
+  if (j == p.slots) slot.grad = row.coefficient[1] * exp_(slot.z - row.top);
+  const Slopes<T> slopes = slot_slopes(p, slot);
+  const T upstream = g.of_row(p, i), scale = p.spec.scale;
+  return {k, i, upstream * slopes.distance * scale, slot.distance / scale, upstream * slopes.dof};
+}
+
+// A block sorts one run, by a bitonic network. `keys` is shared memory for kRun of them.
+template <class T>
+STUDENT_DEVICE void sort_run(const Problem<T>& p, const Gradients<T>& g,
+                             const Backward<T>& backward, unsigned run, int64_t* keys) {
+  const unsigned first = run * kRun, of_row = backward.pulls_of_row(p);
+  const int count = int(at_most<int64_t>(backward.pulls.count - first, kRun));
+  int size = 1;
+  while (size < count) size *= 2;
+#pragma unroll 1
+  for (int j = threadIdx.x; j < size; j += kThreads) {
+    const unsigned at = first + j;
+    keys[j] = j < count ? class_of_slot(p, at / of_row, at % of_row) * kRun + j : INT64_MAX;
+  }
+#pragma unroll 1
+  for (int sorted = 2; sorted <= size; sorted *= 2) {
+#pragma unroll 1
+    for (int apart = sorted / 2; apart > 0; apart /= 2) {
+      __syncthreads();
+#pragma unroll 1
+      for (int pair = threadIdx.x; pair < size / 2; pair += kThreads) {
+        const int j = 2 * pair - (pair & (apart - 1));
+        const int64_t low = keys[j], high = keys[j + apart];
+        if ((low > high) == !(j & sorted)) keys[j] = high, keys[j + apart] = low;
+      }
+    }
+  }
+  __syncthreads();
+#pragma unroll 1
+  for (int j = threadIdx.x; j < count; j += kThreads) {
+    const unsigned at = first + unsigned(keys[j]) % kRun;
+    backward.pulls.sorted[first + j] = pull_of_slot(p, g, at / of_row, at % of_row);
+  }
+}
+
+struct Range {
+  int64_t begin, end;
+};
+
+// The first place in `range` whose class is k or higher.
+template <class T>
+STUDENT_DEVICE int64_t lower_bound(const Pull<T>* sorted, Range range, int64_t k) {
+  const auto is_before = [&](int64_t j) { return sorted[range.begin + j].k < k; };
+  return range.begin + leading(range.end - range.begin, is_before);
+}
+
+template <class T>
+STUDENT_DEVICE Range range_of(const Pulls<T>& pulls, int64_t k) {
+  const int64_t begin = lower_bound(pulls.sorted, {0, pulls.count}, k);
+  if (begin == pulls.count || pulls.sorted[begin].k != k) return {begin, begin};
+  return {begin, lower_bound(pulls.sorted, {begin, pulls.count}, k + 1)};
+}
+
+// Calls whole(segment) for the segments that lie inside `range`, and one(pull) for the remainder.
+template <class T, class One, class Whole>
+STUDENT_DEVICE void walk(const Pulls<T>& pulls, Range range, One one, Whole whole) {
+  const int64_t length = int64_t{1} << pulls.segment_bits;
+#pragma unroll 1
+  for (int64_t at = range.begin; at < range.end;) {
+    if ((at & (length - 1)) == 0 && at + length <= range.end) {
+      whole(at >> pulls.segment_bits);
+      at += length;
+    } else {
+      one(pulls.sorted[at++]);
+    }
+  }
+}
+
+// One pack of the direction that class k's gradient is projected off: mu, or zero for a short mean.
+template <class T>
+STUDENT_DEVICE Pack<T> load_radial(const Problem<T>& p, int64_t k, int64_t column, int left) {
+  return load_unit(p.means, k, column, left, p.deficit[k] == 0 ? p.inv_norm[k] : T(0));
+}
+
+// One pack of row i's unit feature, in full precision.
+template <class T>
+STUDENT_DEVICE Pack<T> load_feature(const Problem<T>& p, int64_t i, int64_t column, int left) {
+  return load_centred(p.features, i, column, left, p.row[i].centre, p.row[i].inv_norm);
+}
+
+// Adds to one pack of d(loss)/d(mean) / inv_norm.
+template <class T>
+STUDENT_DEVICE void add_pull(const Problem<T>& p, const Pull<T> pull, const Pack<T>& radial,
+                             int64_t column, int left, Pack<T>& sum) {
+  const Pack<T> x = load_feature(p, pull.row, column, left);
+  STUDENT_EACH(T, e) sum[e] += pull.force * ((radial[e] - x[e]) - pull.gap * radial[e]);
+}
+
+}  // namespace student::cuda

@@ -1,0 +1,108 @@
+// A warp merges a row's parts, takes its nearest class out of E, and gives the row's Sums.
+#include "cuda/common/close.cuh"
+#include "cuda/common/distance.cuh"
+#include "cuda/fused/cells.cuh"
+#include "cuda/fused/step.h"
+
+namespace student::cuda {
+namespace {
+
+struct Fold {
+  Parts parts;
+  Matrix pushes, kept;
+  int64_t kept_classes;
+  Tally<float>* of_block;  // absent unless this launch closes the rows
+};
+
+// Under the softmax link, columns count only by their sum of f. So many can pass for one.
+STUDENT_DEVICE Sums<float> one_column(float z) {
+  Sums<float> sums = empty_sums<float>();
+  sums.top = z, sums.ties = 1;
+  return sums;
+}
+
+// Every lane gets the result.
+STUDENT_DEVICE Part merge_parts(const Problem<float>& p, const Parts& parts, int64_t i) {
+  float shift = -INFINITY, sum = 0;
+  Nearest own{-INFINITY, -1};
+  for (int j = lane(); j < parts.count; j += kWarp) {
+    const Part part = parts.rows[j * p.batch + i];
+    shift = fmaxf(shift, part.shift);
+    if (part.nearest.cos > own.cos) own = part.nearest;
+  }
+  shift = across_warp(shift, Max{});
+  for (int j = lane(); j < parts.count; j += kWarp) {
+    const Part part = parts.rows[j * p.batch + i];
+    sum += part.sum * exp2f(part.shift - shift);
+  }
+  const float cos = across_warp(own.cos, Max{});
+  return {across_warp(sum), shift, {cos, across_warp(own.cos == cos ? own.k : INT_MAX, Min{})}};
+}
+
+// The row's E mu over all parts, less that of its nearest class, whose E is `nearest_e`.
+STUDENT_DEVICE void merge_pushes(const Problem<float>& p, const Fold& fold, int64_t i,
+                                 const Part& whole, float nearest_e) {
+  const Parts& parts = fold.parts;
+  Teams::of_warps().for_packs<float>(p.dim, [&](int64_t column, int) {
+    Pack<float> sum = filled(0.0f);
+#pragma unroll 4
+    for (int j = 0; j < parts.count; ++j) {
+      const float ratio = exp2f(parts.rows[j * p.batch + i].shift - whole.shift);
+      const Pack<float> push =
+          read_whole<float>(wide_at<float>(parts.pushes, j * p.batch + i, column));
+      STUDENT_EACH(float, e) sum[e] += ratio * push[e];
+    }
+    if (whole.nearest.k >= 0) {
+      const Pack<float> mean =
+          read_whole<float>(wide_at<__half>(p.operand_means, whole.nearest.k, column));
+      STUDENT_EACH(float, e) sum[e] -= nearest_e * mean[e];
+    }
+    write_whole(wide_at<float>(fold.pushes, i, column), sum);
+  });
+}
+
+STUDENT_DEVICE Sums<float> fold_row(const Problem<float>& p, const Fold& fold, int64_t i) {
+  Row<float>& row = p.row[i];
+  Part whole = merge_parts(p, fold.parts, i);
+  Slot<float> nearest{-1};
+  float nearest_e = 0;
+  if (const int k = whole.nearest.k; k >= 0) {
+    // The difference may lose its digits, but only where the exact f that comes back dwarfs it.
+    const Cell cell = Curve::of(p, p.terms(k)).at(whole.nearest.cos);
+    nearest_e = exp2f(cell.lg2 - whole.shift);
+    whole.sum = at_least(whole.sum - nearest_e * cell.weight, 0.0f);
+    nearest.label = p.offset + k;
+    nearest.distance = exact_distance(p, Teams::of_warps(), i, row.centre, row.inv_norm, k,
+                                      MeanNorm<float>{p.inv_norm[k], p.deficit[k]});
+    nearest.z = density(p.terms(k), nearest.distance, 1.0f).z;
+    if (lane() == 0 && k < fold.kept_classes) *wide_at<uint16_t>(fold.kept, i, k) = 0;
+  }
+  if (fold.pushes.data) merge_pushes(p, fold, i, whole, nearest_e);
+  if (lane() == 0) row.shift = whole.shift, row.nearest = nearest;
+
+  const float log_sum = whole.shift * kLn2 + log_(whole.sum);
+  const Sums<float> sums = whole.sum == 0 ? empty_sums<float>() : one_column(log_sum);
+  return nearest.label < 0 ? sums : merge(sums, one_column(nearest.z));
+}
+
+STUDENT_KERNEL(1) fold_kernel(Problem<float> p, Fold fold) {
+  const int64_t i = int64_t{blockIdx.x} * kWarps + warp();
+  const Sums<float> sums = i < p.batch ? fold_row(p, fold, i) : empty_sums<float>();
+  __syncwarp();
+  const bool writes = i < p.batch && lane() == 0;
+  if (fold.of_block) {
+    reduce_rows(p, writes ? close_and_tally(p, i, sums, {}) : Tally<float>{}, fold.of_block);
+  } else if (writes) {
+    p.own.sums[i] = sums;
+  }
+}
+
+}  // namespace
+
+void FusedStep::fold(const Parts& parts, bool closes) {
+  const int64_t blocks = ceil_div(p_.batch, kWarps);
+  Tally<float>* of_block = closes ? scratch<Tally<float>>(blocks) : nullptr;
+  stream_.launch(fold_kernel, blocks, p_, Fold{parts, pushes_, kept_, kept_classes_, of_block});
+}
+
+}  // namespace student::cuda
