@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from bench.accuracy.problem import Problem, adam, mislabelled, recall_at_1, sgd
 from student_ext.loss.precision import cpu_has_bf16
-from student_ext.train.models import OWN
+from student_ext.train.architecture.backbones import OWN
 
 
 class Convolutional(nn.Sequential):

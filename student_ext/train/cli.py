@@ -18,7 +18,7 @@ from student_ext.data import InputError, check_output, column_options, load_samp
 from .settings import AXES, WORKERS, Runtime, Settings, flag
 
 if TYPE_CHECKING:
-    from .model import Model
+    from .serving.model import Model
 
 _SPELLINGS = {"batch_size": ["--batch-size", "-b"], "fine_tune": ["--fine-tune/--frozen"]}
 _TYPES = {"bool": click.BOOL, "int": click.INT, "float": click.FLOAT, "str": click.STRING}
@@ -134,7 +134,7 @@ def train(output: Path, resume: bool, **options: Any) -> None:
 
 
 def _load(directory: Path, device: str) -> Model:
-    from .model import UnfinishedRun, load
+    from .serving.model import UnfinishedRun, load
 
     with warnings.catch_warnings(record=True, action="always", category=UnfinishedRun) as caught:
         model = load(directory, device)
@@ -168,8 +168,8 @@ def predict(
 
     SOURCES are images, folders of them, tables of texts or paths, shards, or .npy or .npz files.
     """
-    from .predict import COLUMNS, explain, table
-    from .rundir import SETTINGS, read_json
+    from .serving.predict import COLUMNS, explain, table
+    from .storage.rundir import SETTINGS, read_json
 
     if gradcam and gradcam.suffix.lower() not in (".png", ".jpg", ".jpeg", ".pdf", ".svg"):
         raise InputError(f"--gradcam {gradcam}: name a .png, .jpg, .pdf or .svg file")
@@ -197,7 +197,7 @@ def predict(
 @_overwrite
 def export(directory: Path, output: Path, overwrite: bool) -> None:
     """Write the model in RUN as one file, with its preprocessing, classes and temperature."""
-    from .export import export
+    from .serving.export import export
 
     if output.suffix.lower() not in (".onnx", ".pt2"):
         raise InputError(f"--output {output}: name an .onnx or a .pt2 file")

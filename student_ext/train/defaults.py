@@ -10,8 +10,8 @@ from typing import Any
 from student_ext.data import Data, InputError
 from student_ext.encoders import default_encoder
 
-from .models import default_size
-from .preprocessing import SMALL, look_at
+from .architecture.backbones import default_size
+from .inputs.preprocessing import SMALL, look_at
 from .settings import Settings
 
 _TESTED = 0.1  # samples tested for each one trained on; a test takes a third of the work

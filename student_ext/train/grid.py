@@ -12,10 +12,10 @@ import pandas as pd
 from student_ext.data import InputError, write_csv
 from student_ext.progress import console
 
-from . import rundir
 from .presets import with_preset
 from .run import split_flags, train
 from .settings import AXES, Runtime, flag
+from .storage import rundir
 
 _MARKER = "grid.json"
 _UNUSED = {

@@ -8,11 +8,11 @@ from typing import Any
 
 from student_ext.data import COLUMN_OPTIONS, Data, InputError
 
-from . import rundir
 from .presets import with_preset
-from .results import finish, write_epochs
+from .report.results import finish, write_epochs
 from .settings import Runtime, flag, upgraded
 from .start import start
+from .storage import rundir
 
 _PATHS = ("data", "test_data")
 _FREE = (*_PATHS, *COLUMN_OPTIONS)  # a fingerprint says whether the data is the same

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from student_ext.data import InputError
 
-from .heads import IGNORE
-from .network import Network
+from .architecture.heads import IGNORE
+from .architecture.network import Network
 
 Term = Callable[[Network, Tensor, Tensor, float], tuple[Tensor, Tensor]]
 

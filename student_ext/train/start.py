@@ -16,13 +16,15 @@ from student_ext.data import COLUMN_OPTIONS, Data, InputError, load, noise
 from student_ext.encoders import Encoder, load_encoder
 from student_ext.progress import Log
 
-from . import checkpoint, holdout, pretrained, rundir
+from .architecture.network import Network
 from .defaults import frozen_start, resolve
-from .feed import Feed
-from .network import Network
-from .preprocessing import Preprocessing, measure, of_encoder
+from .inputs import holdout
+from .inputs.feed import Feed
+from .inputs.preprocessing import Preprocessing, measure, of_encoder
+from .loop import pretrained
+from .loop.trainer import Trainer
 from .settings import Settings
-from .trainer import Trainer
+from .storage import checkpoint, rundir
 from .world import World
 
 

@@ -20,9 +20,10 @@ from torch.distributed.distributed_c10d import _set_pg_timeout
 from student_ext import SelfFilter, StudentLoss
 from student_ext.cli import main
 from student_ext.data import Data, Split
-from student_ext.train import heads, network, run
+from student_ext.train import run
+from student_ext.train.architecture import heads, network
+from student_ext.train.loop.trainer import Trainer
 from student_ext.train.settings import Runtime
-from student_ext.train.trainer import Trainer
 from student_ext.train.world import joined
 
 data, output, jobs = sys.argv[1], Path(sys.argv[2]), sys.argv[3:]
@@ -40,7 +41,7 @@ def train(name, flags, stop_after=None, data=data):
             "plain": isinstance(self.network.head, StudentLoss),
             "backbone": self.network.backbone.state_dict(),
             "robustness": self.network.head.robustness,
-            "kept": torch.from_numpy(self.cleaner.labelled_and_dropped()[0]),
+            "kept": torch.from_numpy(self.selection.labelled_and_dropped()[0]),
         }
         torch.save(seen, output / f"{name}.{rank}.pt")
         return figures

@@ -10,10 +10,10 @@ import torch
 from student_ext import StudentLoss
 from student_ext.data import Split
 from student_ext.train import load
-from student_ext.train.cleaning import Cleaner
-from student_ext.train.feed import Feed
+from student_ext.train.inputs.feed import Feed
+from student_ext.train.loop.selection import Selection
+from student_ext.train.loop.trainer import Trainer
 from student_ext.train.settings import Settings
-from student_ext.train.trainer import Trainer
 
 QUICK = "--epochs 4 -b 256 --lr 0.01"
 
@@ -101,11 +101,11 @@ def test_the_prior_gains_accuracy_and_balanced_gains_recall(cli, train, tmp_path
 def test_selection_drops_neither_a_rare_class_nor_the_common_one_for_the_prior():
     labels = np.arange(40) % 2
     options = Settings(select_after=1, select_interval=1, epochs=3, select=True)
-    cleaner = Cleaner(options, Split(np.arange(40), labels), 2, np.zeros(40, bool))
+    selection = Selection(options, Split(np.arange(40), labels), 2, np.zeros(40, bool))
     head = StudentLoss(2, 2, counts=torch.tensor([1000, 10]), use_prior=True)
     head.init_from_linear(torch.eye(2))
     # Half the samples lie just on the rare class's side, where the prior overrules the density.
     features = torch.eye(2)[labels]
     features[:20] = torch.tensor([1, 1.1])
-    cleaner.observe(head, np.arange(40), features)
-    assert cleaner.filter.end_epoch().all() and head.use_prior
+    selection.observe(head, np.arange(40), features)
+    assert selection.filter.end_epoch().all() and head.use_prior

@@ -13,15 +13,16 @@ from torch import nn
 
 from student_ext import MixedTarget, regularizers
 from student_ext.data import load
-from student_ext.train import augment, heads, holdout
-from student_ext.train.feed import Feed
-from student_ext.train.gradcam import grad_cam
-from student_ext.train.network import Network
-from student_ext.train.preprocessing import Preprocessing
-from student_ext.train.review import judge
+from student_ext.train.architecture import heads
+from student_ext.train.architecture.network import Network
+from student_ext.train.inputs import augment, holdout
+from student_ext.train.inputs.feed import Feed
+from student_ext.train.inputs.preprocessing import Preprocessing
+from student_ext.train.loop.temperature import confidence, fit_through_noise
+from student_ext.train.loop.verdicts import judge
+from student_ext.train.report.gradcam import grad_cam
 from student_ext.train.semi import fixmatch
 from student_ext.train.settings import Settings
-from student_ext.train.temperature import confidence, fit_through_noise
 from student_ext.train.world import World
 from tests import layouts
 

@@ -9,7 +9,7 @@ from student_ext import StudentLoss, bases
 from student_ext.data import Data, Split, load
 from student_ext.train.defaults import resolve
 from student_ext.train.presets import PRESETS, base_of, with_preset
-from student_ext.train.published import published
+from student_ext.train.report.published import published
 from tests import layouts
 
 

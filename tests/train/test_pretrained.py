@@ -15,7 +15,7 @@ from student_ext import progress
 from student_ext.cli import main
 from student_ext.encoders import embedding
 from student_ext.train import load
-from student_ext.train.trainer import Trainer
+from student_ext.train.loop.trainer import Trainer
 from tests import layouts
 
 

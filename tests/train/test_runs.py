@@ -20,14 +20,15 @@ from torch.overrides import TorchFunctionMode
 from student_ext import StudentLoss, bases, progress
 from student_ext.calibration import calibration_error
 from student_ext.data import Split
-from student_ext.train import augment, load, run
-from student_ext.train.cleaning import Cleaner
-from student_ext.train.heads import LinearHead
-from student_ext.train.network import Network
-from student_ext.train.optimiser import Optimiser
-from student_ext.train.preprocessing import Preprocessing
+from student_ext.train import load, run
+from student_ext.train.architecture.heads import LinearHead
+from student_ext.train.architecture.network import Network
+from student_ext.train.inputs import augment
+from student_ext.train.inputs.preprocessing import Preprocessing
+from student_ext.train.loop.optimiser import Optimiser
+from student_ext.train.loop.selection import Selection
+from student_ext.train.loop.trainer import Trainer
 from student_ext.train.settings import Settings
-from student_ext.train.trainer import Trainer
 from student_ext.train.world import World
 from tests import layouts
 
@@ -223,13 +224,13 @@ def test_a_column_in_large_units_costs_nothing(train, blobs, tmp_path):
 def test_all_zero_features_never_agree_with_a_label():
     labels = np.arange(40) % 2
     options = Settings(select_after=1, select_interval=1, epochs=3, relabel=True, threshold=0)
-    cleaner = Cleaner(options, Split(np.arange(40), labels), 2, np.zeros(40, bool))
+    selection = Selection(options, Split(np.arange(40), labels), 2, np.zeros(40, bool))
     head, features = StudentLoss(2, 2), torch.eye(2)[labels]
     head.init_from_linear(torch.eye(2))
     features[:10] = 0
-    cleaner.observe(head, np.arange(40), features)
-    cleaner.end_epoch(1, World(torch.device("cpu")))
-    assert cleaner.labelled_and_dropped()[1].tolist() == list(range(10))
+    selection.observe(head, np.arange(40), features)
+    selection.end_epoch(1, World(torch.device("cpu")))
+    assert selection.labelled_and_dropped()[1].tolist() == list(range(10))
 
 
 def test_a_model_that_crashes_in_channels_last_is_kept_out_of_it():

@@ -15,8 +15,8 @@ from PIL import ExifTags, Image
 
 from student_ext.data import load_samples
 from student_ext.train import load
-from student_ext.train.preprocessing import Preprocessing
-from student_ext.train.resize import Pictures
+from student_ext.train.inputs.preprocessing import Preprocessing
+from student_ext.train.serving.resize import Pictures
 from tests import layouts
 
 # Each holds a run stopped after epoch 2 of 4, and its predictions then. Commit 9c29393 wrote the

@@ -14,11 +14,11 @@ import numpy as np
 import torch
 
 from student_ext.loss.tempered import order
+from student_ext.train.inputs import holdout
+from student_ext.train.settings import Settings
 
-from . import holdout
-from .review import Verdicts
-from .settings import Settings
 from .temperature import right_share
+from .verdicts import Verdicts
 
 _FEWEST, _MOST, _SHARE = 200, 2000, 0.1  # how many samples stay unseen, and their share
 # A model that guesses its way through the hard samples fits about half of the right labels.

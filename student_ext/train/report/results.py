@@ -12,18 +12,20 @@ from student_ext.audit.source import source_arguments
 from student_ext.calibration import calibration_error
 from student_ext.data import write_csv
 from student_ext.loss.options import Options
-
-from . import holdout, pretrained, rundir
-from .published import published
-from .review import Verdicts, pooled
-from .start import Run
-from .temperature import (
+from student_ext.train.inputs import holdout
+from student_ext.train.loop import pretrained
+from student_ext.train.loop.temperature import (
     confidence,
     fit_through_noise,
     plain_accuracy,
     temperature_for,
 )
-from .trainer import HELD_OUT, PROBE, Figures, Trainer
+from student_ext.train.loop.trainer import HELD_OUT, PROBE, Figures, Trainer
+from student_ext.train.loop.verdicts import Verdicts, pooled
+from student_ext.train.start import Run
+from student_ext.train.storage import rundir
+
+from .published import published
 
 _WORST = 12  # classes that the log names
 

@@ -10,11 +10,10 @@ from torch import Tensor
 
 from student_ext.data import Split
 from student_ext.selection import SelfFilter
-
-from .feed import send
-from .heads import Classifier
-from .settings import Settings
-from .world import World
+from student_ext.train.architecture.heads import Classifier
+from student_ext.train.inputs.feed import send
+from student_ext.train.settings import Settings
+from student_ext.train.world import World
 
 _NONE = -1
 
@@ -32,7 +31,7 @@ def _rank(head: Any, features: Tensor, labels: Tensor) -> Tensor:
     return ranks
 
 
-class Cleaner:
+class Selection:
     def __init__(self, settings: Settings, split: Split, classes: int, held: np.ndarray) -> None:
         self.settings, self.split, self.trained = settings, split, ~held
         self.filter = SelfFilter(

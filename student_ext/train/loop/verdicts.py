@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .heads import Classifier
-from .world import World
+from student_ext.train.architecture.heads import Classifier
+from student_ext.train.world import World
 
 _BEST = 32  # classes that stand for a sample's whole distribution
 

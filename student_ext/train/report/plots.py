@@ -14,12 +14,12 @@ from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
 from student_ext.data import replacing
+from student_ext.train.architecture.network import Network
 
 from .gradcam import grad_cam
-from .network import Network
 
 if TYPE_CHECKING:
-    from .start import Run
+    from student_ext.train.start import Run
 
 _POINTS, _DISTANCES = 1000, 5000  # the samples behind each picture
 _CURVES = {

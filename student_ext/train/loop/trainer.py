@@ -14,20 +14,20 @@ from torch import Tensor
 from student_ext import regularizers
 from student_ext.audit import LabelScores
 from student_ext.data import InputError
+from student_ext.train.architecture.heads import IGNORE
+from student_ext.train.architecture.network import Network
+from student_ext.train.defaults import probe_size
+from student_ext.train.inputs import augment
+from student_ext.train.inputs.feed import Feed, Samples, send
+from student_ext.train.semi import find_term
+from student_ext.train.settings import Settings
+from student_ext.train.world import World
 
-from . import augment
-from .cleaning import Cleaner
-from .defaults import probe_size
 from .dial import Dial
-from .feed import Feed, Samples, send
-from .heads import IGNORE
-from .network import Network
 from .optimiser import Optimiser
-from .review import Verdicts, judge
-from .semi import find_term
-from .settings import Settings
+from .selection import Selection
 from .temperature import fit_through_noise
-from .world import World
+from .verdicts import Verdicts, judge
 
 Figures = dict[str, float]
 HELD_OUT = "held_out"
@@ -54,7 +54,7 @@ class Trainer:
         if world.size > 1:
             network.replicate()
         self.optimiser = Optimiser(network, settings)
-        self.cleaner = Cleaner(settings, self.split, network.classes, held)
+        self.selection = Selection(settings, self.split, network.classes, held)
         self.dial = Dial(settings, self.split.labels, network.classes, held)
         self.scores = LabelScores(self.split.labels) if settings.head == "student" else None
         self.term = find_term(settings.semi_term) if settings.semi else None
@@ -66,7 +66,7 @@ class Trainer:
         settings, epoch = self.settings, len(self.history) + 1
         figures: Figures = {"epoch": epoch}
         if settings.filters:
-            figures |= self.cleaner.figures()
+            figures |= self.selection.figures()
         figures |= self.train(epoch - 1, on_step)
         if self.dial.is_due(epoch):
             self._turn_dial(epoch)
@@ -86,8 +86,8 @@ class Trainer:
         torch.manual_seed(seeds[0])
         shuffle = np.random.default_rng([settings.seed, done]).permutation
 
-        labels, count = self.cleaner.labels(), int((~self.held).sum())
-        rows, dropped = map(shuffle, self.cleaner.labelled_and_dropped())
+        labels, count = self.selection.labels(), int((~self.held).sum())
+        rows, dropped = map(shuffle, self.selection.labelled_and_dropped())
         withheld = self.dial.withheld(done + 1)
         rows, dropped = (part[~np.isin(part, withheld)] for part in (rows, dropped))
         counts = torch.from_numpy(np.bincount(labels[rows], minlength=network.classes))
@@ -213,7 +213,7 @@ class Trainer:
     def _survey(self, epoch: int) -> None:
         """A pass over all training samples, without augmentation, for selection and the audit."""
         head: Any = self.network.head  # a Student head, where there are scores
-        settings, watched = self.settings, self.cleaner.watches(epoch)
+        settings, watched = self.settings, self.selection.watches(epoch)
         # Their threshold needs a temperature. The tempered form has a better one than this fit.
         if watched and (settings.semi or settings.relabel) and not settings.tempered:
             seen = self.judge("train", self.probe(PROBE))
@@ -223,10 +223,10 @@ class Trainer:
         if watched or (due and self.scores):
             for rows, features in self.features("train", np.arange(len(self.split))):
                 if watched:
-                    self.cleaner.observe(head, rows, features)
+                    self.selection.observe(head, rows, features)
                 if due and self.scores:
                     self.scores.update(rows, features, head)
         if due and self.scores:
             self.scores.end_epoch()
         if settings.filters:
-            self.cleaner.end_epoch(epoch, self.world)
+            self.selection.end_epoch(epoch, self.world)

@@ -8,7 +8,7 @@ import numpy as np
 
 from student_ext.head.temperature import HIGHEST, LOWEST
 
-from .review import Verdicts
+from .verdicts import Verdicts
 
 _FEWEST = 200  # samples behind the share of right labels, if that is no more than half
 _BEST = 0.99  # a sample of a few thousand cannot vouch for a higher accuracy

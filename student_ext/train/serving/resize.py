@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from student_ext.data import InputError
-
-from .preprocessing import Preprocessing, grey
+from student_ext.train.inputs.preprocessing import Preprocessing, grey
 
 _UNIT = 2.0**22  # Pillow's weights are whole multiples of its inverse
 

@@ -11,9 +11,8 @@ from torch import Tensor, nn
 from student_ext import MixedTarget, StudentLoss, base_loss
 from student_ext.data import InputError
 from student_ext.selection import rank_of_label
-
-from .presets import base_of
-from .settings import Settings
+from student_ext.train.presets import base_of
+from student_ext.train.settings import Settings
 
 IGNORE = -100
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .network import Network
+from student_ext.train.architecture.network import Network
 
 
 @torch.enable_grad()

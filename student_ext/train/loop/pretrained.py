@@ -12,14 +12,14 @@ import torch
 from student_ext.data import InputError, Split
 from student_ext.encoders import Encoder, embed, encoder_for
 from student_ext.progress import Log
+from student_ext.train.architecture.backbones import OWN, Adapter
+from student_ext.train.architecture.network import Network
+from student_ext.train.inputs.feed import Feed, send
+from student_ext.train.inputs.preprocessing import Preprocessing
+from student_ext.train.settings import Settings
+from student_ext.train.world import World
 
-from .feed import Feed, send
-from .models import OWN, Adapter
-from .network import Network
-from .preprocessing import Preprocessing
-from .settings import Settings
 from .trainer import Trainer
-from .world import World
 
 
 def open_encoder(settings: Settings, split: Split, world: World) -> Encoder:

@@ -11,12 +11,12 @@ import torch
 from torch.optim import Optimizer
 
 from student_ext.data import InputError, replacing
+from student_ext.train.architecture.network import Network
+from student_ext.train.inputs.preprocessing import framing
+from student_ext.train.loop.trainer import Trainer
+from student_ext.train.settings import upgraded
 
 from . import rundir
-from .network import Network
-from .preprocessing import framing
-from .settings import upgraded
-from .trainer import Trainer
 
 
 def save(directory: Path, about: dict[str, Any], trainer: Trainer) -> None:
@@ -27,7 +27,7 @@ def save(directory: Path, about: dict[str, Any], trainer: Trainer) -> None:
         "history": trainer.history,
         "optimisers": {"backbone": optimiser.backbone.state_dict()},
         "scaler": optimiser.scaler.state_dict(),
-        "cleaner": trainer.cleaner.state_dict(),
+        "cleaner": trainer.selection.state_dict(),
         "dial": trainer.dial.state_dict(),
         "scores": trainer.scores and trainer.scores.state_dict(),
         "unreadable": {name: feed.unreadable for name, feed in trainer.feeds.items()},
@@ -133,7 +133,7 @@ def restore(directory: Path, state: dict[str, Any], trainer: Trainer) -> None:
     if state["scaler"]:
         optimiser.scaler.load_state_dict(state["scaler"])
     trainer.history = state["history"]
-    trainer.cleaner.load_state_dict(state["cleaner"])
+    trainer.selection.load_state_dict(state["cleaner"])
     trainer.dial.load_state_dict(state.get("dial"))
     if trainer.scores:
         trainer.scores.load_state_dict(state["scores"])

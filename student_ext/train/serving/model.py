@@ -17,13 +17,12 @@ from student_ext.data import InputError, Split, UnreadableImage
 from student_ext.data.images import upright_rgb
 from student_ext.data.strings import Strings
 from student_ext.encoders import TextEncoder, load_encoder
-
-from . import checkpoint, rundir
-from .feed import Feed, Samples
-from .network import Network
-from .preprocessing import Preprocessing
-from .settings import Settings
-from .world import choose_device
+from student_ext.train.architecture.network import Network
+from student_ext.train.inputs.feed import Feed, Samples
+from student_ext.train.inputs.preprocessing import Preprocessing
+from student_ext.train.settings import Settings
+from student_ext.train.storage import checkpoint, rundir
+from student_ext.train.world import choose_device
 
 _BATCH = 64
 

@@ -14,12 +14,12 @@ from torch.nn.parallel import DistributedDataParallel
 from student_ext import MixedTarget
 from student_ext.encoders import Encoder, TextEncoder
 from student_ext.loss.precision import cpu_has_bf16
+from student_ext.train.inputs.feed import Samples
+from student_ext.train.inputs.preprocessing import Preprocessing
+from student_ext.train.settings import Settings
 
-from .feed import Samples
+from .backbones import OWN, build_backbone
 from .heads import Classifier, build_head
-from .models import OWN, build_backbone
-from .preprocessing import Preprocessing
-from .settings import Settings
 
 
 def half_type(device: torch.device) -> torch.dtype | None:

@@ -11,9 +11,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from student_ext.data import InputError, replacing
-
-from .settings import Runtime
-from .world import World, joined
+from student_ext.train.settings import Runtime
+from student_ext.train.world import World, joined
 
 FORMAT = 3
 SETTINGS, CHECKPOINT, METRICS = "settings.json", "checkpoint.pt", "metrics.json"

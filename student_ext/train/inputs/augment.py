@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from student_ext import MixedTarget
+from student_ext.train.settings import Settings
 
 from .preprocessing import Preprocessing
-from .settings import Settings
 
 
 def _uniform(x: Tensor, reach: float, *shape: int) -> Tensor:

@@ -13,10 +13,9 @@ import numpy as np
 
 from student_ext.data import Data, noise
 from student_ext.loss import bases
-
-from .defaults import resolve
-from .presets import base_of, with_preset
-from .settings import Settings
+from student_ext.train.defaults import resolve
+from student_ext.train.presets import base_of, with_preset
+from student_ext.train.settings import Settings
 
 # The Student loss paper's Table 2: means of three runs.
 _NOISES = [("symmetric", rate) for rate in (0.2, 0.4, 0.6, 0.8)]

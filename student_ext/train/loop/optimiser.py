@@ -11,9 +11,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from student_ext import RowAdam
-
-from .network import Network
-from .settings import Settings
+from student_ext.train.architecture.network import Network
+from student_ext.train.settings import Settings
 
 _WARM_UP = 0.1  # of a fine-tuning run
 

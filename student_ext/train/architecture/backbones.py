@@ -13,9 +13,8 @@ from torch import Tensor, nn
 
 from student_ext.data import InputError
 from student_ext.encoders import Encoder
-
-from .preprocessing import Preprocessing
-from .settings import Settings
+from student_ext.train.inputs.preprocessing import Preprocessing
+from student_ext.train.settings import Settings
 
 Shape = tuple[int, ...]  # of one sample
 

@@ -33,7 +33,7 @@ def table(
 
 
 def explain(model: Model, splits: Sequence[Split], path: Path) -> None:
-    from .plots import draw_grad_cam  # slow to import
+    from student_ext.train.report.plots import draw_grad_cam  # slow to import
 
     if (kind := model.preprocessing.kind) != "images":
         raise InputError(f"--gradcam needs a model of images; this one takes {kind}")

@@ -1,0 +1,1 @@
+"""The network: a backbone, and the head on its features."""

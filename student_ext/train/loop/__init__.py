@@ -1,0 +1,1 @@
+"""An epoch of training, and what a run decides between epochs."""

@@ -1,0 +1,1 @@
+"""The figures, tables and pictures that a finished run leaves."""

@@ -1,0 +1,1 @@
+"""A run's model at work: loading, predicting and exporting."""
