@@ -77,7 +77,9 @@ def backward(
     wanted = [(shape, (dtype,)) for shape, dtype in plan.buffers.values()]
     arguments.require(plan.buffers, outlines((grad, *saved)), wanted, plan.device)
     make = torch.empty_like if plan.batch else torch.zeros_like
-    features, means, dof = (make(inputs[i]) if needs[i] else None for i in range(3))
+    features, means, dof = (
+        make(x) if need else None for x, need in zip(inputs[:3], needs, strict=True)
+    )
     if not plan.batch:
         return features, means, dof
 

@@ -54,7 +54,8 @@ class Plan:
         features, means, (_, self.wide, self.device), labels, weights, *_ = outlines
         (self.batch, self.dim), self.classes = features[0], means[0][0]
         self.spec, self.sharded, self.chip = spec, shard is not None, tuning.chip_of(self.device)
-        self.offset, self.total = shard or (0, self.classes)
+        self.offset: int = shard[0] if shard else 0
+        self.total: int = shard[1] if shard else self.classes
         self.pitch, self.operand = round_up(self.dim, 8), torch.float16 if spec.half else self.wide
 
         self.target, self.given = "plain", 1

@@ -79,6 +79,8 @@ CASES = {
 
 
 QUICK = [("stored", 90), ("flash", 90)]
+# What these add to the others is the same code on every architecture.
+ON_ONE_GPU = ["stored, in chunks", "stored, extreme dof", "flash, in splits", "one large class"]
 
 
 def no_dispatch():
@@ -90,6 +92,7 @@ def no_dispatch():
     [
         pytest.param(*pair, marks=[] if pair in QUICK else [pytest.mark.long])
         for pair in itertools.product(CASES, ARCHITECTURES)
+        if pair[1] == 90 or pair[0] not in ON_ONE_GPU
     ],
 )
 @on_mock_gpu

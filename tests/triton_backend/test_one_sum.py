@@ -116,6 +116,22 @@ def test_frozen_inputs_and_a_second_backward_pass(engine, dim, only):
         assert torch.equal(head(case.features, case.target), loss)
 
 
+def test_one_compiled_graph_serves_any_batch(engine, dim):
+    head, graphs = StudentLoss(21, dim, backend="triton", device=engine.device), []
+    torch.compiler.reset()
+    compiled = torch.compile(head, backend=lambda graph, _: graphs.append(graph) or graph)
+    for rows in (5, 300):
+        case = make_case(rows=rows, dim=dim).cast(BF16).to(engine.device)
+        for tensor in (case.features, case.target):
+            torch._dynamo.mark_dynamic(tensor, 0)
+        got, want = (
+            torch.autograd.grad(call(case.features, case.target), head.means)[0]
+            for call in (compiled, head)
+        )
+        assert torch.equal(got, want)
+    assert len(graphs) == 1
+
+
 @pytest.mark.parametrize("where", ["features", "means", "dof"])
 def test_nan_reaches_the_loss_except_from_an_ignored_row(engine, dim, where):
     case = make_case(rows=3, dim=dim, ignored=1).cast(BF16)

@@ -43,7 +43,7 @@ def flash_classes(plan: Plan, p: Problem, g: Gradients) -> None:
     parts = g._replace(means=means, dof=dof)
     plan.launch(flash_classes_kernel, blocks * splits, blocking, p, parts, splits)
     for whole, part in ((g.means, means), (g.dof, dof)):
-        if whole is not None:
+        if part is not None:
             whole.copy_(part.sum(0))
 
 
