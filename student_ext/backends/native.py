@@ -1,5 +1,6 @@
 """The C++/CUDA extension: allocate its buffers and call it. csrc/pipeline.h does the work."""
 
+import functools
 import importlib
 import json
 from collections.abc import Callable
@@ -44,6 +45,7 @@ _forward, _backward, _best, _draw, _adam = (
 )
 
 _WEIGHING = interface.CONFIDENCE, interface.RANK
+_MORE_SUMS = interface.APL, interface.JNPL
 _MOST_BEST = 256  # beyond this, keeping each row's best in order costs more than torch's topk
 _MOST_BEST_ON_CUDA = 32  # a warp keeps the list
 _MOST_FLASH_DIM = 256  # up to here, csrc/cuda/fused/step.h keeps [B, D] floats and not E
@@ -76,51 +78,92 @@ def why_missing(device_type: str) -> str:
     return _SKIPPED[device_type]
 
 
-def allocate(inputs: Inputs, spec: Spec) -> list[Tensor]:
-    """The loss; the O(B + K) state; the unit features, then any copy of the means; kept cosines."""
-    features, means, wide = inputs.features, inputs.means, inputs.dof.dtype
-    batch, (classes, dim) = features.shape[0], means.shape
-    operand = product = wide
+class _Plan(NamedTuple):
+    """What the extension needs beside the inputs. It is worked out once for each kind of call."""
+
+    outputs: list[tuple[Any, torch.dtype]]  # the size and dtype of each
+    message: int  # how many bytes at the start of the state go to the other ranks
+    weighs: bool  # whether there is a second sweep
+    integers: tuple[int, ...]  # all but the stream
+    reals: tuple[float, ...]
+
+
+def _plan(inputs: Inputs, spec: Spec, shard: Shard | None, make: Callable[..., _Plan]) -> _Plan:
+    features, means, dof, labels = inputs[:4]
+    operand = dof.dtype
     if spec.half and features.is_cuda:
         if not torch.backends.cuda.matmul.allow_fp16_accumulation:  # which rules out fp32 results
             operand = torch.float16  # unit vectors need its digits more than bf16's range
     elif spec.half and precision.cpu_has_bf16():
-        operand = product = torch.bfloat16  # the CPU's product cannot return a wider dtype
+        operand = torch.bfloat16
+    sizes = features.shape[0], means.shape, None if labels is None else labels.shape[1:]
+    return make(
+        spec, *sizes, means.dtype, operand, dof.dtype, features.is_cuda, shard and shard[:2]
+    )
 
-    size, slots = _BYTES[wide], _slots(inputs, spec)
-    state = _message_bytes(inputs, spec) + batch * (size.row + slots * size.slot)
-    state += classes * size.per_class + size.fixed
+
+def _new_plan(
+    spec: Spec,
+    batch: int,
+    means: torch.Size,
+    labels: torch.Size | None,
+    stored: torch.dtype,
+    operand: torch.dtype,
+    wide: torch.dtype,
+    is_cuda: bool,
+    place: tuple[int, int] | None,
+) -> _Plan:
+    """`labels` is the shape of one row's labels, and `stored` the dtype of the means."""
+    (classes, dim), size = means, _BYTES[wide]
+    weighs = labels is None or spec.smoothing > 0 or spec.term in _WEIGHING
+    draws = spec.term == interface.JNPL and spec.link != interface.TEMPERED
+    slots = (labels[0] if labels else 1) + (1 if draws else 0)
+    parts = batch + (_native.CUDA_SPARE_ROWS if is_cuda else 0)
+    # Whole 8-byte words, so that each rank's message is aligned once they are stacked.
+    message = _round_up(parts * size.part + batch * slots * size.found + size.message_fixed, 8)
+    state = message + batch * (size.row + slots * size.slot) + classes * size.per_class + size.fixed
+
     pack = _HALF_PACK if operand == torch.float16 else 1
-    copied = 0 if means.dtype == operand == wide else classes
-    units = batch + (copied + pack - 1) // pack * pack, (dim + pack - 1) // pack * pack
+    copied = 0 if stored == operand == wide else classes
+    units = batch + _round_up(copied, pack), _round_up(dim, pack)
 
-    kept: int | torch.SymInt = 0
-    weighs = _weighs(inputs, spec)
+    # The workspace's share for the chunk in hand. A GPU needs wide chunks to stay busy.
+    scratch = spec.workspace // (2 if is_cuda else 8)
+    product = wide if is_cuda else operand  # the CPU's product cannot return a wider dtype
+    kept: Any = 0
     if spec.keep or (weighs and spec.term != interface.RANK):
-        pitch, fused = _native.PITCH, operand == torch.float16 and _has_one_sum(inputs, spec)
-        room: int | torch.SymInt = spec.workspace - _scratch(features, spec)
-        if features.is_cuda:  # the unit features, and the sum and addend of their gradient
+        room: Any = spec.workspace - scratch
+        if is_cuda:  # the unit features, and the sum and addend of their gradient
             room = torch.sym_max(room - batch * dim * (operand.itemsize + 2 * wide.itemsize), 0)
-        room //= product.itemsize * pitch * torch.sym_max(batch, 1)
-        wanted = (classes + 63) // 64 * 32 if fused else classes  # a float holds two of E
-        kept = pitch * torch.sym_min((wanted + pitch - 1) // pitch, room)
+        room //= product.itemsize * _native.PITCH * torch.sym_max(batch, 1)
+        one_sum = not (weighs or spec.link == interface.BOUNDED or spec.term in _MORE_SUMS)
+        fused = operand == torch.float16 and one_sum  # FusedStep::serves in csrc/cuda/fused/step.h
+        wanted = _round_up(classes, 64) // 2 if fused else classes  # a float holds two of E
+        kept = torch.sym_min(_round_up(wanted, _native.PITCH), room * _native.PITCH)
         if fused and dim <= _MOST_FLASH_DIM:
-            kept = (dim + pitch - 1) // pitch * pitch
-    return [
-        features.new_empty(() if spec.reduction else (batch,), dtype=wide),
-        features.new_empty(state, dtype=torch.uint8),
-        features.new_empty(units, dtype=operand),
-        features.new_empty(batch * kept, dtype=product),
-    ]
+            kept = _round_up(dim, _native.PITCH)
+
+    loss = () if spec.reduction else (batch,)
+    outputs = [(loss, wide), (state, torch.uint8), (units, operand), (batch * kept, product)]
+    integers = (*spec[:INTEGERS], scratch, *(place or (0, classes)))
+    return _Plan(outputs, message, weighs, integers, spec[INTEGERS:])
+
+
+_known_plan = functools.lru_cache(maxsize=256)(_new_plan)
+
+
+def allocate(inputs: Inputs, spec: Spec) -> list[Tensor]:
+    """The loss, the O(B + K) state, the unit rows, and the cosines that are kept."""
+    return _outputs(inputs, _plan(inputs, spec, None, _new_plan))  # symbolic sizes have no hash
 
 
 def forward(inputs: Inputs, spec: Spec, shard: Shard | None) -> list[Tensor]:
-    outputs, stages = allocate(inputs, spec), _SWEEP if shard else _SWEEP | _WEIGH | _CLOSE
-    _call(_forward, inputs, spec, shard, *outputs, stages, None)
+    plan = _plan(inputs, spec, shard, _known_plan)
+    outputs = _outputs(inputs, plan)
+    _call(_forward, inputs, plan, *outputs, _SWEEP if shard else _SWEEP | _WEIGH | _CLOSE, None)
     if shard:
-        message = outputs[1][: _message_bytes(inputs, spec)]
-        for stage in (_WEIGH, _CLOSE) if _weighs(inputs, spec) else (_CLOSE,):
-            _call(_forward, inputs, spec, shard, *outputs, stage, shard.gather(message))
+        for stage in (_WEIGH, _CLOSE) if plan.weighs else (_CLOSE,):
+            _call(_forward, inputs, plan, *outputs, stage, shard.gather(outputs[1][: plan.message]))
     return outputs
 
 
@@ -132,14 +175,16 @@ def backward(
     needs: Needs,
     shard: Shard | None,
 ) -> Gradients:
-    empty = inputs.features.shape[0] == 0
-    like = torch.zeros_like if empty else torch.empty_like
-    features, means, dof = (
-        like(t) if need else None for t, need in zip(inputs[:3], needs, strict=True)
+    has_rows = inputs.features.shape[0] > 0
+    like = torch.empty_like if has_rows else torch.zeros_like
+    gradients = (
+        like(inputs.features) if needs[0] else None,
+        like(inputs.means) if needs[1] else None,
+        like(inputs.dof) if needs[2] else None,
     )
-    if not empty:
-        _call(_backward, inputs, spec, shard, grad, *saved, features, means, dof)
-    return features, means, dof
+    if has_rows:
+        _call(_backward, inputs, _plan(inputs, spec, shard, _known_plan), grad, *saved, *gradients)
+    return gradients
 
 
 def best(
@@ -147,9 +192,9 @@ def best(
 ) -> tuple[Tensor, Tensor, Tensor] | None:
     if k > (_MOST_BEST_ON_CUDA if inputs.features.is_cuda else _MOST_BEST):
         return None
-    outputs, z = allocate(inputs, spec), inputs.dof.new_empty(inputs.features.shape[0], k)
-    classes = torch.empty_like(z, dtype=torch.int64)
-    _call(_best, inputs, spec, None, *outputs, temperature, z, classes)
+    plan, z = _plan(inputs, spec, None, _known_plan), inputs.dof.new_empty(len(inputs.features), k)
+    outputs, classes = _outputs(inputs, plan), torch.empty_like(z, dtype=torch.int64)
+    _call(_best, inputs, plan, *outputs, temperature, z, classes)
     return z, classes, outputs[0]
 
 
@@ -168,51 +213,29 @@ def adam(rows: Rows, adam: Adam) -> None:
     _adam(*rows, adam, _stream(rows.parameter))
 
 
-def _call(
-    op: Callable[..., Any], inputs: Inputs, spec: Spec, shard: Shard | None, *rest: Any
-) -> Any:
-    features = inputs.features
-    offset, total = shard[:2] if shard else (0, inputs.means.shape[0])
-    integers = (*spec[:INTEGERS], _scratch(features, spec), offset, total, _stream(features))
+def _call(op: Callable[..., Any], inputs: Inputs, plan: _Plan, *rest: Any) -> None:
     try:
-        return op(*inputs, integers, spec[INTEGERS:], *rest)
+        op(*inputs, (*plan.integers, _stream(inputs.features)), plan.reals, *rest)
     except MemoryError as error:
         raise torch.OutOfMemoryError(
-            f"{features.device} is out of memory for the head's tiles; a smaller workspace may fit"
+            f"{inputs.features.device} is out of memory for the head's tiles; a smaller workspace "
+            "may fit"
         ) from error
     except (ValueError, RuntimeError):
         if inputs.labels is not None and inputs.labels.is_cpu:
-            checked_labels(inputs.labels, total, spec.ignore_index)  # in every backend's words
+            numbers = dict(zip(_NUMBERS, plan.integers, strict=False))
+            # A bad label is named in the same words on every backend.
+            checked_labels(inputs.labels, numbers["total"], numbers["ignore_index"])
         raise
+
+
+def _outputs(inputs: Inputs, plan: _Plan) -> list[Tensor]:
+    return [inputs.features.new_empty(size, dtype=dtype) for size, dtype in plan.outputs]
 
 
 def _stream(tensor: Tensor) -> int:
     return torch_private.raw_stream(tensor.get_device()) if tensor.is_cuda else 0
 
 
-def _scratch(features: Tensor, spec: Spec) -> int:
-    """The workspace's share for the chunk in hand. A GPU needs wide chunks to stay busy."""
-    return spec.workspace // (2 if features.is_cuda else 8)
-
-
-def _weighs(inputs: Inputs, spec: Spec) -> bool:
-    return inputs.labels is None or spec.smoothing > 0 or spec.term in _WEIGHING
-
-
-def _has_one_sum(inputs: Inputs, spec: Spec) -> bool:
-    more = spec.link == interface.BOUNDED or spec.term in (interface.APL, interface.JNPL)
-    return not (more or _weighs(inputs, spec))
-
-
-def _slots(inputs: Inputs, spec: Spec) -> int:
-    labels = inputs.labels
-    given = labels.shape[1] if labels is not None and labels.ndim == 2 else 1
-    return given + int(spec.term == interface.JNPL and spec.link != interface.TEMPERED)
-
-
-def _message_bytes(inputs: Inputs, spec: Spec) -> int:
-    size, batch = _BYTES[inputs.dof.dtype], inputs.features.shape[0]
-    parts = batch + (_native.CUDA_SPARE_ROWS if inputs.features.is_cuda else 0)
-    # Whole 8-byte words, so that each rank's message is aligned once they are stacked.
-    records = parts * size.part + batch * _slots(inputs, spec) * size.found
-    return (records + size.message_fixed + 7) // 8 * 8
+def _round_up(size: int, step: int) -> int:
+    return (size + step - 1) // step * step
