@@ -37,6 +37,8 @@ def test_wrong_labels_raise_the_robustness_and_a_hard_task_lowers_it(train, tmp_
     hard = train(clusters(tmp_path / "hard.npz", 2.7, size=20_000), QUICK, name="hard")
     assert noisy["train_accuracy"] == pytest.approx(hard["train_accuracy"], abs=10)
     assert hard["robustness"] < 0.5 and noisy["robustness"] > 0.8
+    # The first epoch's robustness was far higher, and with it the logits' scale.
+    assert hard["calibration_error"]["as_saved"] < 15
 
 
 def test_few_samples_get_the_highest_robustness_from_the_start(train, blobs, tmp_path):

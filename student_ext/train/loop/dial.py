@@ -17,12 +17,13 @@ from student_ext.loss.tempered import order
 from student_ext.train.inputs import holdout
 from student_ext.train.settings import Settings
 
-from .temperature import right_share
+from .temperature import confidence, fit_through_noise, right_share, temperature_for
 from .verdicts import Verdicts
 
 _FEWEST, _MOST, _SHARE = 200, 2000, 0.1  # how many samples stay unseen, and their share
 # A model that guesses its way through the hard samples fits about half of the right labels.
 _UNDERFIT, _FIT = 0.5, 0.85
+_STORED = ("robustness", "right_share", "confidence")
 
 
 def highest(classes: int, most_common: float) -> float:
@@ -48,7 +49,8 @@ class Dial:
     ) -> None:
         self.robustness: float | None = settings.robustness
         self.right_share = 1.0
-        self.epochs = settings.epochs
+        self.confidence = 1.0  # on trained rows, at the temperature that last suited unseen ones
+        self.classes, self.epochs = classes, settings.epochs
         # What always answering the most common label would score.
         self.chance = int(np.bincount(labels).max()) / (len(labels) + 1)
         self.highest = highest(classes, self.chance)
@@ -68,23 +70,32 @@ class Dial:
         return self.unseen if epoch <= self.epochs / 2 else self.unseen[:0]
 
     def is_due(self, epoch: int) -> bool:
-        """Whether to turn it after this epoch: each of the first eight, then ever more rarely."""
+        """Whether to turn it after this epoch: the first eight, ever fewer others, and the last."""
         interval = 2 ** max(0, epoch.bit_length() - 3)
-        return len(self.unseen) > 0 and epoch < self.epochs and epoch % interval == 0
+        return len(self.unseen) > 0 and (epoch % interval == 0 or epoch == self.epochs)
 
-    def turn(self, trained: Verdicts, unseen: Verdicts | None) -> None:
-        """Set the robustness from verdicts against the given labels, which all ranks share."""
+    def turn(self, trained: Verdicts, unseen: Verdicts | None) -> float:
+        """Set the robustness from verdicts against the given labels, and return a temperature.
+
+        All ranks have the same verdicts, and so agree.
+        """
         if unseen is not None:
             self.right_share = right_share(unseen, self.chance, errors=2)
+            fitted = fit_through_noise(unseen, self.classes)
+            self.confidence = float(confidence(trained.best, self.classes, fitted).mean())
         fit = (trained.right.mean() - self.chance) / (self.right_share - self.chance)
         self.robustness = float(np.interp(fit, (_UNDERFIT, _FIT), (0, self.highest)))
+        # The logits' scale drifts with the robustness, so a fitted temperature would go stale.
+        return temperature_for(self.confidence, trained, self.classes)
 
     def state_dict(self) -> dict[str, Any]:
-        unseen = torch.from_numpy(self.unseen)
-        return {"robustness": self.robustness, "right_share": self.right_share, "unseen": unseen}
+        numbers = {name: getattr(self, name) for name in _STORED}
+        return numbers | {"unseen": torch.from_numpy(self.unseen)}
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
-        """A run that began before format 3 has no state, and keeps the head's default."""
-        state = state or {"robustness": None, "right_share": 1.0, "unseen": torch.zeros(0).long()}
-        self.robustness, self.right_share = state["robustness"], state["right_share"]
+        if state is None:  # a run that began before format 3 keeps the head's default
+            self.robustness, self.unseen = None, self.unseen[:0]
+            return
+        for name in _STORED:
+            setattr(self, name, state[name])
         self.unseen = state["unseen"].numpy()

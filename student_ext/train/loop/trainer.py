@@ -200,14 +200,12 @@ class Trainer:
         return figures
 
     def _turn_dial(self, epoch: int) -> None:
-        """Set the next epoch's robustness. While there are unseen rows, fit the temperature too."""
-        dial, unseen = self.dial, None
-        if len(dial.withheld(epoch)):
-            unseen = self.judge("train", dial.unseen)
-            self.network.head.temperature.fill_(fit_through_noise(unseen, self.network.classes))
+        """Set the next epoch's robustness, and the head's temperature."""
+        dial = self.dial
+        unseen = self.judge("train", dial.unseen) if len(dial.withheld(epoch)) else None
         trained = self.probe(2 * len(dial.unseen))
         trained = trained[~np.isin(trained, dial.unseen)][: len(dial.unseen)]
-        dial.turn(self.judge("train", trained), unseen)
+        self.network.head.temperature.fill_(dial.turn(self.judge("train", trained), unseen))
 
     @torch.no_grad()
     def _survey(self, epoch: int) -> None:

@@ -116,7 +116,7 @@ def _calibrate(run: Run, verdicts: dict[str, Verdicts]) -> dict[str, Any]:
 def _temperature_without_samples(trainer: Trainer) -> float:
     """That of a run which has trained on every sample. A fit on those is biased, so comes last."""
     settings, classes = trainer.settings, trainer.network.classes
-    if settings.tempered:  # it is 1, or was fitted while the dial's rows were unseen
+    if settings.tempered:  # it is 1, or the dial has set it
         return float(trainer.network.head.temperature)
     if (settings.head, settings.form) == ("student", "bounded"):  # it learns unsharpened densities
         return 1 / Options(steep=True).constants(classes, trainer.network.dim).sharpness
