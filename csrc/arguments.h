@@ -147,6 +147,11 @@ struct Saved {
     p.product = dtype_of(cosines);
     p.kept = check.address("cosines", cosines, {kAnySize});
     p.kept_classes = p.batch ? cosines.numel() / p.batch / kPitch * kPitch : 0;
+    // A hook on saved tensors could move them, and a GPU reads them in packs of 16 bytes.
+    for (const Tensor* saved : {&state, &units, &cosines}) {
+      const bool aligned = reinterpret_cast<uintptr_t>(saved->data_ptr()) % 16 == 0;
+      require(aligned || !saved->is_cuda(), "a saved tensor", "is not aligned to 16 bytes");
+    }
     const Carver carver(check.array<uint8_t>("state", state, {kAnySize}), state.numel());
     lay_out(p, carver, state.is_cuda() ? kCudaSpareRows : 0);
   }

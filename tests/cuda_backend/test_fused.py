@@ -157,6 +157,16 @@ def test_frozen_inputs_and_a_second_backward_pass(engine, dim, only):
     assert kernels(launches) == (kept if dim == KEPT else flash)[only].split()
 
 
+@on_cuda
+def test_saved_tensors_that_a_hook_has_misaligned_are_refused(engine):
+    def moved(saved):
+        return torch.cat([saved.new_zeros(1), saved.flatten()])[1:].view(saved.shape)
+
+    hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, moved)
+    with hooks, pytest.raises(ValueError, match="aligned to 16 bytes"):
+        run(engine, make_case().cast(HALF))
+
+
 @both_designs
 @on_cuda
 def test_without_gradients_nothing_is_kept(engine, dim):

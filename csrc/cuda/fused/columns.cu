@@ -125,7 +125,6 @@ STUDENT_DEVICE void sum_strip(const Problem<float>& p, const Gradients<float>& g
 #pragma unroll 1
   for (int first = begin; first < end; first += kRound) {
     bool careful = shared.series[threadIdx.x];
-
 #pragma unroll 1
     for (int row = threadIdx.x; row < kRound; row += kThreads) {
       const int i = first + row;
@@ -229,11 +228,10 @@ void FusedStep::sum_columns(const Gradients<float>& g, const Chunk& chunk, const
   Columns columns{};
   columns.guess = guess_, columns.scaled = scaled, columns.means = means;
   columns.teams = Teams::for_rows_of<float>(p_.dim);
-  columns.mean_packs = p_.padded(chunk.width) * means.pitch / kHalfPack;
+  columns.mean_packs = p_.padded(chunk.width) * means.pitch / kHalfPack;  // 0 if absent
   if (chunk.first == 0) columns.sort_blocks = begin_pulls(p_, g);
   if (scaled.data) columns.scaled_blocks = unsigned(columns.teams.blocks(p_.batch));
-  if (means.data)
-    columns.mean_blocks = unsigned(ceil_div(columns.mean_packs, kConverted * kThreads));
+  columns.mean_blocks = unsigned(ceil_div(columns.mean_packs, kConverted * kThreads));
   int64_t blocks = int64_t{columns.sort_blocks} + columns.scaled_blocks + columns.mean_blocks;
   if (g.means.data || g.dof) {
     columns.strips = int(ceil_div(chunk.width, kStrip));

@@ -10,6 +10,10 @@
 #include "cuda/fused/cells.cuh"
 #include "cuda/fused/step.h"
 
+#if __CUDA_ARCH__ < 800
+#pragma nv_diag_suppress 177  // without the loop, a Side's members are never referenced
+#endif
+
 namespace student::cuda {
 
 // A raised shift puts the row's highest E at the first power of 2, and holds up to the second.

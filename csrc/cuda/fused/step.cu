@@ -10,7 +10,7 @@ bool FusedStep::serves(const Problem<float>& p, int device) {
                        term != Term::kBest;
   const bool fits = p.batch > 0 && std::max(p.batch, p.dim) <= kMostPitch &&
                     std::max(p.classes, p.batch * (p.slots + 1)) <= kMostExtent;
-  const bool half = p.unit_features.dtype == Dtype::kF16 && is_packed(p.unit_features);
+  const bool half = p.unit_features.dtype == Dtype::kF16 && p.product == Dtype::kF32;
   return one_sum && fits && half && Card(device).tensor_cores;
 }
 
@@ -19,8 +19,7 @@ FusedStep::FusedStep(const Problem<float>& p, int device, void* stream, Runtime&
     : CudaKernels(device, stream, runtime), p_(p), scratch_bytes_(scratch) {
   backward_.fused = true;
   // Problem::kept has room for this many floats in each row.
-  const bool usable = p.product == Dtype::kF32 && reinterpret_cast<uintptr_t>(p.kept) % 16 == 0;
-  const int64_t floats = usable ? p.kept_classes : 0, dim = p.unit_features.pitch;
+  const int64_t floats = p.kept_classes, dim = p.unit_features.pitch;
   if (floats >= dim && can_flash(card_, p.dim)) {
     pushes_ = {p.kept, Dtype::kF32, dim};
   } else {
