@@ -57,12 +57,13 @@ def report(name, answers):
 
 model, optimizer = fit(ShardedStudentLoss)
 distributed.save(sys.argv[1], model, optimizer, extra={"epoch": 20})
-_, classes = model.head.topk(model.backbone(images), 1)  # every rank makes every call of the head
+features = model.backbone(images)
+_, classes = model.head.topk(features, 1)  # every rank makes every call of the head
 report("sharded head", classes[:, 0])
 
 plain = Model(StudentLoss).to(device).eval()
 distributed.load(sys.argv[1], plain)
-report("plain head from its checkpoint", plain.head.logits(plain.backbone(images)).argmax(1))
+report("plain head from its checkpoint", plain.head.logits(features).argmax(1))
 
 linear, _ = fit(LinearLoss)
 report("linear head", linear.head.logits(linear.backbone(images)).argmax(1))

@@ -9,7 +9,7 @@ from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
 
 from student_ext import backends
-from student_ext.backends.interface import Adam, Rows
+from student_ext.backends.interface import Adam, Rows, outlines
 from student_ext.loss import checks, precision
 from student_ext.loss.options import BACKENDS
 
@@ -124,6 +124,12 @@ def _new_state(parameter: Tensor) -> dict[str, Tensor]:
 
 def _rows(parameter: Tensor, state: dict[str, Tensor], lr: float | Tensor) -> Rows:
     grad: Any = parameter.grad
+    moments = outlines([state["exp_avg"], state["exp_avg_sq"]])
+    if moments != outlines([parameter] * 2) or state["step"].shape not in ((), parameter.shape[:1]):
+        raise ValueError(
+            f"RowAdam's state has the shape, dtype and device {moments[0]}, which are no longer "
+            "its parameter's. Make a new optimiser"
+        )
     if not state["step"].ndim:  # from its first sparse gradient on, each row counts for itself
         state["step"] = state["step"].repeat(len(parameter))
     if grad.is_sparse:

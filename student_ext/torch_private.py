@@ -32,10 +32,6 @@ def is_batched(grad: Tensor) -> bool:
     return in_functorch() or torch._C._functorch.is_legacy_batchedtensor(grad)
 
 
-def after_backward(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
 def assert_on_device(holds: Tensor, message: str) -> None:
     torch._assert_async(holds, message)
 

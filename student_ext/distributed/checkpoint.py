@@ -81,6 +81,8 @@ def load(path: PathLike, model: nn.Module, optimizer: Optimizer | None = None) -
 def _match_saved(wanted: dict[str, Any], reader: Reader) -> None:
     """Ask for an optimiser's state in the shape in which it was saved, perhaps by another kind."""
     saved = {place[1:4] for place in reader.places if place[0] == "optimizer"}
+    if not saved:
+        raise ValueError(f"{reader.path} was saved without an optimizer")
     for index, group in enumerate(wanted["param_groups"]):
         for key in [key for key in group if ("param_groups", index, key) not in saved]:
             del group[key]

@@ -16,7 +16,7 @@ from student_ext.distributed.batch import Batch
 from student_ext.distributed.ranks import Ranks
 from student_ext.head import StudentLoss
 from student_ext.head.base import Head, Own
-from student_ext.loss import bases, checks, precision
+from student_ext.loss import bases, checks, precision, sampling
 from student_ext.loss.classes import Classes
 from student_ext.loss.options import Options
 from student_ext.loss.targets import MixedTarget, Target
@@ -60,8 +60,12 @@ class ShardedStudentLoss(Head):
         self.backend_for(self.means)
         batch = self._batch(features, target)
         joined = batch.target(self.ignore_index, precision.accumulator(self.means))
-        passes = self._passes(batch.features(), self._classes(True), precision.wants_half(features))
-        loss = batch.result(passes.sampled_loss(joined, self.training, self.sparse))
+        classes, sparse = self._classes(True), self.sparse
+        if sparse and not self.classes:  # the stand-in class of `_passes` takes no sparse gradient
+            none = self.means.new_empty(0, dtype=torch.int64)
+            classes, sparse = sampling.gather(classes, none, True), False
+        passes = self._passes(batch.features(), classes, precision.wants_half(features))
+        loss = batch.result(passes.sampled_loss(joined, self.training, sparse))
         return loss.view(features.shape[:-1]) if self.reduction == "none" else loss
 
     def backend_for(self, features: Tensor) -> str:

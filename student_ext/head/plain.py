@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor, nn
 
-from student_ext import backends, torch_private
+from student_ext import backends
 from student_ext.backends.passes import Passes
 from student_ext.head import linear
 from student_ext.head.base import Head
+from student_ext.head.sparse_ddp import under_ddp
 from student_ext.loss import bases, checks, logits, precision
 from student_ext.loss.options import WORKSPACE, Options
 from student_ext.loss.regularizers import Regularizer
@@ -18,8 +19,6 @@ class StudentLoss(Head):
 
     It replaces Linear(dim, num_classes) and cross-entropy. docs/reference.md has every argument.
     """
-
-    _under_ddp = False
 
     def __init__(
         self,
@@ -65,27 +64,10 @@ class StudentLoss(Head):
         if options.negatives is None and not options.sparse:
             loss = passes.loss(parsed)
         else:
-            loss = self._sampled_loss(passes, parsed)
+            loss = passes.sampled_loss(
+                parsed, self.training, options.sparse and not under_ddp(self)
+            )
         return loss.view(features.shape[:-1]) if options.reduction == "none" else loss
-
-    def _sampled_loss(self, passes: Passes, target: Target) -> Tensor:
-        sparse = passes.options.sparse
-        if not (sparse and (self._under_ddp or torch_private.ddp_manages(self.means))):
-            return passes.sampled_loss(target, self.training, sparse)
-        # DDP averages only dense gradients of a head. They turn sparse after its own last callback.
-        self._under_ddp = True  # activation checkpointing repeats this call outside DDP's
-        loss, later = (
-            passes.sampled_loss(target, self.training, False),
-            torch_private.after_backward,
-        )
-        if loss.requires_grad:
-            loss.register_hook(lambda _: later(lambda: later(self._make_gradients_sparse)))
-        return loss
-
-    def _make_gradients_sparse(self) -> None:
-        for parameter in self.parameters():
-            if parameter.grad is not None:
-                parameter.grad = parameter.grad.to_sparse(1)
 
     def backend_for(self, features: Tensor) -> str:
         """The backend that `forward` would run on these features."""

@@ -77,6 +77,7 @@ def sparse_gradients(job):
             torch.manual_seed(job.rank)
             for _ in range(2):
                 ddp(case.features[rows], case.target[rows]).backward()
+        torch.optim.SparseAdam(sparse.head.parameters()).step()
         job.holds("they are sparse", all(p.grad.is_sparse for p in sparse.head.parameters()))
         job.same_parameters("sparse", sparse, dense, lambda parameter: parameter.grad.to_dense())
 

@@ -123,6 +123,16 @@ def test_it_takes_over_from_sparse_adam(tmp_path, route):
     assert cases.error(model.head.means, first[0].head.means) < 1e-3
 
 
+def test_the_state_of_a_smaller_parameter_is_refused(engine):
+    small, large = (nn.Parameter(torch.ones(rows, 2, device=engine.device)) for rows in (4, 900))
+    first, second = (RowAdam([parameter], backend=engine.backend) for parameter in (small, large))
+    small.grad, large.grad = small.detach().to_sparse(1), large.detach().to_sparse(1)
+    first.step()
+    second.load_state_dict(first.state_dict())
+    with pytest.raises(ValueError, match="Make a new optimiser"):
+        second.step()
+
+
 def test_half_precision_rows_run_in_torch_unless_a_backend_is_named():
     parameter = nn.Parameter(torch.ones(4, 2, dtype=torch.bfloat16))
     parameter.grad = sparse(torch.tensor([2]), parameter.new_ones(1, 2), parameter)
