@@ -145,7 +145,7 @@ def _new_plan(
 
     loss = () if spec.reduction else (batch,)
     outputs = [(loss, wide), (state, torch.uint8), (units, operand), (batch * kept, product)]
-    integers = (*spec[:INTEGERS], scratch, *(place or (0, classes)))
+    integers: Any = (*spec[:INTEGERS], scratch, *(place or (0, classes)))
     return _Plan(outputs, message, weighs, integers, spec[INTEGERS:])
 
 

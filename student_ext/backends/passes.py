@@ -26,7 +26,7 @@ from student_ext.loss import (
 )
 from student_ext.loss.classes import Classes
 from student_ext.loss.logits import Best
-from student_ext.loss.options import REDUCTIONS, Options
+from student_ext.loss.options import GPU_WORKSPACE, REDUCTIONS, WORKSPACE, Options
 from student_ext.loss.targets import Target
 
 _LINKS = {"paper": interface.SOFTMAX, "bounded": interface.BOUNDED, "tempered": interface.TEMPERED}
@@ -46,7 +46,7 @@ class Passes:
         options, backend = self.options, choice.choose(self.options, self.features)
         if options.regularizer is not None:
             rows = dataclasses.replace(  # two passes keep cosines
-                options, reduction="none", regularizer=None, workspace=-(-options.workspace // 2)
+                options, reduction="none", regularizer=None, workspace=-(-options.room // 2)
             )
             part = dataclasses.replace(self, options=rows)
             losses = part.loss(target) + part._regularize(backend, options.regularizer, target)
@@ -88,7 +88,7 @@ class Passes:
         """Call it under no_grad. It takes the classes in runs that fit the workspace."""
         backend, (held, dim) = self._predicting_backend(), self.classes.means.shape
         # Kernels hold a few numbers for each class, and may copy its mean.
-        step = max(k, self.options.workspace // (16 * (dim + 8)))
+        step = max(k, self.options.room // (16 * (dim + 8)))
         runs = (self._best(backend, at, at + step, k, temperature) for at in range(0, held, step))
         z, top, log_sum = functools.reduce(lambda a, b: a.merged(b, k), runs)
         if self.shard:
@@ -124,7 +124,7 @@ class Passes:
         )
         make = make_spec if torch.compiler.is_dynamo_compiling() else _cached_spec
         half = self.half and wide == torch.float32
-        spec = make(self.options, total, means.shape[1], raw, half, keep)
+        spec = make(self.options, total, means.shape[1], raw, half, keep, features.is_cuda)
         uniforms = bases.JNPL.uniforms(features) if spec.term == interface.JNPL else None
         if self.shard and uniforms is not None:
             uniforms = self.shard.gather(uniforms)[0]
@@ -190,7 +190,9 @@ class Passes:
         return autograd.run(Call(backend, spec, self.shard, again if falls_back else None), inputs)
 
 
-def make_spec(options: Options, total: int, dim: int, raw: bool, half: bool, keep: bool) -> Spec:
+def make_spec(
+    options: Options, total: int, dim: int, raw: bool, half: bool, keep: bool, on_gpu: bool
+) -> Spec:
     base, constants = options.base_for(total), options.constants(total, dim)
     assert isinstance(base, bases.Fused)
     (a, b), is_tempered = base.weights(), options.form == "tempered"
@@ -203,7 +205,7 @@ def make_spec(options: Options, total: int, dim: int, raw: bool, half: bool, kee
         ignore_index=int(options.ignore_index),
         half=int(half),
         keep=int(keep),
-        workspace=int(options.workspace),
+        workspace=int(options.workspace or (GPU_WORKSPACE if half and on_gpu else WORKSPACE)),
         centred=1 if constants.centred else 0,
         a=float(a),
         b=float(b),

@@ -6,7 +6,7 @@ from torch import Tensor
 from student_ext.backends.passes import Passes
 from student_ext.loss import bases, checks, eager, precision, tempered
 from student_ext.loss.classes import Classes
-from student_ext.loss.options import WORKSPACE, Options
+from student_ext.loss.options import Options
 from student_ext.loss.regularizers import Regularizer
 from student_ext.loss.targets import MixedTarget, Target
 
@@ -28,7 +28,7 @@ def student_loss(
     ignore_index: int = -100,
     reduction: str = "mean",
     backend: str = "auto",
-    workspace: int = WORKSPACE,
+    workspace: int | None = None,
     regularizer: Regularizer | None = None,
 ) -> Tensor:
     """The Student loss of `features` [..., D] under `means` [K, D] and `dof` [K], which is n.

@@ -89,7 +89,7 @@ def fitted(
     else:  # smoothed as by Platt (1999), so that rows without a mistake do not claim certainty
         own = layer.products(rows, labels[:, None])[:, 0] + layer.bias[labels]
         expected = own.lerp(rows @ layer.weight.mean(0) + layer.bias.mean(), 1 / (len(rows) + 2))
-    tiles = partial(layer.tiles, rows, options.workspace)
+    tiles = partial(layer.tiles, rows, options.room)
     return layer.over(fit_temperature(tiles, expected, lambda sums: sums[None]))
 
 

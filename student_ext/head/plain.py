@@ -9,7 +9,7 @@ from student_ext.head import linear
 from student_ext.head.base import Head
 from student_ext.head.sparse_ddp import under_ddp
 from student_ext.loss import bases, checks, logits, precision
-from student_ext.loss.options import WORKSPACE, Options
+from student_ext.loss.options import Options
 from student_ext.loss.regularizers import Regularizer
 from student_ext.loss.targets import MixedTarget, Target
 
@@ -39,7 +39,7 @@ class StudentLoss(Head):
         negatives: int | None = None,
         sparse: bool = False,
         use_prior: bool = False,
-        workspace: int = WORKSPACE,
+        workspace: int | None = None,
         regularizer: Regularizer | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,

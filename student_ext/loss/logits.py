@@ -64,7 +64,7 @@ def tiles(features: Tensor, classes: Classes, options: Options) -> Iterator[tupl
     """(first class, logits [B, some classes]) in class order. Call it under no_grad."""
     dtype = precision.accumulator(features, classes.means, classes.dof)
     per_class = _TEMPORARIES * dtype.itemsize * (sum(features.shape) + _PER_CLASS)
-    width, constants = max(16, options.workspace // per_class), classes.constants(options)
+    width, constants = max(16, options.room // per_class), classes.constants(options)
     unit_features = density.unit_features(features.to(dtype), constants)
     for first in range(0, classes.means.shape[0], width):
         some = slice(first, first + width)

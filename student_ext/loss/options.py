@@ -12,6 +12,8 @@ FORMS = ("bounded", "paper", "tempered")  # state dicts store the position in th
 REDUCTIONS = ("none", "sum", "mean")
 BACKENDS = ("auto", "eager", "triton", "native")
 WORKSPACE = 256 << 20
+# A half-precision step on a GPU saves a product if it can keep 2 B K bytes.
+GPU_WORKSPACE = 2 << 30
 
 
 class Constants(NamedTuple):
@@ -38,7 +40,7 @@ class Options:
     ignore_index: int = -100
     reduction: str = "mean"
     backend: str = "auto"
-    workspace: int = WORKSPACE
+    workspace: int | None = None
     regularizer: Regularizer | None = None
     negatives: int | None = None
     sparse: bool = False
@@ -64,7 +66,8 @@ class Options:
         check_integer("ignore_index", self.ignore_index)
         check_choice("reduction", self.reduction, REDUCTIONS)
         check_choice("backend", self.backend, BACKENDS)
-        check_integer("workspace", self.workspace, 1)
+        if self.workspace is not None:
+            check_integer("workspace", self.workspace, 1)
         if self.negatives is not None:
             check_integer("negatives", self.negatives, 2)
         if self.regularizer is not None and not isinstance(
@@ -79,6 +82,11 @@ class Options:
     def scale(self) -> float:
         """s in d = s (1 - cos)."""
         return 2.0 if self.form == "paper" else 1.0
+
+    @property
+    def room(self) -> int:
+        """The workspace in bytes."""
+        return self.workspace or WORKSPACE
 
     def constants(self, classes: int, dim: int) -> Constants:
         own = _defaults(self, classes, dim)

@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 
 from student_ext import StudentLoss, base_loss, regularizers, student_loss
 from student_ext.backends import interface, ops
-from student_ext.backends.passes import Passes
+from student_ext.backends.passes import Passes, make_spec
 from student_ext.loss import bases
 from student_ext.loss.classes import Classes
 from student_ext.loss.options import Options
@@ -170,6 +170,14 @@ def described(case, **options):
     )
     passes = Passes(case.features, classes, Options(**options), False)
     return passes.describe(Target.parse(case.target, case.features, 21))
+
+
+def test_the_default_workspace_holds_a_large_step_on_a_gpu():
+    def workspace(given, half, on_gpu):
+        return make_spec(Options(workspace=given), 360_232, 512, True, half, True, on_gpu).workspace
+
+    assert workspace(None, True, True) > 4 * 1024 * 360_232 and workspace(1000, True, True) == 1000
+    assert workspace(None, True, False) == workspace(None, False, True) == 256 << 20
 
 
 @native_cpu

@@ -94,6 +94,8 @@ struct Exceptions {
     float most = nearest[r].cos;
     int cell = 0;
     STUDENT_UNROLL for (int c = 0; c < cosines.kCells; ++c) {
+      // Above 1 the quick curve differs from the one that `fold` takes this class out with.
+      cosines.at(r, c) = at_most(cosines.at(r, c), 1.0f);
       if (cosines.at(r, c) > most && !(hidden & 1u << c)) most = cosines.at(r, c), cell = c;
     }
     const float of_row = across_row(most, Max{});
