@@ -251,7 +251,7 @@ def _record(options: Options, device: torch.device | str) -> Tensor:
 def _option(name: str) -> property:
     if name in ("margin", "center_weight", "robustness"):  # None leaves these to the form
         return property(lambda head: getattr(head.constants, name))
-    return property(lambda head: getattr(head.options, name))
+    return property(lambda head: getattr(head.options, "room" if name == "workspace" else name))
 
 
 for _name in _OPTIONS:
