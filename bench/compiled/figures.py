@@ -76,13 +76,17 @@ class Figures:
         code = sass.blocks(sass.disassemble(self._cubin(launch)))
         return *sass.instructions(code, launch.counts), sass.special_functions(code, launch.counts)
 
-    def traffic(self, shrink: int = 8) -> dict[str, str]:
-        """Every side is `shrink` times shorter, and so every matrix shrink² times smaller."""
-        shape = Shape(*(side // shrink for side in LARGE))
-        with device.using(processors=_PROCESSORS // shrink**2):
-            launches, by_torch = self._watch(self._step(shape, _WORKSPACE // shrink**2))
-        moved = sum(launch.read + launch.written for launch in launches) + sum(by_torch)
-        return {f"GB moved at {LARGE}": f"{moved * shrink**2 / 1e9:.1f}"}
+    def traffic(self) -> dict[str, str]:
+        """It is linear in the classes, so two small heads tell it. A narrower one would not."""
+        few, more = 256, 1280
+        low, high = (self._moved(LARGE._replace(classes=classes)) for classes in (few, more))
+        moved = low + (high - low) * (LARGE.classes - few) / (more - few)
+        return {f"GB moved at {LARGE}, if the workspace is no limit": f"{moved / 1e9:.1f}"}
+
+    def _moved(self, shape: Shape) -> int:
+        with device.using(processors=1):
+            launches, by_torch = self._watch(self._step(shape))
+        return sum(launch.read + launch.written for launch in launches) + sum(by_torch)
 
     def launches(self) -> dict[str, str]:
         rows = {}
