@@ -11,7 +11,7 @@ from student_ext.selection import SelfFilter
 if TYPE_CHECKING:
     from student_ext.distributed import ShardedStudentLoss
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "MixedTarget",
