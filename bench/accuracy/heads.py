@@ -76,7 +76,9 @@ HEADS: dict[str, Callable[..., Linear | StudentLoss]] = {
     "arcface": ArcFace,
     "student": student,
     "bounded": lambda problem: StudentLoss(problem.classes, problem.dim, form="bounded"),
-    "sampled": lambda problem: student(problem, negatives=max(2, problem.classes // 10)),
+    "sampled": lambda problem, **options: student(
+        problem, negatives=max(2, problem.classes // 10), **options
+    ),
 }
 
 
