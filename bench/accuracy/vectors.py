@@ -33,7 +33,8 @@ def glyphs(
         return nn.Sequential(*_hidden(256, 512), nn.ReLU(), *_hidden(512, dim))
 
     train, test = (x, mislabelled(y, classes, wrong)), (x_test[:6000], y_test[:6000])
-    return Problem(train, test, classes, dim, body, sgd(0.1) if by_sgd else adam(4e-3), 256, epochs)
+    optimizer, rates = sgd(0.1) if by_sgd else adam(4e-3), (1, 10) if classes <= 1000 else (1,)
+    return Problem(train, test, classes, dim, body, optimizer, 256, epochs, rates=rates)
 
 
 def embeddings(file: Path, noisy: bool = False, by_sgd: bool = False, tail: float = 1) -> Problem:
