@@ -62,9 +62,13 @@ def test_torchs_private_names_stay_in_one_file():
     ]
 
 
-def test_the_documented_modules_import():
+def test_the_documented_modules_are_real():
     from student_ext import bases, regularizers
     from student_ext.bases import GCE
     from student_ext.regularizers import Confidence
 
+    assert [module.__name__ for module in (bases, regularizers)] == [
+        "student_ext.bases",
+        "student_ext.regularizers",
+    ]
     assert (GCE, Confidence) == (bases.GCE, regularizers.Confidence)
