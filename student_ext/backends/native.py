@@ -65,7 +65,7 @@ class _Bytes(NamedTuple):
     fixed: int
 
 
-_BYTES = {torch.float32: _Bytes(*_native.FLOAT_BYTES), torch.float64: _Bytes(*_native.DOUBLE_BYTES)}
+_FLOAT_BYTES, _DOUBLE_BYTES = _Bytes(*_native.FLOAT_BYTES), _Bytes(*_native.DOUBLE_BYTES)
 
 
 def why_missing(device_type: str) -> str:
@@ -114,7 +114,7 @@ def _new_plan(
     place: tuple[int, int] | None,
 ) -> _Plan:
     """`labels` is the shape of one row's labels, and `stored` the dtype of the means."""
-    (classes, dim), size = means, _BYTES[wide]
+    (classes, dim), size = means, _DOUBLE_BYTES if wide == torch.float64 else _FLOAT_BYTES
     weighs = labels is None or spec.smoothing > 0 or spec.term in _WEIGHING
     draws = spec.term == interface.JNPL and spec.link != interface.TEMPERED
     slots = (labels[0] if labels else 1) + (1 if draws else 0)
