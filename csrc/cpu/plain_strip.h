@@ -36,7 +36,7 @@ class PlainStrip : public StripColumns {
     if (row_ >= 0) mark_slots(true);
     row_ = i;
     mark_slots(false);
-    if (i + 1 < p_.batch) prefetch(cosines_, i + 1, column_, width_);
+    if (i + 3 < p_.batch) prefetch(cosines_, i + 3, column_, width_);
   }
 
   // Adds the row's columns to `sums`, and returns their largest z.
