@@ -35,7 +35,11 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     others = [p for p in model.parameters() if p not in taken]
 
     def norm(parameters: Iterable[Tensor]) -> Tensor:
-        total = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
+        grads = [p.grad for p in parameters if p.grad is not None]
+        # Older releases of torch have no norm of a sparse tensor.
+        total = nn.utils.get_total_norm(
+            [g.coalesce().values() if g.is_sparse else g for g in grads]
+        )
         if hasattr(total, "full_tensor"):  # under FSDP2
             total = total.full_tensor()
         return total.to(next(model.parameters()).device, torch.float32)

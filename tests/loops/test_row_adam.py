@@ -79,7 +79,10 @@ def test_a_scheduler_a_scaler_accumulation_and_clipping():
         for x, y in zip(CASE.features.chunk(2), CASE.target.chunk(2), strict=True):
             scale(each(x, y)).backward()
     scaler.unscale_(optimizer)
-    norms = [nn.utils.clip_grad_norm_(each.parameters(), 0.1) for each in (model, twin)]
+    norms = [
+        distributed.clip_grad_norm_(model, 0.1),
+        nn.utils.clip_grad_norm_(twin.parameters(), 0.1),
+    ]
     plain.param_groups[0]["lr"] = 0.005
     scaler.step(optimizer), scaler.update(), schedule.step(), plain.step()
     assert norms[0] > 0.1 and cases.error(*norms) < 1e-5
