@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from student_ext.loss import bases
+from student_ext.loss import bases, tempered
 from student_ext.loss.sampling import Draw, Drawn
 
 # Spec.term is a position in TERMS: a base loss, or one of three passes that share the kernels.
@@ -46,6 +46,12 @@ class Spec(NamedTuple):
 
 
 INTEGERS = Spec._fields.index("a")
+
+
+def for_kernels(spec: Spec) -> Spec:
+    """`spec` with a tempered robustness above 0. Inside a graph, torch 2.11 would bake it in."""
+    least = tempered.TINY if spec.link == TEMPERED else 0.0
+    return spec._replace(robustness=max(spec.robustness, least))
 
 
 class Inputs(NamedTuple):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from student_ext.backends import autograd, choice
-from student_ext.backends.interface import INTEGERS, SAVED, Inputs, Spec, readable
+from student_ext.backends.interface import INTEGERS, SAVED, Inputs, Spec, for_kernels, readable
 
 _INPUTS = len(Inputs._fields)
 
@@ -33,10 +33,10 @@ def op_arguments(backend: str, inputs: Inputs, spec: Spec) -> tuple[Any, ...]:
 
 def _spec(scheduled: Tensor | None, integers: list[int], reals: list[float]) -> Spec:
     spec = Spec._make([*integers, *reals])
-    if scheduled is None:
-        return spec
-    margin, center_weight, robustness = scheduled.tolist()
-    return spec._replace(margin=margin, center_weight=center_weight, robustness=robustness)
+    if scheduled is not None:
+        margin, center_weight, robustness = scheduled.tolist()
+        spec = spec._replace(margin=margin, center_weight=center_weight, robustness=robustness)
+    return for_kernels(spec)
 
 
 _NUMBERS = "Tensor? scheduled, str backend, SymInt[] integers, float[] reals) -> Tensor[]"

@@ -13,7 +13,7 @@ from torch import Tensor
 from student_ext import torch_private
 from student_ext.backends import autograd, choice, interface, ops
 from student_ext.backends.autograd import Call
-from student_ext.backends.interface import Inputs, Shard, Spec, readable
+from student_ext.backends.interface import Inputs, Shard, Spec, for_kernels, readable
 from student_ext.loss import (
     bases,
     checks,
@@ -195,7 +195,7 @@ def make_spec(
 ) -> Spec:
     base, constants = options.base_for(total), options.constants(total, dim)
     assert isinstance(base, bases.Fused)
-    (a, b), is_tempered = base.weights(), options.form == "tempered"
+    a, b = base.weights()
     raw_rule = interface.DOF_ABS if options.form == "paper" else interface.DOF_SQUARE
     return Spec(
         term=bases.FUSED.index(type(base)),
@@ -214,13 +214,15 @@ def make_spec(
         center_weight=float(constants.center_weight),
         smoothing=float(options.label_smoothing),
         order=constants.order,
-        robustness=float(constants.robustness) + tempered.TINY if is_tempered else 0.0,
+        robustness=float(constants.robustness),
         least_dof=constants.least_dof,
         shortest=constants.shortest,
     )
 
 
-_cached_spec = functools.lru_cache(maxsize=256)(make_spec)
+@functools.lru_cache(maxsize=256)
+def _cached_spec(*arguments: Any) -> Spec:
+    return for_kernels(make_spec(*arguments))
 
 
 def _as(tensor: Tensor | None, dtype: torch.dtype) -> Any:
