@@ -41,7 +41,7 @@ def steep(monkeypatch):
     """The order of a head with a hundred million classes."""
     for module in (tempered, oracle):
         monkeypatch.setattr(module, "order", lambda classes: 16.0)
-    monkeypatch.setattr(passes, "_cached_spec", passes.make_spec)
+    monkeypatch.setattr(passes, "_cached_spec", passes._cached_spec.__wrapped__)
 
 
 def test_each_base_loss_of_the_labels_probability(engine, dim):
