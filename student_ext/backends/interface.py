@@ -73,12 +73,12 @@ SAVED = Inputs._fields.index("prior")  # how many of the inputs the backward pas
 
 
 def readable(*tensors: Tensor | None) -> list[Any]:
-    """The tensors, or copies of those whose memory does not hold their values in order."""
-    asks = not torch.compiler.is_compiling()  # is_neg would break the graph
+    """The tensors, or copies of those whose memory does not hold their values in order.
+
+    Call it just before the kernels, and never in a traced region, where is_neg breaks the graph.
+    """
     return [
-        t
-        if t is None or (asks and t.is_contiguous() and not t.is_neg())
-        else t.contiguous().resolve_neg()
+        t if t is None or (t.is_contiguous() and not t.is_neg()) else t.contiguous().resolve_neg()
         for t in tensors
     ]
 
