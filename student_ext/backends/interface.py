@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
 from student_ext.loss import bases, tempered
