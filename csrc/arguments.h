@@ -92,13 +92,21 @@ void with_accumulator(const Tensor& wide, Use use) {
 struct Call {
   const Tensor &features, &means, &dof;
   const MaybeTensor &labels, &weights, &class_weight, &uniforms, &prior, &tally;
-  const std::vector<int64_t>& integers;
-  const std::vector<double>& reals;
+  Numbers numbers;
+  int64_t stream;
 };
+
+inline Numbers numbers_in(const Tensor& packed) {
+  require(packed.is_cpu(), "numbers", "is not on the CPU");
+  Numbers numbers;
+  memcpy(&numbers, Checker(packed).array<uint8_t>("numbers", packed, {sizeof numbers}),
+         sizeof numbers);
+  return numbers;
+}
 
 template <class T>
 Problem<T> problem_of(const Call& call, const Checker& check) {
-  Problem<T> p = problem_from<T>(call.integers, call.reals);
+  Problem<T> p = problem_from<T>(call.numbers);
   p.features = check.matrix("features", call.features, kAnySize, kAnySize);
   p.means = check.matrix("means", call.means, kAnySize, p.features.pitch);
   p.batch = call.features.size(0);
@@ -134,27 +142,27 @@ T* like_loss(const char* name, const Tensor& tensor, const Problem<T>& p, const 
   return check.array<T>(name, tensor, {});
 }
 
-// The buffers that Python saves between the two passes.
-struct Saved {
-  const Tensor &state, &units, &cosines;
+// Lays the problem out in the buffer that Python saves between the two passes.
+template <class T>
+void attach_saved(Problem<T>& p, const Tensor& saved, const Numbers& n, const Checker& check) {
+  uint8_t* data = check.array<uint8_t>("the saved buffer", saved, {n.end});
+  // A hook on saved tensors could move it, and a GPU reads it in packs of 16 bytes.
+  const bool aligned = reinterpret_cast<uintptr_t>(data) % 16 == 0;
+  require(aligned || !saved.is_cuda(), "a saved tensor", "is not aligned to 16 bytes");
 
-  template <class T>
-  void attach(Problem<T>& p, const Checker& check) const {
-    const bool copied = dtype_of(units) != kDtype<T> || p.means.dtype != kDtype<T>;
-    const int64_t rows = p.batch + copied * padded_for(dtype_of(units), p.classes);
-    p.unit_features = check.matrix("units", units, rows, padded_for(dtype_of(units), p.dim));
-    p.operand_means = copied ? p.unit_features.from_row(p.batch) : p.means;
-    p.product = dtype_of(cosines);
-    p.kept = check.address("cosines", cosines, {kAnySize});
-    p.kept_classes = p.batch ? cosines.numel() / p.batch / kPitch * kPitch : 0;
-    // A hook on saved tensors could move them, and a GPU reads them in packs of 16 bytes.
-    for (const Tensor* saved : {&state, &units, &cosines}) {
-      const bool aligned = reinterpret_cast<uintptr_t>(saved->data_ptr()) % 16 == 0;
-      require(aligned || !saved->is_cuda(), "a saved tensor", "is not aligned to 16 bytes");
-    }
-    const Carver carver(check.array<uint8_t>("state", state, {kAnySize}), state.numel());
-    lay_out(p, carver, state.is_cuda() ? kCudaSpareRows : 0);
-  }
-};
+  const Dtype operand = Dtype(n.operand);
+  const bool copied = operand != kDtype<T> || p.means.dtype != kDtype<T>;
+  const int64_t rows = p.batch + copied * padded_for(operand, p.classes);
+  p.unit_features = {data + n.units_at, operand, padded_for(operand, p.dim)};
+  const int64_t units_end = n.units_at + rows * p.unit_features.pitch * size_of(operand);
+  require(units_end <= n.kept_at && n.kept_at <= n.end, "the saved buffer", "is too small");
+  p.operand_means = copied ? p.unit_features.from_row(p.batch) : p.means;
+
+  p.product = Dtype(n.product);
+  p.kept = data + n.kept_at;
+  const int64_t kept = (n.end - n.kept_at) / size_of(p.product);
+  p.kept_classes = p.batch ? kept / p.batch / kPitch * kPitch : 0;
+  lay_out(p, Carver(data, n.units_at), saved.is_cuda() ? kCudaSpareRows : 0);
+}
 
 }  // namespace student

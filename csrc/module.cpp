@@ -14,8 +14,9 @@ template <class T>
 PyObject* bytes_of() {
   using Bytes = student::Bytes<T>;
   using Long = long long;
-  return Py_BuildValue("LLLLLLL", Long{Bytes::part}, Long{Bytes::found}, Long{Bytes::message_fixed},
-                       Long{Bytes::row}, Long{Bytes::slot}, Long{Bytes::per_class},
+  return Py_BuildValue("{sLsLsLsLsLsLsL}", "part", Long{Bytes::part}, "found", Long{Bytes::found},
+                       "padding", Long{Bytes::message_fixed}, "row", Long{Bytes::row}, "slot",
+                       Long{Bytes::slot}, "class", Long{Bytes::per_class}, "fixed",
                        Long{Bytes::fixed});
 }
 
@@ -40,10 +41,11 @@ PyMethodDef functions[] = {
 PyMODINIT_FUNC PyInit__native() {
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", nullptr, -1, functions};
   PyObject* module = PyModule_Create(&definition);
-  if (module && add(module, "FLOAT_BYTES", bytes_of<float>()) &&
-      add(module, "DOUBLE_BYTES", bytes_of<double>()) &&
+  if (module && add(module, "FLOAT", bytes_of<float>()) &&
+      add(module, "DOUBLE", bytes_of<double>()) &&
       add(module, "TERMS", PyUnicode_FromString(student::kTermNames)) &&
-      add(module, "NUMBERS", PyUnicode_FromString(student::kNumberNames)) &&
+      add(module, "NUMBERS", PyUnicode_FromString(student::kSpecNames)) &&
+      add(module, "NUMBERS_FORMAT", PyUnicode_FromString(student::kNumbersFormat)) &&
       add(module, "PITCH", PyLong_FromLongLong(student::kPitch)) &&
       add(module, "CUDA_SPARE_ROWS", PyLong_FromLongLong(student::kCudaSpareRows))) {
     return module;

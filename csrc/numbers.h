@@ -1,54 +1,50 @@
-// The options of a call, as student_ext/backends/native.py passes them.
+// The options of a call, as student_ext/backends/native.py packs them.
 #pragma once
-
-#include <stdexcept>
-#include <vector>
 
 #include "problem.h"
 
 namespace student {
 
-// Spec in student_ext/backends/interface.py, and what native.py adds, which checks the names.
-// clang-format off
-enum Integer {
-  kTerm, kLink, kDofRule, kReduction, kIgnoreIndex, kHalf, kKeep, kWorkspace, kCentred,
-  kScratch, kOffset, kTotal, kStream, kIntegers
+struct Numbers {
+  // Spec in student_ext/backends/interface.py.
+  int64_t term, link, dof_rule, reduction, ignore_index, half, keep, workspace, centred;
+  double a, b, scale, margin, center_weight, smoothing, order, robustness, least_dof, shortest;
+
+  int64_t offset, total;     // as in Problem
+  int64_t scratch;           // as in Pipeline
+  int64_t operand, product;  // the Dtype of the products' operands, and of their results
+  // The saved buffer starts with the state. These are the bytes at which its other parts start.
+  int64_t units_at, kept_at, end;
 };
-enum Real {
-  kA, kB, kScale, kMargin, kCenterWeight, kSmoothing, kOrder, kRobustness, kLeastDof, kShortest,
-  kReals
-};
-constexpr char kNumberNames[] =
+
+// native.py checks these names, and packs by this format of Python's struct module.
+constexpr char kSpecNames[] =
     "term link dof_rule reduction ignore_index half keep workspace centred "
-    "scratch offset total stream "
     "a b scale margin center_weight smoothing order robustness least_dof shortest";
-// clang-format on
+constexpr char kNumbersFormat[] = "9q10d8q";
 
 // A problem with its spec and its place among the classes, and no tensors yet.
 template <class T>
-Problem<T> problem_from(const std::vector<int64_t>& n, const std::vector<double>& x) {
-  if (n.size() != kIntegers || x.size() != kReals) {
-    throw std::invalid_argument("the extension is out of date: install student-ext again");
-  }
+Problem<T> problem_from(const Numbers& n) {
   Problem<T> p{};
-  p.spec.term = Term(n[kTerm]);
-  p.spec.link = Link(n[kLink]);
-  p.spec.dof_rule = DofRule(n[kDofRule]);
-  p.spec.reduction = Reduction(n[kReduction]);
-  p.spec.ignore_index = n[kIgnoreIndex];
-  p.spec.centred = n[kCentred];
-  p.spec.a = T(x[kA]);
-  p.spec.b = T(x[kB]);
-  p.spec.scale = T(x[kScale]);
-  p.spec.margin = T(x[kMargin]);
-  p.spec.center_weight = T(x[kCenterWeight]);
-  p.spec.smoothing = T(x[kSmoothing]);
-  p.spec.order = T(x[kOrder]);
-  p.spec.robustness = T(x[kRobustness]);
-  p.spec.least_dof = T(x[kLeastDof]);
-  p.spec.shortest = T(x[kShortest]);
-  p.offset = n[kOffset];
-  p.total = n[kTotal];
+  p.spec.term = Term(n.term);
+  p.spec.link = Link(n.link);
+  p.spec.dof_rule = DofRule(n.dof_rule);
+  p.spec.reduction = Reduction(n.reduction);
+  p.spec.ignore_index = n.ignore_index;
+  p.spec.centred = n.centred;
+  p.spec.a = T(n.a);
+  p.spec.b = T(n.b);
+  p.spec.scale = T(n.scale);
+  p.spec.margin = T(n.margin);
+  p.spec.center_weight = T(n.center_weight);
+  p.spec.smoothing = T(n.smoothing);
+  p.spec.order = T(n.order);
+  p.spec.robustness = T(n.robustness);
+  p.spec.least_dof = T(n.least_dof);
+  p.spec.shortest = T(n.shortest);
+  p.offset = n.offset;
+  p.total = n.total;
   return p;
 }
 

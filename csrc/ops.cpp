@@ -13,25 +13,24 @@ namespace {
 
 // Calls use(problem, checker, pipeline) with the call's accumulator and its device's kernels.
 template <class Use>
-void run(const Call& call, const Saved& saved, Use use) {
+void run(const Call& call, const Tensor& saved, Use use) {
   with_accumulator(call.dof, [&](auto zero) {
     using T = decltype(zero);
     const Checker check(call.features);
     Problem<T> p = problem_of<T>(call, check);
-    saved.attach(p, check);
+    attach_saved(p, saved, call.numbers, check);
     TorchRuntime runtime(call.features);
     const auto with = [&](Kernels<T>&& kernels) {
-      use(p, check, Pipeline<T>(p, kernels, runtime, call.integers[kScratch]));
+      use(p, check, Pipeline<T>(p, kernels, runtime, call.numbers.scratch));
     };
 #ifdef STUDENT_WITH_CUDA
     if (call.features.is_cuda()) {
       const int device = call.features.get_device_index();
       const torch::stable::accelerator::DeviceGuard guard(device);
-      void* stream = reinterpret_cast<void*>(call.integers[kStream]);
+      void* stream = reinterpret_cast<void*>(call.stream);
       if constexpr (sizeof(T) == 4) {
         if (cuda::FusedStep::serves(p, device)) {
-          return use(p, check,
-                     cuda::FusedStep(p, device, stream, runtime, call.integers[kScratch]));
+          return use(p, check, cuda::FusedStep(p, device, stream, runtime, call.numbers.scratch));
         }
       }
       return with(cuda::CudaKernels<T>(device, stream, runtime));
@@ -44,15 +43,15 @@ void run(const Call& call, const Saved& saved, Use use) {
 #define STUDENT_PARAMETERS                                                                  \
   Tensor features, Tensor means, Tensor dof, MaybeTensor labels, MaybeTensor weights,       \
       MaybeTensor class_weight, MaybeTensor uniforms, MaybeTensor prior, MaybeTensor tally, \
-      std::vector<int64_t> integers, std::vector<double> reals
-#define STUDENT_CALL                                                                             \
-  Call {                                                                                         \
-    features, means, dof, labels, weights, class_weight, uniforms, prior, tally, integers, reals \
+      Tensor numbers, int64_t stream
+#define STUDENT_CALL                                                             \
+  Call {                                                                         \
+    features, means, dof, labels, weights, class_weight, uniforms, prior, tally, \
+        numbers_in(numbers), stream                                              \
   }
 
-void forward(STUDENT_PARAMETERS, Tensor loss, Tensor state, Tensor units, Tensor cosines,
-             int64_t stages, MaybeTensor peers) {
-  run(STUDENT_CALL, Saved{state, units, cosines}, [&](auto& p, auto& check, auto pipeline) {
+void forward(STUDENT_PARAMETERS, Tensor loss, Tensor saved, int64_t stages, MaybeTensor peers) {
+  run(STUDENT_CALL, saved, [&](auto& p, auto& check, auto pipeline) {
     p.loss = like_loss("loss", loss, p, check);
     if (peers) {
       void* messages = check.template array<uint8_t>("peers", peers, {kAnySize, kAnySize});
@@ -63,9 +62,9 @@ void forward(STUDENT_PARAMETERS, Tensor loss, Tensor state, Tensor units, Tensor
   });
 }
 
-void best(STUDENT_PARAMETERS, Tensor log_sum, Tensor state, Tensor units, Tensor cosines,
-          Tensor temperature, Tensor z, Tensor classes) {
-  run(STUDENT_CALL, Saved{state, units, cosines}, [&](auto& p, auto& check, auto pipeline) {
+void best(STUDENT_PARAMETERS, Tensor log_sum, Tensor saved, Tensor temperature, Tensor z,
+          Tensor classes) {
+  run(STUDENT_CALL, saved, [&](auto& p, auto& check, auto pipeline) {
     using T = decltype(p.delta);
     p.loss = like_loss("log_sum", log_sum, p, check);
     p.best.temperature = check.template array<T>("temperature", temperature, {});
@@ -76,9 +75,9 @@ void best(STUDENT_PARAMETERS, Tensor log_sum, Tensor state, Tensor units, Tensor
   });
 }
 
-void backward(STUDENT_PARAMETERS, Tensor upstream, Tensor state, Tensor units, Tensor cosines,
-              MaybeTensor features_grad, MaybeTensor means_grad, MaybeTensor dof_grad) {
-  run(STUDENT_CALL, Saved{state, units, cosines}, [&](auto& p, auto& check, auto pipeline) {
+void backward(STUDENT_PARAMETERS, Tensor upstream, Tensor saved, MaybeTensor features_grad,
+              MaybeTensor means_grad, MaybeTensor dof_grad) {
+  run(STUDENT_CALL, saved, [&](auto& p, auto& check, auto pipeline) {
     using T = decltype(p.delta);
     pipeline.backward({like_loss("the gradient", upstream, p, check),
                        check.matrix("features_grad", features_grad, p.batch, p.dim),
@@ -95,18 +94,18 @@ void implement(torch::stable::detail::StableLibrary& m) {
 
 }  // namespace
 
-#define STUDENT_INPUTS                                                                             \
-  "Tensor features, Tensor means, Tensor dof, Tensor? labels, Tensor? weights, "                   \
-  "Tensor? class_weight, Tensor? uniforms, Tensor? prior, Tensor? tally, int[] integers, float[] " \
-  "reals"
-#define STUDENT_OUTPUTS "Tensor(a!) loss, Tensor(b!) state, Tensor(c!) units, Tensor(d!) cosines"
+#define STUDENT_INPUTS                                                                         \
+  "Tensor features, Tensor means, Tensor dof, Tensor? labels, Tensor? weights, "               \
+  "Tensor? class_weight, Tensor? uniforms, Tensor? prior, Tensor? tally, Tensor numbers, int " \
+  "stream"
+#define STUDENT_OUTPUTS "Tensor(a!) loss, Tensor(b!) saved"
 
 STABLE_TORCH_LIBRARY(student_ext_native, m) {
   m.def("forward(" STUDENT_INPUTS ", " STUDENT_OUTPUTS ", int stages, Tensor? peers) -> ()");
   m.def("best(" STUDENT_INPUTS ", " STUDENT_OUTPUTS
-        ", Tensor temperature, Tensor(e!) z, Tensor(f!) classes) -> ()");
+        ", Tensor temperature, Tensor(c!) z, Tensor(d!) classes) -> ()");
   m.def("backward(" STUDENT_INPUTS
-        ", Tensor upstream, Tensor state, Tensor units, Tensor cosines, Tensor(a!)? features_grad, "
+        ", Tensor upstream, Tensor saved, Tensor(a!)? features_grad, "
         "Tensor(b!)? means_grad, Tensor(c!)? dof_grad) -> ()");
 }
 

@@ -1,7 +1,8 @@
 """Every use of torch's private names, so that a new release of torch is checked in one place."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -41,9 +42,18 @@ def raw_stream(device: int) -> int:
 
 
 def constant(function: Function) -> Function:
-    """torch.compiler.assume_constant_result, without the seconds that its imports take."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
+    """Cache a function, and have torch.compile take its result as a constant.
+
+    The mark is assume_constant_result's, without the seconds that its imports take.
+    """
+    cached = functools.cache(function)
+
+    @functools.wraps(function)
+    def marked(*arguments: Any) -> Any:
+        return cached(*arguments)
+
+    marked._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return cast(Function, marked)
 
 
 def ddp_manages(parameter: Tensor) -> bool:

@@ -12,7 +12,10 @@ namespace student::cpu {
 inline void check_labels(const int64_t* labels, int64_t size, int64_t total, int64_t ignore_index) {
   for (const int64_t* label = labels; label < labels + size; ++label) {
     if ((*label < 0 || *label >= total) && *label != ignore_index) {
-      throw std::invalid_argument("target holds the label " + std::to_string(*label));
+      throw std::invalid_argument("target holds the label " + std::to_string(*label) +
+                                  ", which is outside [0, " + std::to_string(total) +
+                                  ") and is not ignore_index (" + std::to_string(ignore_index) +
+                                  ")");
     }
   }
 }

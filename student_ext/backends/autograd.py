@@ -1,26 +1,21 @@
 """The autograd function of every fused call that nothing traces, plain or sharded."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from student_ext import torch_private
 from student_ext.backends import choice
-from student_ext.backends.interface import SAVED, Inputs, Shard, Spec, outlines, readable
+from student_ext.backends.interface import SAVED, Inputs, Shard, Spec, outline, readable
+
+Eager = Callable[[Inputs], Tensor] | None  # the same loss, for what kernels cannot do
 
 
-class Call(NamedTuple):
-    backend: str
-    spec: Spec
-    shard: Shard | None
-    eager: Callable[[Inputs], Tensor] | None  # the same loss, for what kernels cannot do
-
-
-def run(call: Call, inputs: Inputs) -> Tensor:
-    inputs = Inputs(*readable(*inputs))
-    return _Fused.apply((call, inputs), *inputs[:3])
+def run(backend: str, inputs: Inputs, spec: Spec, shard: Shard | None, eager: Eager) -> Tensor:
+    tensors = readable(*inputs)
+    return _Fused.apply(tensors, (backend, spec, shard, eager), *tensors[:3])
 
 
 def refusal(backend: str) -> RuntimeError:
@@ -32,34 +27,33 @@ def refusal(backend: str) -> RuntimeError:
 
 class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, given: tuple[Call, Inputs], *_: Tensor) -> Tensor:
-        call, inputs = given
-        loss, *saved = choice.kernels(call.backend).forward(inputs, call.spec, call.shard)
+    def forward(ctx: Any, inputs: Any, call: Any, *leaves: Tensor) -> Tensor:
+        backend, spec, shard, _ = ctx.call = call
+        loss, *saved = choice.kernels(backend).forward(Inputs(*inputs), spec, shard)
         ctx.save_for_backward(*inputs[:SAVED], *saved)
-        ctx.state = call, inputs[SAVED:], outlines(inputs[:SAVED])
+        ctx.priors, ctx.outlines = inputs[SAVED:], [*map(outline, leaves)]
         return loss
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (call, priors, before), tensors = ctx.state, ctx.saved_tensors
+        (backend, spec, shard, eager), tensors = ctx.call, ctx.saved_tensors
         # Autograd does not notice an assignment to `.data`, as by `head.half()`.
-        if outlines(tensors[:SAVED]) != before:
+        if [*map(outline, tensors[:3])] != ctx.outlines:
             raise RuntimeError("an input changed its shape, dtype or device after the forward pass")
         if torch.is_grad_enabled() or torch_private.is_batched(grad):
-            return None, *_by_eager(call, Inputs(*tensors[:SAVED], *priors), grad)
-        grad, *tensors = readable(grad, *tensors)  # hooks on saved tensors may change their layout
-        given = grad, Inputs(*tensors[:SAVED]), tensors[SAVED:], call.spec
-        kernels = choice.kernels(call.backend)
-        return None, *kernels.backward(*given, ctx.needs_input_grad[1:], call.shard)
+            if eager is None:
+                raise refusal(backend)
+            return None, None, *_by_eager(eager, Inputs(*tensors[:SAVED], *ctx.priors), grad)
+        *tensors, grad = readable(*tensors, grad)  # hooks on saved tensors may change their layout
+        given = grad, Inputs(*tensors[:SAVED]), tensors[SAVED:], spec, ctx.needs_input_grad[2:]
+        return None, None, *choice.kernels(backend).backward(*given, shard)
 
 
-def _by_eager(call: Call, inputs: Inputs, grad: Tensor) -> list[Tensor | None]:
-    if call.eager is None:
-        raise refusal(call.backend)
+def _by_eager(eager: Callable[..., Tensor], inputs: Inputs, grad: Tensor) -> list[Tensor | None]:
     with torch.enable_grad():
         # Views, so that an input that was computed from another is not differentiated twice.
         leaves = [tensor.view_as(tensor) for tensor in inputs[:3]]
-        loss = call.eager(Inputs._make((*leaves, *inputs[3:])))
+        loss = eager(Inputs._make((*leaves, *inputs[3:])))
     wanted = [leaf for leaf in leaves if leaf.requires_grad]
     found = iter(torch.autograd.grad(loss, wanted, grad, create_graph=torch.is_grad_enabled()))
     return [next(found) if leaf.requires_grad else None for leaf in leaves]

@@ -24,8 +24,9 @@ def kernels(backend: str) -> Kernels:
     return cast(Kernels, importlib.import_module(_MODULES[backend]))
 
 
-@functools.cache
-def _why_missing(backend: str, device_type: str) -> str:
+@torch_private.constant
+def why_missing(backend: str, device_type: str) -> str:
+    """Why `backend` cannot run on this kind of device; empty if it can."""
     try:
         return "" if backend == "eager" else kernels(backend).why_missing(device_type)
     except (ImportError, OSError) as error:
@@ -33,13 +34,7 @@ def _why_missing(backend: str, device_type: str) -> str:
 
 
 @torch_private.constant
-def why_missing(backend: str, device_type: str) -> str:
-    """Why `backend` cannot run on this kind of device; empty if it can."""
-    return _why_missing(backend, device_type)
-
-
-@functools.cache
-def _fastest(device_type: str) -> str:
+def fastest(device_type: str) -> str:
     # On the CPU, Triton means its interpreter, which is for checking only.
     candidates = ("triton", "native") if device_type == "cuda" else ("native",)
     for backend in candidates:
@@ -51,11 +46,6 @@ def _fastest(device_type: str) -> str:
             f"student-ext runs its slow eager backend on the GPU. {reasons}", stacklevel=1
         )
     return "eager"
-
-
-@torch_private.constant
-def fastest(device_type: str) -> str:
-    return _fastest(device_type)
 
 
 def choose(options: Options, features: Tensor) -> str:

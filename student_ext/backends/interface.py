@@ -1,6 +1,7 @@
 """What a fused backend is given and what it provides. docs/kernels.md has the algebra."""
 
-from collections.abc import Callable, Iterable
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
@@ -71,20 +72,22 @@ class Inputs(NamedTuple):
 SAVED = Inputs._fields.index("prior")  # how many of the inputs the backward pass gets
 
 
-def readable(*tensors: Tensor | None) -> list[Any]:
+def readable(*tensors: Tensor | None) -> Sequence[Any]:
     """The tensors, or copies of those whose memory does not hold their values in order.
 
     Call it just before the kernels, and never in a traced region, where is_neg breaks the graph.
     """
-    return [
-        t if t is None or (t.is_contiguous() and not t.is_neg()) else t.contiguous().resolve_neg()
-        for t in tensors
-    ]
+    for tensor in tensors:
+        if tensor is not None and (tensor.is_neg() or not tensor.is_contiguous()):
+            return [t if t is None else t.contiguous().resolve_neg() for t in tensors]
+    return tensors
+
+
+outline = operator.attrgetter("shape", "dtype", "device")
 
 
 def outlines(tensors: Iterable[Tensor | None]) -> tuple[Any, ...]:
-    """The shape, dtype and device of each tensor."""
-    return tuple([None if t is None else (t.shape, t.dtype, t.device) for t in tensors])
+    return tuple([None if tensor is None else outline(tensor) for tensor in tensors])
 
 
 class Shard(NamedTuple):
@@ -150,9 +153,7 @@ class Kernels(Protocol):
     ) -> Gradients:
         """Gradients in their inputs' dtypes. `saved` is what `forward` returned after the loss."""
 
-    def best(
-        self, inputs: Inputs, spec: Spec, temperature: Tensor, k: int
-    ) -> tuple[Tensor, Tensor, Tensor] | None:
+    def best(self, inputs: Inputs, spec: Spec, temperature: Tensor, k: int) -> Sequence | None:
         """What `logits.best` returns, or None if this k is not served. The target is [B, 0]."""
 
     def draw(self, labels: Tensor, key: Tensor, tally: Tensor, draw: Draw) -> Drawn:

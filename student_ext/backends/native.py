@@ -1,29 +1,22 @@
 """The C++/CUDA extension: allocate its buffers and call it. csrc/pipeline.h does the work."""
 
+import dataclasses
 import functools
 import importlib
 import json
+import struct
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from student_ext import torch_private
 from student_ext.backends import interface
-from student_ext.backends.interface import (
-    INTEGERS,
-    Adam,
-    Gradients,
-    Inputs,
-    Needs,
-    Rows,
-    Shard,
-    Spec,
-)
+from student_ext.backends.interface import Adam, Gradients, Inputs, Needs, Rows, Shard, Spec
 from student_ext.loss import precision
-from student_ext.loss.checks import checked_labels
+from student_ext.loss.logits import Best
 from student_ext.loss.sampling import Draw, Drawn
 
 # setup.py leaves this beside the package: for each device, why it has no kernels, or "".
@@ -35,9 +28,7 @@ if _SKIPPED["cpu"]:
     raise ImportError(_SKIPPED["cpu"])
 
 _native = importlib.import_module("student_ext._native")
-_NUMBERS = list(Spec._fields)
-_NUMBERS[INTEGERS:INTEGERS] = "scratch", "offset", "total", "stream"  # as `_call` passes them
-if (_native.TERMS.split(), _native.NUMBERS.split()) != (list(interface.TERMS), _NUMBERS):
+if (_native.TERMS.split(), _native.NUMBERS.split()) != ([*interface.TERMS], [*Spec._fields]):
     raise ImportError("the extension's base losses or options are not the package's: build it anew")
 _forward, _backward, _best, _draw, _adam = (
     getattr(torch.ops.student_ext_native, name).default
@@ -50,22 +41,8 @@ _MOST_BEST = 256  # beyond this, keeping each row's best in order costs more tha
 _MOST_BEST_ON_CUDA = 32  # a warp keeps the list
 _MOST_FLASH_DIM = 256  # up to here, csrc/cuda/fused/step.h keeps [B, D] floats and not E
 _HALF_PACK = 8  # kHalfPack in csrc/problem.h
+_ALIGNMENT = 256  # bytes, of the matrices in the saved buffer, as cuBLAS likes them
 _SWEEP, _WEIGH, _CLOSE = 1, 2, 4  # Stage in csrc/pipeline.h
-
-
-class _Bytes(NamedTuple):
-    """Bytes in csrc/layout.h."""
-
-    part: int
-    found: int
-    message_fixed: int
-    row: int
-    slot: int
-    per_class: int
-    fixed: int
-
-
-_FLOAT_BYTES, _DOUBLE_BYTES = _Bytes(*_native.FLOAT_BYTES), _Bytes(*_native.DOUBLE_BYTES)
 
 
 def why_missing(device_type: str) -> str:
@@ -78,14 +55,24 @@ def why_missing(device_type: str) -> str:
     return _SKIPPED[device_type]
 
 
-class _Plan(NamedTuple):
+@dataclasses.dataclass
+class _Plan:
     """What the extension needs beside the inputs. It is worked out once for each kind of call."""
 
-    outputs: list[tuple[Any, torch.dtype]]  # the size and dtype of each
-    message: int  # how many bytes at the start of the state go to the other ranks
+    loss: tuple[int, ...]  # its shape
+    size: int  # of the saved buffer: the O(B + K) state, the unit rows, and the kept cosines
+    message: int  # how many bytes at its start go to the other ranks
     weighs: bool  # whether there is a second sweep
-    integers: tuple[int, ...]  # all but the stream
-    reals: tuple[float, ...]
+    numbers: tuple[Any, ...]  # Numbers in csrc/numbers.h
+
+    @functools.cached_property
+    def packed(self) -> Tensor:
+        """The numbers as bytes, since torch would convert a list anew in every call."""
+        packed = bytearray(struct.pack(_native.NUMBERS_FORMAT, *self.numbers))
+        return torch.frombuffer(packed, dtype=torch.uint8)
+
+    def outputs(self, wide: Tensor) -> list[Tensor]:
+        return [wide.new_empty(self.loss), wide.new_empty(self.size, dtype=torch.uint8)]
 
 
 def _plan(inputs: Inputs, spec: Spec, shard: Shard | None, make: Callable[..., _Plan]) -> _Plan:
@@ -114,18 +101,20 @@ def _new_plan(
     place: tuple[int, int] | None,
 ) -> _Plan:
     """`labels` is the shape of one row's labels, and `stored` the dtype of the means."""
-    (classes, dim), size = means, _DOUBLE_BYTES if wide == torch.float64 else _FLOAT_BYTES
+    (classes, dim), size = means, _native.DOUBLE if wide == torch.float64 else _native.FLOAT
     weighs = labels is None or spec.smoothing > 0 or spec.term in _WEIGHING
     draws = spec.term == interface.JNPL and spec.link != interface.TEMPERED
     slots = (labels[0] if labels else 1) + (1 if draws else 0)
     parts = batch + (_native.CUDA_SPARE_ROWS if is_cuda else 0)
     # Whole 8-byte words, so that each rank's message is aligned once they are stacked.
-    message = _round_up(parts * size.part + batch * slots * size.found + size.message_fixed, 8)
-    state = message + batch * (size.row + slots * size.slot) + classes * size.per_class + size.fixed
+    message = _round_up(parts * size["part"] + batch * slots * size["found"] + size["padding"], 8)
+    state = message + batch * (size["row"] + slots * size["slot"]) + classes * size["class"]
+    units_at = _round_up(state + size["fixed"], _ALIGNMENT)
 
     pack = _HALF_PACK if operand == torch.float16 else 1
     copied = 0 if stored == operand == wide else classes
-    units = batch + _round_up(copied, pack), _round_up(dim, pack)
+    units = (batch + _round_up(copied, pack)) * _round_up(dim, pack) * operand.itemsize
+    kept_at = units_at + _round_up(units, _ALIGNMENT)
 
     # The workspace's share for the chunk in hand. A GPU needs wide chunks to stay busy.
     scratch = spec.workspace // (2 if is_cuda else 8)
@@ -143,23 +132,22 @@ def _new_plan(
         if fused and dim <= _MOST_FLASH_DIM:
             kept = _round_up(dim, _native.PITCH)
 
-    loss = () if spec.reduction else (batch,)
-    outputs = [(loss, wide), (state, torch.uint8), (units, operand), (batch * kept, product)]
-    integers: Any = (*spec[:INTEGERS], scratch, *(place or (0, classes)))
-    return _Plan(outputs, message, weighs, integers, spec[INTEGERS:])
+    end, dtypes = kept_at + batch * kept * product.itemsize, precision.FLOATS.index
+    layout = dtypes(operand), dtypes(product), units_at, kept_at, end
+    numbers = *spec, *(place or (0, classes)), scratch, *layout
+    return _Plan(() if spec.reduction else (batch,), end, message, weighs, numbers)
 
 
 _known_plan = functools.lru_cache(maxsize=256)(_new_plan)
 
 
 def allocate(inputs: Inputs, spec: Spec) -> list[Tensor]:
-    """The loss, the O(B + K) state, the unit rows, and the cosines that are kept."""
-    return _outputs(inputs, _plan(inputs, spec, None, _new_plan))  # symbolic sizes have no hash
+    return _plan(inputs, spec, None, _new_plan).outputs(inputs.dof)  # symbolic sizes have no hash
 
 
 def forward(inputs: Inputs, spec: Spec, shard: Shard | None) -> list[Tensor]:
     plan = _plan(inputs, spec, shard, _known_plan)
-    outputs = _outputs(inputs, plan)
+    outputs = plan.outputs(inputs.dof)
     _call(_forward, inputs, plan, *outputs, _SWEEP if shard else _SWEEP | _WEIGH | _CLOSE, None)
     if shard:
         for stage in (_WEIGH, _CLOSE) if plan.weighs else (_CLOSE,):
@@ -168,44 +156,29 @@ def forward(inputs: Inputs, spec: Spec, shard: Shard | None) -> list[Tensor]:
 
 
 def backward(
-    grad: Tensor,
-    inputs: Inputs,
-    saved: list[Tensor],
-    spec: Spec,
-    needs: Needs,
-    shard: Shard | None,
+    grad: Tensor, inputs: Inputs, saved: list[Tensor], spec: Spec, needs: Needs, shard: Shard | None
 ) -> Gradients:
     has_rows = inputs.features.shape[0] > 0
     like = torch.empty_like if has_rows else torch.zeros_like
-    gradients = (
-        like(inputs.features) if needs[0] else None,
-        like(inputs.means) if needs[1] else None,
-        like(inputs.dof) if needs[2] else None,
-    )
+    gradients: Any = [like(inputs[i]) if needs[i] else None for i in range(3)]
     if has_rows:
         _call(_backward, inputs, _plan(inputs, spec, shard, _known_plan), grad, *saved, *gradients)
-    return gradients
+    return tuple(gradients)
 
 
-def best(
-    inputs: Inputs, spec: Spec, temperature: Tensor, k: int
-) -> tuple[Tensor, Tensor, Tensor] | None:
+def best(inputs: Inputs, spec: Spec, temperature: Tensor, k: int) -> Best | None:
     if k > (_MOST_BEST_ON_CUDA if inputs.features.is_cuda else _MOST_BEST):
         return None
     plan, z = _plan(inputs, spec, None, _known_plan), inputs.dof.new_empty(len(inputs.features), k)
-    outputs, classes = _outputs(inputs, plan), torch.empty_like(z, dtype=torch.int64)
-    _call(_best, inputs, plan, *outputs, temperature, z, classes)
-    return z, classes, outputs[0]
+    (log_sum, state), classes = plan.outputs(inputs.dof), torch.empty_like(z, dtype=torch.int64)
+    _call(_best, inputs, plan, log_sum, state, temperature, z, classes)
+    return Best(z, classes, log_sum)
 
 
 def draw(labels: Tensor, key: Tensor, tally: Tensor, draw: Draw) -> Drawn:
     rows, prior = labels.new_empty(draw.count), labels.new_empty(draw.count, dtype=draw.wide)
     drawn, ordered = Drawn(rows, prior, torch.empty_like(labels)), labels.flatten().sort().values
-    try:
-        _draw(labels, ordered, key, tally, draw[:5], *drawn, _stream(labels))
-    except (ValueError, RuntimeError):
-        checked_labels(labels, draw.total, draw.ignore_index)  # in every backend's words
-        raise
+    _draw(labels, ordered, key, tally, draw[:5], *drawn, _stream(labels))
     return drawn
 
 
@@ -215,22 +188,10 @@ def adam(rows: Rows, adam: Adam) -> None:
 
 def _call(op: Callable[..., Any], inputs: Inputs, plan: _Plan, *rest: Any) -> None:
     try:
-        op(*inputs, (*plan.integers, _stream(inputs.features)), plan.reals, *rest)
+        op(*inputs, plan.packed, _stream(inputs.features), *rest)
     except MemoryError as error:
-        raise torch.OutOfMemoryError(
-            f"{inputs.features.device} is out of memory for the head's tiles; a smaller workspace "
-            "may fit"
-        ) from error
-    except (ValueError, RuntimeError):
-        if inputs.labels is not None and inputs.labels.is_cpu:
-            numbers = dict(zip(_NUMBERS, plan.integers, strict=False))
-            # A bad label is named in the same words on every backend.
-            checked_labels(inputs.labels, numbers["total"], numbers["ignore_index"])
-        raise
-
-
-def _outputs(inputs: Inputs, plan: _Plan) -> list[Tensor]:
-    return [inputs.features.new_empty(size, dtype=dtype) for size, dtype in plan.outputs]
+        advice = "is out of memory for the head's tiles; a smaller workspace may fit"
+        raise torch.OutOfMemoryError(f"{inputs.features.device} {advice}") from error
 
 
 def _stream(tensor: Tensor) -> int:

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,21 +11,13 @@ from torch import Tensor
 
 from student_ext import torch_private
 from student_ext.backends import autograd, choice, interface, ops
-from student_ext.backends.autograd import Call
+from student_ext.backends.autograd import Eager
 from student_ext.backends.interface import Inputs, Shard, Spec, for_kernels, readable
-from student_ext.loss import (
-    bases,
-    checks,
-    eager,
-    logits,
-    precision,
-    regularizers,
-    sampling,
-    tempered,
-)
+from student_ext.loss import bases, checks, eager, logits, precision, sampling, tempered
 from student_ext.loss.classes import Classes
 from student_ext.loss.logits import Best
 from student_ext.loss.options import GPU_WORKSPACE, REDUCTIONS, WORKSPACE, Options
+from student_ext.loss.regularizers import Confidence, Regularizer, confidence
 from student_ext.loss.targets import Target
 
 _LINKS = {"paper": interface.SOFTMAX, "bounded": interface.BOUNDED, "tempered": interface.TEMPERED}
@@ -143,7 +134,7 @@ class Passes:
         prior = None if classes.tally is None else tempered.prior(classes.tally, own)
         return classes._replace(weight=weight, prior=prior, tally=None)
 
-    def _regularize(self, backend: str, term: regularizers.Regularizer, target: Target) -> Tensor:
+    def _regularize(self, backend: str, term: Regularizer, target: Target) -> Tensor:
         """Each row's regulariser, on the logits without margin or prior."""
         options, classes = self.options, self.classes._replace(prior=None, tally=None)
         features = target.without_ignored(self.features, options.ignore_index)
@@ -152,7 +143,7 @@ class Passes:
             labels = labels.masked_fill(labels == options.ignore_index, 0)
             return term(logits.logits(features, classes, options), labels)
         passes = dataclasses.replace(self, features=features, classes=classes)
-        if isinstance(term, regularizers.Confidence):
+        if isinstance(term, Confidence):
             inputs, spec = passes._on_logits(Target(labels, None), interface.CONFIDENCE)
             spec, factor = spec._replace(a=float(term.threshold)), features.new_ones(())
         else:  # cross-entropy towards the runner-up, times a constant
@@ -177,17 +168,11 @@ class Passes:
         order = self.classes.constants(options).sharpness
         return inputs, spec._replace(term=term, link=interface.SOFTMAX, order=order, robustness=0.0)
 
-    def _run(
-        self,
-        backend: str,
-        inputs: Inputs,
-        spec: Spec,
-        again: Callable[[Inputs], Tensor] | None = None,
-    ) -> Tensor:
+    def _run(self, backend: str, inputs: Inputs, spec: Spec, again: Eager = None) -> Tensor:
         if not self.shard and torch_private.is_traced():
             return ops.run(backend, inputs, spec)
         falls_back = self.options.backend == "auto" and not self.shard
-        return autograd.run(Call(backend, spec, self.shard, again if falls_back else None), inputs)
+        return autograd.run(backend, inputs, spec, self.shard, again if falls_back else None)
 
 
 def make_spec(
@@ -242,4 +227,4 @@ def _eager_regularizer(
     z = logits.logits(inputs.features, Classes(*inputs[1:3], raw, None, total), options)
     if spec.term == interface.CE:
         return F.cross_entropy(z, inputs.labels, reduction="none")
-    return regularizers.confidence(z, inputs.labels, spec.a, spec.ignore_index)
+    return confidence(z, inputs.labels, spec.a, spec.ignore_index)

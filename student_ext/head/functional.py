@@ -1,5 +1,8 @@
 """The loss as a pure function, and the base losses on any logits."""
 
+import functools
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -36,11 +39,8 @@ def student_loss(
     `counts` [K] says how often each label occurs; without it, all are equally common. The other
     keywords are those of `StudentLoss`.
     """
-    options = Options(
-        *(base, margin, center_weight, form, label_smoothing, ignore_index, reduction),
-        *(backend, workspace, regularizer),
-        robustness=robustness,
-    )
+    given = base, margin, center_weight, form, label_smoothing, ignore_index, reduction, backend
+    options = _options(robustness, *given, workspace, regularizer)
     checks.check_means(means)
     classes = Classes(means, dof, False, weight, means.shape[0])
     classes.check(classes.total)
@@ -54,6 +54,20 @@ def student_loss(
     passes = Passes(rows, classes, options, precision.wants_half(features))
     loss = passes.loss(Target.parse(target, features, classes.total))
     return loss.view(features.shape[:-1]) if reduction == "none" else loss
+
+
+def _options(*values: Any) -> Options:
+    """Options that are plain values are made and checked only once."""
+    known = not torch.compiler.is_dynamo_compiling() and _PLAIN.issuperset(map(type, values))
+    return (_known_options if known else _new_options)(*values)
+
+
+def _new_options(robustness: float | None, *first: Any) -> Options:
+    return Options(*first, robustness=robustness)
+
+
+_PLAIN = frozenset([str, int, float, type(None)])
+_known_options = functools.lru_cache(256, typed=True)(_new_options)
 
 
 def base_loss(

@@ -86,8 +86,8 @@ def test_a_label_out_of_range(engine, target, label):
 
 def test_only_auto_falls_back(monkeypatch):
     case = make_case()
-    monkeypatch.setattr(choice, "_why_missing", lambda backend, device: "it was left out")
-    monkeypatch.setattr(choice, "_fastest", functools.cache(choice._fastest.__wrapped__))
+    monkeypatch.setattr(choice, "why_missing", lambda backend, device: "it was left out")
+    monkeypatch.setattr(choice, "fastest", functools.cache(choice.fastest.__wrapped__))
     assert StudentLoss(21, 24).backend_for(case.features) == "eager"
     assert student_loss(**vars(case)).isfinite()
     for backend in ("native", "triton"):

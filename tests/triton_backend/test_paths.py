@@ -211,8 +211,8 @@ def test_a_gpu_without_a_c_compiler_takes_the_next_backend(engine, monkeypatch, 
     assert "needs a C compiler" in backend.why_missing("cuda")
     reasons = {"triton": backend.why_missing, "native": lambda _: ""}
     monkeypatch.setattr(choice, "why_missing", lambda name, kind: reasons[name](kind))
-    assert choice._fastest.__wrapped__("cuda") == "native"
+    assert choice.fastest.__wrapped__("cuda") == "native"
     monkeypatch.setenv("CC", sys.executable)
-    assert choice._fastest.__wrapped__("cuda") == "triton"
+    assert choice.fastest.__wrapped__("cuda") == "triton"
     del support.triton.runtime.driver.active  # as when its build fails
     assert "cannot build" in backend.why_missing("cuda")
