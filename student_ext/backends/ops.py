@@ -1,11 +1,14 @@
 """The fused backends as custom ops, for torch.compile and torch.export."""
 
 import functools
+import zlib
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from student_ext import torch_private
 from student_ext.backends import autograd, choice
 from student_ext.backends.interface import INTEGERS, SAVED, Inputs, Spec, for_kernels, readable
 
@@ -27,12 +30,18 @@ def op_arguments(backend: str, inputs: Inputs, spec: Spec) -> tuple[Any, ...]:
         one = torch.ones((), dtype=torch.float64, device="cpu")
         scheduled = torch.stack([one * number for number in changing])
         spec = spec._replace(margin=0.0, center_weight=0.0, robustness=0.0)
-    numbers = list(spec)
-    return (*inputs, scheduled, backend, numbers[:INTEGERS], numbers[INTEGERS:])
+    return (*inputs, scheduled, backend, [*spec[:INTEGERS], _revision()], [*spec[INTEGERS:]])
+
+
+@torch_private.constant
+def _revision() -> int:
+    """Keys Inductor's cache on disk, which knows the sizes that an older `allocate` returned."""
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return zlib.crc32(b"".join(map(Path.read_bytes, sources)))
 
 
 def _spec(scheduled: Tensor | None, integers: list[int], reals: list[float]) -> Spec:
-    spec = Spec._make([*integers, *reals])
+    spec = Spec._make([*integers[:INTEGERS], *reals])
     if scheduled is not None:
         margin, center_weight, robustness = scheduled.tolist()
         spec = spec._replace(margin=margin, center_weight=center_weight, robustness=robustness)
