@@ -21,7 +21,6 @@ from student_ext.data import (
     load,
 )
 from student_ext.data.layouts.rows import locate
-from student_ext.data.strings import Strings
 from student_ext.progress import counted
 
 from .clean import Cleaning, Matcher, Policy, Verdicts
@@ -129,7 +128,7 @@ def audit(
 
 def _pictures(samples: Split, labels: Path | None, folder: Path | None) -> Split:
     """Return the pictures that the ids in `labels` name, or else `samples` itself."""
-    if labels and isinstance(samples.ids, Strings):
+    if labels and isinstance(samples.ids[0], str):
         paths, root = locate(samples.ids, labels, folder)
         if root is not None:
             return Split(paths, samples.labels, root=root)

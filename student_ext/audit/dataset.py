@@ -82,7 +82,7 @@ def _embed_readable(
 def _with_unreadable(issues: LabelIssues, samples: Split, readable: np.ndarray) -> LabelIssues:
     fields: dict = {}
     for name, values in vars(issues).items():
-        if isinstance(values, np.ndarray):
+        if isinstance(values, np.ndarray) and name != "ids":
             fields[name] = np.full(len(samples), _GAPS[values.dtype.kind], values.dtype)
             fields[name][readable] = values
     fields |= {"ids": samples.ids, "given_label": samples.labels, "is_unreadable": ~readable}

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from student_ext.data.strings import Strings
-
 from .identity import Fingerprints
 
 
@@ -18,7 +16,7 @@ class Findings:
     An audit during training judges the labels only, and leaves the other fields None.
     """
 
-    ids: np.ndarray | Strings
+    ids: np.ndarray
     is_label_issue: np.ndarray
     label_quality: np.ndarray  # from 0 to 1; below 0.5 another class fits better; NaN for no label
     given_label: np.ndarray

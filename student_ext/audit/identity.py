@@ -64,7 +64,7 @@ def is_numbered(samples: Split) -> bool:
     """Say whether the ids are row numbers, perhaps after the name of a shard."""
     in_shard = samples.sources and samples.sources[0].format in ("parquet", "saved")
     own_names = samples.array is not None or samples.path(0)
-    return isinstance(samples.ids, np.ndarray) or bool(in_shard and not own_names)
+    return isinstance(samples.ids[0], np.integer) or bool(in_shard and not own_names)
 
 
 def written(name: object) -> str:

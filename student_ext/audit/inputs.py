@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from student_ext.data import Data, InputError, Split
-from student_ext.data.labels.checks import checked
+from student_ext.data import Data, InputError, Source, Split
+from student_ext.data.labels.assembly import assembled
 from student_ext.data.labels.classes import from_array
 from student_ext.data.layouts.npz import checked_vectors, read_npy
 from student_ext.data.layouts.tables import Table, read_table
 from student_ext.data.names import plain
 from student_ext.data.options import Options
-from student_ext.data.strings import Strings
+from student_ext.data.split import strings
 
 _TENSOR_NAMES = ("features", "embeddings")
 _ROW_NUMBERS = ("", "unnamed:0", "index", "idx", "row", "rowid")  # as `plain` spells them
@@ -37,27 +37,23 @@ def load_features(
     elif named := [name for key, name in columns.items() if name and key.endswith("_column")]:
         raise InputError(f"{y_name} is no table, so it has no column {named[0]!r}")
     given = table.labels(marker) if table else from_array(_array(labels, y_name), y_name, marker)
-    if len(x) != (count := len(given.indices)):
+    if len(x) != (count := len(given)):
         counts = f"{x_name} has {len(x)} rows, but {y_name} has {count} labels"
         raise InputError(f"{counts}: {_unmatched(len(x), count, table)}")
-    names = None if ids is None else Strings(map(str, _array(ids, "ids").tolist()))
+    names = None if ids is None else strings(_array(ids, "ids").tolist())
     if names is not None and len(names) != len(x):
         raise InputError(f"there are {len(names)} ids for {len(x)} rows")
     if table and names is None:
         names = _ids(table, columns)
-    data = Data(
-        Split(names or rows, given.indices, array=x, sources=table.sources if table else ()),
-        given.classes,
-        "features",
-        source=Path(labels) if isinstance(labels, str | Path) else None,
-        columns={r: n for r, n in table.columns.items() if r != "split"} if table else {},
-        left_out=table.left_out if table else {},
-    )
-    return checked(data, marker)
+    sources = table.sources if table else (Source(Path(), "features"),)
+    train = Split(rows if names is None else names, given, array=x, sources=sources)
+    source = Path(labels) if isinstance(labels, str | Path) else None
+    return assembled({"train": train}, "features", source, marker)
 
 
 def _table(path: Path, columns: Options, rows: int) -> Table:
     table = read_table(path, columns, samples=False)
+    table.columns.pop("split", None)  # every row is audited
     frame = table.frame
     source = table.sources[0]
     first = source.header + 1
@@ -68,7 +64,7 @@ def _table(path: Path, columns: Options, rows: int) -> Table:
     return table
 
 
-def _ids(table: Table, columns: Options) -> Strings | None:
+def _ids(table: Table, columns: Options) -> np.ndarray | None:
     import pandas as pd
 
     for name, cells in () if columns.get("id_column") else table.frame.items():

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from student_ext.data import Data, Split
-from student_ext.data.strings import Strings
 
 
 def pooled(data: Data) -> Split:
@@ -20,6 +18,4 @@ def pooled(data: Data) -> Split:
     for name, values in vars(data.train).items():
         if isinstance(values, np.ndarray):
             both[name] = np.concatenate([values, getattr(data.unlabelled, name)])
-        elif isinstance(values, Strings):
-            both[name] = Strings(chain(values, getattr(data.unlabelled, name)))
     return replace(data.train, **both).subset(np.argsort(both["rows"]))

@@ -18,7 +18,6 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from student_ext import StudentLoss
-from student_ext.data.strings import Strings
 from student_ext.loss import density
 
 from .flags import flag
@@ -83,9 +82,7 @@ class LabelScores:
         self._epoch[0].zero_()
         self._epoch[1].fill_(-1)
 
-    def issues(
-        self, classes: Sequence[str], ids: np.ndarray | Strings | None = None
-    ) -> LabelIssues:
+    def issues(self, classes: Sequence[str], ids: np.ndarray | None = None) -> LabelIssues:
         """Return the verdict on every label. A sample that was never seen is not flagged."""
         epochs = self._sums[:, 2].numpy()
         if not (seen := epochs > 0).any():

@@ -1,7 +1,7 @@
 """From a path to a data set, whatever its layout."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -9,13 +9,12 @@ import numpy as np
 from .errors import InputError
 from .files import contents, walk
 from .formats import TABLES
-from .labels.checks import checked
+from .labels.assembly import assembled
 from .labels.classes import gaps
 from .layouts import folders, npz, rows, tables
 from .options import COLUMN_OPTIONS, NO_OPTIONS, Options
-from .published import cifar_n, clothing_food, vision, webvision
-from .split import Data, Split, choices, joined
-from .strings import Strings
+from .published import cifar_n, vision, web
+from .split import Data, Split, choices, strings
 
 DATASETS = (
     *("folder", "classes", "shards", "webvision", "webvision-mini", "animal10n"),
@@ -63,24 +62,28 @@ def load(
         if name and key.endswith("_column") and kind not in ("list", "shards"):
             raise InputError(f"column {name!r}: only tables and shards have columns, not {kind}")
 
-    readers: dict[str, Callable[[], Data]] = {
+    readers: dict[str, Callable[[], dict[str, Split]]] = {
         "folder": lambda: folders.load_folders(source),
-        "classes": lambda: folders.load_classes(source),
+        "classes": lambda: {"train": folders.load_classes(source)},
         "list": lambda: rows.load_rows(source, columns | noisy),
         "shards": lambda: rows.load_rows(source, columns | noisy),
         "npz": lambda: npz.load_npz(source, columns.get("unlabelled")),
-        "animal10n": lambda: folders.load_animal10n(source),
-        "clothing1m": lambda: clothing_food.load_clothing1m(source),
-        "food101n": lambda: clothing_food.load_food101n(source, test),
-        "webvision": lambda: webvision.load_webvision(source, False, test),
-        "webvision-mini": lambda: webvision.load_webvision(source, True, test),
+        "animal10n": lambda: web.load_animal10n(source),
+        "clothing1m": lambda: web.load_clothing1m(source),
+        "food101n": lambda: web.load_food101n(source, test),
+        "webvision": lambda: web.load_webvision(source, False, test),
+        "webvision-mini": lambda: web.load_webvision(source, True, test),
     }
-    data = readers[kind]() if kind in readers else vision.load_torchvision(source, kind, download)
+    splits = readers[kind]() if kind in readers else vision.load_torchvision(source, kind, download)
+    train = splits["train"]
     if labels and not noisy:
-        data = cifar_n.with_labels(data, labels)
+        splits["train"] = cifar_n.with_labels(train, labels)
     if test and not kind.startswith(("webvision", "food101n")):  # these have read it themselves
-        data = _with_test(data, test, columns)
-    return checked(replace(data, source=source), columns.get("unlabelled"), classes or ())
+        replaced = len(splits.get("test", ()))
+        train.sources[0].left_out["test rows that --test-data replaces"] = replaced
+        splits["test"] = _test_split(train, test, columns)
+    kind = {"classes": "folder", "list": "list" if train.has_images else "text"}.get(kind, kind)
+    return assembled(splits, kind, source, columns.get("unlabelled"), classes or ())
 
 
 def load_samples(
@@ -93,7 +96,7 @@ def load_samples(
 
     `say` is told what was read. The `usual` columns are taken where a table has them.
     """
-    source, parts = Path(source), []
+    source = Path(source)
     if not source.exists():
         raise FileNotFoundError(f"{source} does not exist")
     name = source.name.lower().removesuffix(".gz")
@@ -102,17 +105,15 @@ def load_samples(
         split = Split(np.arange(len(array)), np.full(len(array), -1), array=array)
     elif tables.is_shards(source) or (source.is_file() and name.endswith(TABLES)):
         options = columns | {"split_column": "none"}
-        table = tables.read_table(source, options, labelled=False, usual=usual)
-        split = rows.samples(table)
-        parts = [*choices(split), *(f"{role} = {name!r}" for role, name in table.columns.items())]
+        split = rows.samples(tables.read_table(source, options, labelled=False, usual=usual))
     elif source.is_file():
-        return Split(Strings([source.name]), np.full(1, -1), root=source.parent)
-    elif paths := Strings(walk(source)):
+        return Split(strings([source.name]), np.full(1, -1), root=source.parent)
+    elif len(paths := strings(walk(source))):
         split = Split(paths, np.full(len(paths), -1), root=source)
     else:
         raise InputError(f"{source} holds no images")
     if say:
-        say(", ".join([f"Read {source}: {len(split):,} samples", *parts]))
+        say(", ".join([f"Read {source}: {len(split):,} samples", *chain(*choices(split).values())]))
     return split
 
 
@@ -121,8 +122,8 @@ def _layout(source: Path) -> str:
         return "npz" if source.suffix.lower() == ".npz" else "list"
     marks = {
         "webvision": any(source.glob("info/train_filelist*.txt")),
-        "animal10n": folders.is_animal10n(source),
-        "clothing1m": clothing_food.clothing1m_lists(source),
+        "animal10n": web.is_animal10n(source),
+        "clothing1m": (web.clothing1m_lists(source) / "noisy_label_kv.txt").exists(),
         "food101n": (source / "meta" / "imagelist.tsv").exists(),
     }
     found = [name for name, mark in marks.items() if mark]
@@ -132,13 +133,13 @@ def _layout(source: Path) -> str:
     return found[0] if found else "shards" if tables.is_shards(source) else "folder"
 
 
-def _with_test(data: Data, source: Path, columns: Options) -> Data:
-    if data.train.array is not None or source.suffix.lower() == ".npz":
+def _test_split(train: Split, source: Path, columns: Options) -> Split:
+    if train.array is not None or source.suffix.lower() == ".npz":
         raise InputError(f"test {source}: arrays take their test set from their own files")
     if source.is_file() or tables.is_shards(source):
-        other = rows.load_rows(source, {**columns, "split_column": "none"})
+        test = rows.load_rows(source, {**columns, "split_column": "none"})["train"]
     else:
-        other = folders.load_classes(source)
-    if other.train.has_images != data.train.has_images:
+        test = folders.load_classes(source)
+    if test.has_images != train.has_images:
         raise InputError(f"test {source}: its samples are of another kind than the training data's")
-    return joined({"train": data, "test": other})
+    return test

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 from bisect import bisect
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-
-from .labels.classes import from_array, ordered
-from .strings import Strings
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -42,8 +39,9 @@ class Source:
     quoted: bool = True  # False if a quote in this table is an ordinary character
     sheet: str = ""
     pictures: dict[str, Callable[[int], bytes]] = field(default_factory=dict)  # by column and row
-    class_names: dict[str, list[str]] = field(default_factory=dict)  # of columns of class numbers
-    left_out: dict[str, int] = field(default_factory=dict)
+    named: tuple[str, ...] = ()  # the columns of class numbers for which the file has names
+    classes: Sequence[str] = ()  # in their order, where a published data set fixes them
+    left_out: Counter[str] = field(default_factory=Counter)  # rows or files, by reason
 
 
 def source_of(sources: Sequence[Source], row: int) -> Source:
@@ -54,12 +52,12 @@ def source_of(sources: Sequence[Source], row: int) -> Source:
 class Split:
     """Samples held in `array` or `texts`, or pictures in shards or at `root / ids[i]`."""
 
-    ids: np.ndarray | Strings  # [N] row numbers in the source, names or paths; a subset keeps them
-    labels: np.ndarray  # [N] int64; -1 for no label
+    ids: np.ndarray  # [N] row numbers in the source, names or paths; a subset keeps them
+    labels: np.ndarray  # [N] int64, -1 for none; a reader gives the classes' names, "" for none
     clean_labels: np.ndarray | None = None  # [N] int64, where the true labels are known
     array: np.ndarray | None = None  # uint8 [N, H, W] or [N, H, W, 3]; float32 [N, D]
     root: Path = Path()
-    texts: Strings | None = None
+    texts: np.ndarray | None = None  # [N]
     rows: np.ndarray | None = None  # [N] rows of all the sources, from 0; `load` always sets them
     sources: tuple[Source, ...] = ()  # `load` always sets these too
 
@@ -76,7 +74,7 @@ class Split:
         rows = np.arange(len(self))[index if index.size else index.astype(np.int64)]
         if index.dtype == bool and index.all():  # a copy of every sample could fill the memory
             return self
-        each = {key: v for key, v in vars(self).items() if isinstance(v, np.ndarray | Strings)}
+        each = {key: v for key, v in vars(self).items() if isinstance(v, np.ndarray)}
         taken: dict[str, Any] = {key: values.take(rows, 0) for key, values in each.items()}
         return replace(self, **taken)
 
@@ -124,7 +122,6 @@ class Data:
     tests: dict[str, Split] = field(default_factory=dict)  # "test" first; may be empty
     unlabelled: Split | None = None  # training rows without a label, which `train` lacks
     source: Path | None = None
-    columns: dict[str, str] = field(default_factory=dict)  # such as {"label": "species"}
     left_out: dict[str, int] = field(default_factory=dict)  # rows or files, by reason
 
     def summary(self) -> str:
@@ -135,8 +132,7 @@ class Data:
             f"{_shown(name)} ({counts[i]:,})" for i, name in enumerate(self.classes[:_SHOWN])
         ]
         parts = {
-            "read with": choices(self.train, *self.tests.values()),
-            "columns": [f"{role} = {name!r}" for role, name in self.columns.items()],
+            **choices(self.train, *self.tests.values()),
             "rows": [f"{len(split):,} {name}" for name, split in splits.items() if split],
             f"{len(counts):,} classes": classes + ["..."] * (len(counts) > _SHOWN),
             "left out": [f"{count:,} {why}" for why, count in self.left_out.items() if count],
@@ -145,40 +141,32 @@ class Data:
         return "\n".join([f"Read {self.source or 'data'} as {self.kind}", *lines])
 
 
-def choices(*splits: Split) -> list[str]:
-    """The sheets that were read, and the encodings other than UTF-8."""
-    sources = [source for split in splits for source in split.sources]
-    made = {f"encoding = {s.encoding}" for s in sources if s.encoding not in ("", "utf-8")}
-    return sorted(made | {f"sheet = {s.sheet!r}" for s in sources if s.sheet})
+def choices(*splits: Split) -> dict[str, list[str]]:
+    """The sheets and columns that were read from tables, and the encodings other than UTF-8."""
+    tables = [source for split in splits for source in split.sources if source.places is not None]
+    made = {f"encoding = {s.encoding}" for s in tables if s.encoding not in ("", "utf-8")}
+    made |= {f"sheet = {s.sheet!r}" for s in tables if s.sheet}
+    columns = [f"{role} = {name!r}" for s in tables[:1] for role, name in s.columns.items()]
+    return {"read with": sorted(made), "columns": columns}
 
 
 def _shown(name: str) -> str:
     return name if name.isprintable() and "," not in name else repr(name)
 
 
-def named_files(root: Path, paths: list[str], names: ArrayLike, kind: str) -> Data:
-    """The pictures at `paths` under `root`, each with the name of its class."""
-    labels = from_array(names, str(root))
-    return Data(Split(Strings(paths), labels.indices, root=root), labels.classes, kind)
+def strings(items: Iterable[str]) -> np.ndarray:
+    """Pack strings into one array, with no object for each.
+
+    A list costs about 60 bytes an item on top of the text, and a forked DataLoader worker copies
+    every page whose reference counts it touches.
+    """
+    items = list(map(str, items))
+    try:
+        return np.array(items, np.dtypes.StringDType())
+    except UnicodeEncodeError:  # file names need not be valid UTF-8
+        return np.array(items, object)
 
 
-def renumbered(split: Split, names: Sequence[str], position: dict[str, int]) -> Split:
-    """`split`, whose labels index `names`, with each label at the `position` of its name."""
-    new = np.array([*(position[name] for name in names), -1], np.int64)  # -1 stays -1
-    clean = None if split.clean_labels is None else new[split.clean_labels]
-    return replace(split, labels=new[split.labels], clean_labels=clean)
-
-
-def joined(parts: dict[str, Data]) -> Data:
-    """The part called "train", with the other parts' samples as its tests, matched by name."""
-    data, left_out = parts["train"], Counter[str]()
-    classes = ordered(name for part in parts.values() for name in part.classes)
-    classes = data.classes if len(classes) == len(data.classes) else classes
-    position = {name: index for index, name in enumerate(classes)}
-    splits = {name: renumbered(s, data.classes, position) for name, s in data.tests.items()}
-    for name, part in parts.items():
-        left_out.update(part.left_out)
-        left_out[f"{name} rows that --test-data replaces"] = len(splits.get(name, ()))
-        splits[name] = renumbered(part.train, part.classes, position)
-    train = splits.pop("train")
-    return replace(data, train=train, classes=classes, tests=splits, left_out=dict(left_out))
+def named_files(source: Source, paths: Iterable[str], names: ArrayLike) -> Split:
+    """The pictures at `paths` in the source's folder, each with the name of its class."""
+    return Split(strings(paths), np.asarray(names, object), root=source.path, sources=(source,))

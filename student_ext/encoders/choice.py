@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from student_ext.data import InputError, Split, UnreadableImage
-from student_ext.data.strings import Strings
 
 from .pictures import IMAGE_ENCODER, ImageEncoder
 from .texts import ENGLISH_ENCODER, MULTILINGUAL_ENCODER, TextEncoder
@@ -46,7 +45,7 @@ def load_encoder(folder: str | Path) -> Encoder:
     return TextEncoder.stored(folder) if is_text else ImageEncoder(str(folder))
 
 
-def _is_english(texts: Strings) -> bool:
+def _is_english(texts: np.ndarray) -> bool:
     from py3langid import rank
 
     rows = np.random.default_rng(0).choice(len(texts), min(len(texts), _TEXTS), replace=False)

@@ -17,7 +17,7 @@ from student_ext.audit.duplicates import Duplicates, Known
 from student_ext.audit.duplicates.pictures import same_picture
 from student_ext.audit.rows import Rows
 from student_ext.data import Split, write_csv
-from student_ext.data.strings import Strings
+from student_ext.data.split import strings
 from tests.layouts import save_image
 
 OPENING = "Thank you for writing to our support desk. We read every message that you send. " * 30
@@ -61,11 +61,11 @@ def blind_groups(labels=None, **samples):
 def test_only_the_copies_among_similar_texts_are_duplicates(texts):
     copies = [texts[0], f" {texts[2].upper()} .".replace(" ", "\n ")]
     count = len(texts)
-    assert blind_groups(texts=Strings(texts + copies)) == [[0, count], [2, count + 1]]
+    assert blind_groups(texts=strings(texts + copies)) == [[0, count], [2, count + 1]]
 
 
 def test_a_slip_makes_no_other_text_unless_the_labels_differ():
-    texts = Strings([STORY, STORY.replace("stayed", "is not"), *ENDINGS[:3]])
+    texts = strings([STORY, STORY.replace("stayed", "is not"), *ENDINGS[:3]])
     assert blind_groups([0, 0, 0, 1, 1], texts=texts) == [[0, 1]]
     assert blind_groups([0, 1, 0, 1, 1], texts=texts) == []
 
@@ -74,7 +74,7 @@ def test_a_slip_makes_no_other_text_unless_the_labels_differ():
 @given(st.lists(st.text("ab中", min_size=1, max_size=4), min_size=2, max_size=40))
 def test_short_texts_are_duplicates_just_if_they_are_equal(texts):
     equal = {tuple(n for n, other in enumerate(texts) if other == text) for text in texts}
-    assert blind_groups(texts=Strings(texts)) == sorted(list(g) for g in equal if len(g) > 1)
+    assert blind_groups(texts=strings(texts)) == sorted(list(g) for g in equal if len(g) > 1)
 
 
 def jpeg(picture, quality):

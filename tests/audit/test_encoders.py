@@ -10,7 +10,7 @@ from PIL import Image
 
 from student_ext import encoders
 from student_ext.data import Split, load_samples
-from student_ext.data.strings import Strings
+from student_ext.data.split import strings
 from student_ext.encoders.texts import ENGLISH_ENCODER, MULTILINGUAL_ENCODER
 
 
@@ -67,7 +67,7 @@ def test_offline_the_error_says_what_to_do(monkeypatch, tmp_path):
 
 
 def of_texts(*texts):
-    return Split(np.arange(len(texts)), np.zeros(len(texts), int), texts=Strings(texts))
+    return Split(np.arange(len(texts)), np.zeros(len(texts), int), texts=strings(texts))
 
 
 def edited(folder, file, **changes):

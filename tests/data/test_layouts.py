@@ -66,6 +66,17 @@ def test_numbered_folders_are_in_numeric_order(tmp_path):
     assert_paired(data)
 
 
+def test_a_folder_that_is_no_class_leaves_the_order_numeric(tmp_path):
+    assert load(tree(tmp_path, "2", "10", "unlabelled")).classes == ["2", "10"]
+
+
+def test_a_file_name_that_is_not_utf8(tmp_path):
+    name = os.fsdecode(b"dog/caf\xe9.png")
+    save_image(tree(tmp_path, "cat") / name, 1)
+    train = load(tmp_path).train.subset([1])
+    assert (train.ids.tolist(), label_of(train.image(0))) == ([name], 1)
+
+
 def test_test_labels_go_by_name(tmp_path):
     layouts.class_folders(tmp_path)
     shutil.copytree(tmp_path / "test", tmp_path / "val")

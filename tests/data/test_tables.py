@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from student_ext.audit.inputs import load_features
 from student_ext.data import InputError, load, load_samples, read_csv
 from student_ext.data.layouts.tables import read_table
-from student_ext.data.strings import Strings
+from student_ext.data.split import strings
 
 PATHS = ["a 1.jpg", "b.jpg", "c.jpg"]
 NAMES = ["café", "big dog", "café"]
@@ -28,7 +28,7 @@ def read(folder, text, name="labels.csv", **options):
     table = read_table(saved(folder, text, name), options, samples=False)
     labels = table.labels(options.get("unlabelled"))
     keys = [table.keys(role).tolist() for role in ("id", "path") if role in table.columns]
-    return keys[0] if keys else None, [[*labels.classes, None][i] for i in labels.indices]
+    return keys[0] if keys else None, [name or None for name in labels]
 
 
 @pytest.mark.parametrize(
@@ -219,6 +219,11 @@ def test_texts_with_splits_and_gaps(tmp_path):
     assert len(load_samples(path, text_column="review")) == 6
 
 
+def test_a_row_without_a_sample_makes_no_class(tmp_path):
+    data = load(saved(tmp_path, "text,label\na,x\nb,y\n,z\n"))
+    assert (data.classes, data.left_out["rows without a text"]) == (["x", "y"], 1)
+
+
 def test_a_column_of_flags_may_be_the_split(tmp_path):
     path = saved(tmp_path, "text,label,is_valid\na,x,False\nb,y,False\nc,x,True\n")
     with pytest.raises(InputError, match="--split-column"):
@@ -310,4 +315,4 @@ def test_any_table_keeps_its_lines(tmp_path):
 @settings(max_examples=30)
 @given(st.lists(st.binary().map(lambda name: name.decode("utf-8", "surrogateescape"))))
 def test_packed_strings_hold_any_file_name(names):
-    assert Strings(names).tolist() == names
+    assert strings(names).tolist() == names

@@ -58,7 +58,7 @@ def _suffix(path: Path) -> str:
 
 
 def _exports(data: Data) -> list[str]:
-    listed = data.train.path(0) or data.train.texts or data.kind == "features"
+    listed = data.train.path(0) or data.train.texts is not None or data.kind == "features"
     arrays = data.kind == "features" or data.kind in vision.DATASETS
     return [".csv"] * bool(listed) + [".npz"] * arrays
 

@@ -25,7 +25,7 @@ def write_list(data: Data, changes: Changes, path: Path, folder: Path) -> None:
     if data.kind == "features":
         pairs = zip(map(str, samples.ids), changes.labels, strict=True)
         return write_csv(path, ("id", "label"), ((i, names[y]) for i, y in pairs if y != DROP))
-    if not data.columns:
+    if not (columns := samples.sources[0].columns):
         splits = [("train", samples, changes.labels)]
         splits += [(part, split, split.labels) for part, split in data.tests.items()]
         rows = (
@@ -37,17 +37,17 @@ def write_list(data: Data, changes: Changes, path: Path, folder: Path) -> None:
         )
         return write_csv(path, ("path", "label", "split"), rows)
     assert data.source and samples.rows is not None
-    options = {f"{role}_column": name for role, name in data.columns.items() if role != "split"}
+    options = {f"{role}_column": name for role, name in columns.items() if role != "split"}
     options["encoding"] = samples.sources[0].encoding
-    if "split" not in data.columns:
+    if "split" not in columns:
         options["split_column"] = "none"
-    elif data.columns["split"] != "split":  # that one may come from the files' names
-        options["split_column"] = data.columns["split"]
+    elif columns["split"] != "split":  # that one may come from the files' names
+        options["split_column"] = columns["split"]
     frame, labelled = read_table(data.source, options).frame.fillna(""), changes.labels >= 0
-    label = frame.columns.get_loc(data.columns["label"])
+    label = frame.columns.get_loc(columns["label"])
     frame.iloc[samples.rows[labelled], label] = names[changes.labels[labelled]]
     if samples.path(0):
-        root, column = relative(samples), data.columns["path"]
+        root, column = relative(samples), columns["path"]
         frame[column] = [cell and str(root / cell.replace("\\", "/")) for cell in frame[column]]
     kept = np.setdiff1d(np.arange(len(frame)), samples.rows[changes.labels == DROP])
     write_csv(path, frame.columns, frame.iloc[kept].itertuples(index=False))

@@ -174,7 +174,7 @@ def _identity(issues: Findings) -> dict[str, Any]:
         "scope": scope.hexdigest()[:24],
         "letter": prints.letter if prints else "",
         "hashes": base64.b64encode(hashes.tobytes()).decode(),
-        "numbered": prints.numbered if prints else isinstance(issues.ids, np.ndarray),
+        "numbered": prints.numbered if prints else isinstance(issues.ids[0], np.integer),
         "repeats": issues.ids_repeat(),
         "fingerprint": PATTERN,
         "formula": FORMULA.replace(r"\Z", "$"),

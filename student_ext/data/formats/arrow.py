@@ -45,7 +45,7 @@ def read_parquet(path: Path) -> tuple[Source, Any]:
     elif "key" in frame and folder.name.isdecimal() and folder.is_dir():  # or writes KEY.jpg there
         files = {name.rpartition(".")[0]: f"{folder.name}/{name}" for name in contents(folder)[1]}
         frame["image"] = [files.pop(key, "") for key in frame["key"]]
-        source = replace(source, left_out={"pictures without a row": len(files)})
+        source.left_out["pictures without a row"] = len(files)
     return source, frame
 
 
@@ -99,15 +99,15 @@ def _as_text(source: Source, schema: Any, read: Callable, cells: dict) -> tuple[
     stand_ins = {field.name: "[]" for field in schema if "list<" in str(field.type)}
     stand_ins |= dict.fromkeys(cells, "picture")
     table = read([name for name in schema.names if name not in stand_ins]).flatten()
-    texts, class_names = {}, {}
+    texts, named = {}, []
     for name, column in zip(table.column_names, table.columns, strict=True):
         classes = features[name].get("names") if name in features else None
         if classes and len(set(classes)) == len(classes):
-            class_names[name] = classes
+            named.append(name)
             column = pa.array(classes).take(pc.if_else(pc.less(column, 0), None, column))
         elif not str(column.type).startswith(("int", "string", "large_string")):
             column = pa.array([None if cell is None else str(cell) for cell in column.to_pylist()])
         texts[name] = pc.utf8_trim_whitespace(column.cast("large_string")).fill_null("").to_pandas()
     pictures: dict = {name: partial(_picture, source.path, cell) for name, cell in cells.items()}
-    source = replace(source, pictures=pictures, class_names=class_names)
+    source = replace(source, pictures=pictures, named=tuple(named))
     return source, pd.DataFrame(texts, range(len(table))).assign(**stand_ins)

@@ -1,6 +1,5 @@
 """pandas reads the workbooks of Excel and LibreOffice."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +27,5 @@ def read_excel(path: Path, named: set[str]) -> list[tuple[Source, Any]]:
         grid = grids.pop(name).rename(index=lambda row: row + 1, columns=int)
         grid[(grid == "").all(axis=1)] = None
         sheets.append(with_header(Source(path, "excel", sheet=name), grid, named))
-    source, frame = sheets[0]
-    others = {f"rows on the sheet {name!r}": len(grid) for name, grid in grids.items()}
-    return [(replace(source, left_out=source.left_out | others), frame), *sheets[1:]]
+    sheets[0][0].left_out.update({f"rows on the sheet {n!r}": len(grids[n]) for n in grids})
+    return sheets

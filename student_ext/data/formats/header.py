@@ -45,8 +45,8 @@ def with_header(
         names.pop()
     _check_rows(source, cells, names, header)
     kept = [n for n, name in enumerate(names) if (at and name) or cells[n].any()]
-    left_out = {"titles and repeated headers": count - len(grid) - bool(at)}
-    source = replace(source, headings=tuple(names), header=int(at), left_out=left_out)
+    source.left_out["titles and repeated headers"] = count - len(grid) - bool(at)
+    source = replace(source, headings=tuple(names), header=int(at))
     return source, grid[kept].set_axis([names[n] for n in kept], axis=1)
 
 

@@ -1,9 +1,9 @@
-"""Labels as users write them, numbers or names, turned into class indices."""
+"""Labels as users write them, numbers or names, turned into the names of classes."""
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from decimal import Decimal
 
 import numpy as np
@@ -20,14 +20,6 @@ _PERHAPS_EMPTY = {"NA", "N/A", "n/a", "nan", "NaN", "NULL", "null", "<NA>", "\\N
 _ODD_AMONG_NUMBERS = {"None", "?", "-99", "-100", "-999"}
 _ROUNDED = re.compile(r"\d[.,]\d{1,5}E\+[1-9]\d")  # Excel's form of a long number
 _LIST = re.compile(r"""\[(['"\d].*)?\]|c?\(['"\d].*\)|\{['"\d].*\}""")
-
-
-@dataclass(frozen=True, eq=False)
-class Labels:
-    """Sample i belongs to the class `classes[indices[i]]`, or to none if its index is -1."""
-
-    indices: np.ndarray  # [N] int64
-    classes: list[str]
 
 
 def ordered(names: Iterable[str]) -> list[str]:
@@ -52,10 +44,10 @@ def gaps(names: Iterable[str]) -> set[str]:
     return {name for name in whole if whole[name] in marks}
 
 
-def encode(
+def class_names(
     codes: np.ndarray, spellings: list[str], where: Callable[[int], str], unlabelled: str | None
-) -> Labels:
-    """Labels for samples written as `spellings[codes[i]]`; `where(i)` places one in an error."""
+) -> np.ndarray:
+    """The class of each label `spellings[codes[i]]`, or "". `where(i)` places one in an error."""
 
     def refuse(name: str, problem: str) -> InputError:
         row = int(np.argmax(codes == typed.index(name)))
@@ -88,9 +80,7 @@ def encode(
         if not numeric and whole[name] != name and whole[name] in names:
             raise refuse(name, f"is spelled {whole[name]!r} elsewhere; correct or rename it")
     final = {name: whole[name] if numeric else name for name in names}
-    position = {name: index for index, name in enumerate(ordered(final.values()))}
-    indices = np.array([position[final[n]] if n in final else -1 for n in typed], np.int64)
-    return Labels(indices[codes], list(position))
+    return np.array([final.get(name, "") for name in typed], object)[codes]
 
 
 def _whole(name: str) -> str:
@@ -99,8 +89,8 @@ def _whole(name: str) -> str:
     return str(int(number)) if number is not None and number == int(number) else name
 
 
-def from_array(values: ArrayLike, source: str, unlabelled: str | None = None) -> Labels:
-    """Labels from numbers or names, shaped [N] or [N, 1], or from one-hot rows."""
+def from_array(values: ArrayLike, source: str, unlabelled: str | None = None) -> np.ndarray:
+    """The classes of numbers or names, shaped [N] or [N, 1], or of one-hot rows."""
     array = np.asarray(values)
     if array.ndim == 2 and array.shape[1] == 1:
         array = array[:, 0]
@@ -115,7 +105,7 @@ def from_array(values: ArrayLike, source: str, unlabelled: str | None = None) ->
         array = np.array([_text(value, f"{source}, row {row}") for row, value in enumerate(array)])
     distinct, codes = np.unique(array, return_inverse=True)
     spellings = [_text(value, source) for value in distinct.tolist()]
-    return encode(codes, spellings, lambda row: f"{source}, row {row}", unlabelled)
+    return class_names(codes, spellings, lambda row: f"{source}, row {row}", unlabelled)
 
 
 def _text(value: object, where: str) -> str:
@@ -126,22 +116,20 @@ def _text(value: object, where: str) -> str:
     return "" if str(value) in ("None", "nan", "<NA>") else str(value)
 
 
-def reject_slips(labels: Labels, where: Callable[[int], str]) -> None:
+def reject_slips(labels: np.ndarray, where: Callable[[int], str]) -> None:
     """Stop at a slip of the hand that would otherwise become a class of its own."""
-    counts = np.bincount(labels.indices + 1, minlength=len(labels.classes) + 1)[1:]
-    numeric = np.array([_INTEGER.fullmatch(_whole(name)) for name in labels.classes], bool)
-    lone_text = counts[numeric].sum() > counts[~numeric].sum() and (counts[~numeric] == 1).all()
-    commonest: dict[str, int] = {}
-    for index in np.argsort(-counts, kind="stable").tolist():
-        name = labels.classes[index]
+    counts, commonest = Counter(filter(None, labels)), dict[str, str]()
+    words = {name for name in counts if not _INTEGER.fullmatch(_whole(name))}
+    lone_words = counts.total() > 2 * len(words) and all(counts[name] == 1 for name in words)
+    for name, count in sorted(counts.items(), key=lambda item: (-item[1], item[0])):
         folded = unicodedata.normalize("NFKC", name).casefold().rstrip(".\0\u200b")
-        twin = commonest.setdefault(folded, index)
-        if lone_text and not numeric[index]:
+        twin = commonest.setdefault(folded, name)
+        if lone_words and name in words:
             problem = "is not a whole number, as the other labels are"
         # "a" and "A" are two classes in character sets, and so are two spellings in wide use.
-        elif twin != index and len(folded) > 1 and counts[index] <= max(1, counts[twin] / 10):
-            problem = f"is spelled {labels.classes[twin]!r} elsewhere"
+        elif twin != name and len(folded) > 1 and count <= max(1, counts[twin] / 10):
+            problem = f"is spelled {twin!r} elsewhere"
         else:
             continue
-        row = int((labels.indices == index).argmax())
+        row = labels.tolist().index(name)
         raise InputError(f"{where(row)}: the label {name!r} {problem}; correct or rename it")

@@ -1,7 +1,6 @@
 """An .npz archive with x_train and y_train, and optionally x_test, y_test and y_train_clean."""
 
 import zlib
-from dataclasses import replace
 from pathlib import Path
 from zipfile import BadZipFile
 
@@ -10,29 +9,28 @@ import numpy as np
 from ..errors import InputError
 from ..labels.classes import from_array
 from ..pixels import black_and_white, to_bytes
-from ..split import Data, Source, Split, joined
+from ..split import Source, Split
 
 _KEYS = ("x_train", "y_train", "y_train_clean", "x_test", "y_test", "x_val", "y_val")
 
 
-def load_npz(path: Path, unlabelled: str | None) -> Data:
-    arrays, unused = _read(path)
-    parts = ["train", *(p for p in ("test", "val") if f"x_{p}" in arrays or f"y_{p}" in arrays)]
-    for key in (f"{axis}_{part}" for part in parts for axis in "xy"):
-        if key not in arrays:
-            raise InputError(f"{path} has no {key}; it holds {', '.join([*arrays, *unused])}")
-    samples, labelled = {part: _samples(arrays, f"x_{part}", path) for part in parts}, {}
-    for key in (key for key in arrays if key.startswith("y")):
-        part, y = key.split("_")[1], from_array(arrays[key], f"{path}: {key}", unlabelled)
-        if len(x := samples[part]) != (count := len(y.indices)):
-            raise InputError(f"{path}: x_{part} has {len(x)} samples, but {key} {count} labels")
-        source = Source(path, "npz", columns={"array": f"x_{part}", "label": key})
-        split = Split(np.arange(count), y.indices, array=x, sources=(source,))
-        labelled[key.removeprefix("y_")] = Data(split, y.classes, "npz")
-    data = replace(joined(labelled), left_out={f"other arrays ({', '.join(unused)})": len(unused)})
-    if clean := data.tests.pop("train_clean", None):
-        data = replace(data, train=replace(data.train, clean_labels=clean.labels))
-    return data
+def load_npz(path: Path, unlabelled: str | None) -> dict[str, Split]:
+    (arrays, unused), splits = _read(path), {}
+    for part in ["train", *(p for p in ("test", "val") if {f"x_{p}", f"y_{p}"} & {*arrays})]:
+        x, y = f"x_{part}", f"y_{part}"
+        if lacking := {x, y} - {*arrays}:
+            held = ", ".join([*arrays, *unused])
+            raise InputError(f"{path} has no {min(lacking)}; it holds {held}")
+        array, labels = _samples(arrays, x, path), {}
+        for key in filter(arrays.__contains__, (y, f"{y}_clean")):
+            labels[key] = from_array(arrays[key], f"{path}: {key}", unlabelled)
+            if len(array) != (count := len(labels[key])):
+                raise InputError(f"{path}: {x} has {len(array)} samples, but {key} {count} labels")
+        sources = (Source(path, "npz", columns={"array": x, "label": y}),)
+        clean = labels.get(f"{y}_clean")
+        splits[part] = Split(np.arange(len(array)), labels[y], clean, array, sources=sources)
+    splits["train"].sources[0].left_out[f"other arrays ({', '.join(unused)})"] = len(unused)
+    return splits
 
 
 def unlabelled_array(path: Path) -> np.ndarray:

@@ -3,42 +3,32 @@
 import os
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 from ..errors import InputError
 from ..files import is_image_name, nearby
-from ..formats import SHARDS
 from ..names import UNLABELLED_SPLIT, flagged_split, part_name
 from ..options import Options
-from ..split import Data, Split
-from ..strings import Strings
-from .tables import Table, read_table
+from ..split import Split, strings
+from .tables import Table, is_shards, read_table
 
 _PROBES = 100  # paths tried in the search for the images' folder
 _YES, _NO = ("1", "true", "yes"), ("0", "false", "no")
 
 
-def load_rows(path: Path, options: Options) -> Data:
+def load_rows(path: Path, options: Options) -> dict[str, Split]:
     table = read_table(path, options)
     codes, names = _splits(table)
     table.frame.loc[(names == UNLABELLED_SPLIT)[codes], table.columns["label"]] = ""
     names[names == UNLABELLED_SPLIT] = "train"
     labels = table.labels(options.get("unlabelled"))
-    whole = replace(samples(table), labels=labels.indices)
-    empty = np.asarray(table["text" if whole.texts else "path"] == "")
-    parts = {n: whole.subset((names == n)[codes] & ~empty) for n in sorted({"train", *names})}
-    why = f"rows without a {'text' if whole.texts else 'picture'}"
-    left_out = table.left_out | {why: int(empty.sum())}
-    kind = "shards" if _sharded(table) else "text" if whole.texts else "list"
-    train = parts.pop("train")
-    return Data(train, labels.classes, kind, parts, columns=table.columns, left_out=left_out)
-
-
-def _sharded(table: Table) -> bool:
-    return table.source.is_dir() or table.source.name.lower().endswith(SHARDS)
+    whole = replace(samples(table), labels=labels)
+    role, sample = ("path", "picture") if whole.has_images else ("text", "text")
+    empty = np.asarray(table[role] == "")
+    table.sources[0].left_out[f"rows without a {sample}"] = int(empty.sum())
+    return {n: whole.subset((names == n)[codes] & ~empty) for n in sorted({"train", *names})}
 
 
 def samples(table: Table) -> Split:
@@ -46,7 +36,7 @@ def samples(table: Table) -> Split:
     rows = np.arange(len(table.frame))
     split = Split(rows, np.full_like(rows, -1), rows=rows, sources=table.sources)
     if "text" in table.columns:
-        split = replace(split, texts=Strings(table["text"].tolist()))
+        split = replace(split, texts=strings(table["text"].tolist()))
     elif table.columns["path"] not in table.sources[0].pictures:
         paths, root = locate(table["path"].tolist(), table.sources[0].path)
         if root is None:
@@ -56,11 +46,11 @@ def samples(table: Table) -> Split:
             if path and not is_image_name(path) and not os.path.isfile(root / path):
                 raise InputError(f"{table.where(row)}: {path!r} is no image; delete the row")
         return replace(split, ids=paths, root=root)
-    if _sharded(table):
+    if table.source.is_dir() or is_shards(table.source):
         folder = table.source if table.source.is_dir() else table.source.parent
         shards = [(s.path.relative_to(folder).as_posix(), s.places) for s in table.sources]
         ids = (f"{name}/{place}" for name, places in shards for place in places.tolist())
-        return replace(split, ids=Strings(ids))
+        return replace(split, ids=strings(ids))
     return replace(split, ids=table.keys("id")) if "id" in table.columns else split
 
 
@@ -82,9 +72,9 @@ def _splits(table: Table) -> tuple[np.ndarray, np.ndarray]:
 
 def locate(
     keys: Iterable[str], listing: Path, root: Path | None = None
-) -> tuple[Strings, Path | None]:
+) -> tuple[np.ndarray, Path | None]:
     """The keys as paths, and the folder that holds most of them: `root`, or one near the list."""
-    paths = Strings(key.replace("\\", "/") for key in keys)
+    paths = strings(key.replace("\\", "/") for key in keys)
     roots = [root] if root else nearby(listing)
-    found = [sum(os.path.isfile(r / path) for path in islice(paths, _PROBES)) for r in roots]
+    found = [sum(os.path.isfile(r / path) for path in paths[:_PROBES]) for r in roots]
     return paths, roots[found.index(max(found))] if any(found) else None

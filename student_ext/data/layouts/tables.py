@@ -2,7 +2,6 @@
 
 import glob
 import re
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,11 +12,10 @@ import numpy as np
 from ..errors import InputError
 from ..files import contents, walk
 from ..formats import SHARDS, TARS, read_file
-from ..labels.classes import Labels, encode, reject_slips
+from ..labels.classes import class_names, reject_slips
 from ..names import part_name
 from ..options import NO_OPTIONS, Options
-from ..split import Source, source_of
-from ..strings import Strings
+from ..split import Source, source_of, strings
 from .columns import ROLES, choose_columns
 
 _LONGEST_CELL = 1 << 24
@@ -34,10 +32,6 @@ class Table:
     def __getitem__(self, role: str) -> Any:
         return self.frame[self.columns[role]]
 
-    @property
-    def left_out(self) -> dict[str, int]:
-        return dict(sum((Counter(source.left_out) for source in self.sources), Counter()))
-
     def where(self, row: int) -> str:
         source = source_of(self.sources, row)
         unit = {"tar": "key", "csv": "line", "listed": "line", "jsonl": "line"}
@@ -48,13 +42,13 @@ class Table:
         if (marked := np.array(rows, bool)).any():
             raise InputError(f"{self.where(int(marked.argmax()))}: {problem}")
 
-    def keys(self, role: str) -> Strings:
+    def keys(self, role: str) -> np.ndarray:
         self.refuse(self[role] == "", f"the {role} is missing")
-        return Strings(self[role])
+        return strings(self[role].tolist())
 
-    def labels(self, unlabelled: str | None = None) -> Labels:
+    def labels(self, unlabelled: str | None = None) -> np.ndarray:
         codes, spellings = self["label"].factorize()
-        labels = encode(codes, list(spellings), self.where, unlabelled)
+        labels = class_names(codes, list(spellings), self.where, unlabelled)
         reject_slips(labels, self.where)
         return labels
 
@@ -106,12 +100,12 @@ def read_table(
     frame = pd.concat(frames).fillna("") if len(frames) > 1 else frames[0]
     pictures = list(dict.fromkeys(name for source, _ in parts for name in source.pictures))
     columns = choose_columns(path, frame, options, samples, labelled, usual, pictures)
-    numbered = {name for source, _ in parts for name in source.class_names}
+    numbered = {name for source, _ in parts for name in source.named}
     sources, first, label = [], 0, columns.get("label")
     for source, part in parts:
         if columns.get("path") in pictures and columns["path"] not in source.pictures:
             raise InputError(f"{source.path} has no pictures called {columns['path']!r}")
-        unnamed = label in numbered and label not in source.class_names
+        unnamed = label in numbered and label not in source.named
         if unnamed and any(map(str.isdecimal, part.get(label, []))):
             raise InputError(f"{source.path} numbers its classes, which the other shards name")
         sources.append(replace(source, places=part.index, first=first, columns=columns))

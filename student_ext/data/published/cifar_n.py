@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError
-from ..split import Data
+from ..split import Split
 
 _CLEAN = "clean_label"
 _RECONSTRUCT = np.empty(0).__reduce__()[0]
@@ -28,8 +28,8 @@ class _ArrayUnpickler(pickle.Unpickler):
         return _ALLOWED[f"{module}.{name}"]
 
 
-def with_labels(data: Data, spec: str) -> Data:
-    """`data` with the training labels that FILE or FILE:SET names."""
+def with_labels(train: Split, spec: str) -> Split:
+    """CIFAR's training images, with the labels that FILE or FILE:SET names."""
     name, _, key = (
         (spec, "", "") if Path(spec).exists() or ":" not in spec else spec.rpartition(":")
     )
@@ -38,16 +38,16 @@ def with_labels(data: Data, spec: str) -> Data:
     key = key or (noisy[0] if len(noisy) == 1 else "")
     if key not in (*noisy, _CLEAN):
         raise InputError(f"{spec}: name a label set as {name}:SET, one of {', '.join(noisy)}")
-    clean, labels = data.train.labels, np.asarray(sets[key])
-    if not np.array_equal(sets[_CLEAN], clean):
+    classes = np.array(train.sources[0].classes, object)
+    clean, labels = np.asarray(sets[_CLEAN]), np.asarray(sets[key])
+    if not np.array_equal(clean, (train.labels[:, None] == classes).argmax(1)):
         raise InputError(
             f"{name} does not match these images: it is for another data set, or in TensorFlow's"
             " order, as the _ordered.npy files are"
         )
-    if labels.shape != clean.shape or not np.isin(labels, range(len(data.classes))).all():
+    if labels.shape != clean.shape or not np.isin(labels, range(len(classes))).all():
         raise InputError(f"{name}: {key} does not hold one class number for each image")
-    train = replace(data.train, labels=labels.astype(np.int64), clean_labels=clean)
-    return replace(data, train=train)
+    return replace(train, labels=classes[labels.astype(np.int64)], clean_labels=train.labels)
 
 
 def _read(path: Path) -> dict[str, Any]:

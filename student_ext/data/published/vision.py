@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import InputError
-from ..split import Data, Source, Split
+from ..split import Source, Split
 
 # Name -> (torchvision's class, the folder that it makes under its root).
 DATASETS = {
@@ -27,7 +27,7 @@ def find_root(source: Path, name: str) -> Path | None:
     return None
 
 
-def load_torchvision(source: Path, name: str, download: bool) -> Data:
+def load_torchvision(source: Path, name: str, download: bool) -> dict[str, Split]:
     from torchvision import datasets
 
     root = find_root(source, name)
@@ -36,20 +36,15 @@ def load_torchvision(source: Path, name: str, download: bool) -> Data:
             f"{source} has no {DATASETS[name][1]} folder; --dataset-download fetches it"
         )
     # CIFAR's files are pickles. torchvision opens them only if they have the published checksums.
-    reader = getattr(datasets, DATASETS[name][0])
-    try:
-        parts = [reader(root or source, train=train, download=download) for train in (True, False)]
-    except RuntimeError as error:
-        cause = error if download else "files are missing, or are not the published ones"
-        raise InputError(f"cannot read {name} in {source}: {cause}") from error
-    train, test = (
-        Split(
-            np.arange(len(part)),
-            np.asarray(part.targets).astype(np.int64),
-            array=np.ascontiguousarray(part.data),
-            sources=(Source(source, name),),
-        )
-        for part in parts
-    )
-    classes = [str(digit) for digit in range(10)] if name == "mnist" else list(parts[0].classes)
-    return Data(train, classes, name, {"test": test})
+    reader, splits = getattr(datasets, DATASETS[name][0]), {}
+    for part in ("train", "test"):
+        try:
+            found = reader(root or source, train=part == "train", download=download)
+        except RuntimeError as error:
+            cause = error if download else "files are missing, or are not the published ones"
+            raise InputError(f"cannot read {name} in {source}: {cause}") from error
+        classes = list("0123456789" if name == "mnist" else found.classes)
+        names = np.array(classes, object)[np.asarray(found.targets)]
+        array, read = np.ascontiguousarray(found.data), Source(source, name, classes=classes)
+        splits[part] = Split(np.arange(len(array)), names, array=array, sources=(read,))
+    return splits

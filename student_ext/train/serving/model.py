@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from student_ext.data import InputError, Split, UnreadableImage
 from student_ext.data.images import upright_rgb
-from student_ext.data.strings import Strings
+from student_ext.data.split import strings
 from student_ext.encoders import TextEncoder, load_encoder
 from student_ext.train.architecture.network import Network
 from student_ext.train.inputs.feed import Feed, Samples
@@ -106,9 +106,9 @@ class Model(nn.Module):
         if self.preprocessing.kind == "texts":
             if not all(isinstance(text, str) for text in samples):
                 raise InputError("the model takes texts: give strings")
-            return Split(rows, labels, texts=Strings(samples))
+            return Split(rows, labels, texts=strings(samples))
         if all(isinstance(path, str | os.PathLike) for path in samples):
-            return Split(Strings(map(os.fspath, samples)), labels)
+            return Split(strings(map(os.fspath, samples)), labels)
         return Split(rows, labels, array=_array(samples))
 
 

@@ -9,7 +9,7 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
-from student_ext.data.published.clothing_food import clothing1m_lists
+from student_ext.data.published.web import clothing1m_lists
 
 from ..verdicts import DROP
 from .edits import Changes, Plan
@@ -50,7 +50,7 @@ def plan_webvision(source: Path, changes: Changes, plan: Plan) -> None:
 
 def plan_clothing1m(source: Path, changes: Changes, plan: Plan) -> None:
     """A dropped picture goes from the training list only, as a clean split may have it too."""
-    lists = clothing1m_lists(source) or source
+    lists = clothing1m_lists(source)
     new = {str(changes.samples.ids[row]): label for row, label in changes}
 
     def listed(key: str) -> str | None:

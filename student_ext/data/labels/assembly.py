@@ -1,56 +1,73 @@
-"""The one check of classes and splits, for every layout."""
+"""The splits of every layout become a data set here, with their classes matched by name."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from ..errors import InputError
 from ..names import split_name
-from ..split import Data, Source, Split, renumbered
-from .classes import gaps, is_signs
+from ..split import Data, Split
+from .classes import gaps, is_signs, ordered
 
 _UNLABELLED = ("unlabelled", "unlabeled", "Unlabelled", "Unlabeled")
 
 
-def checked(data: Data, unlabelled: str | None = None, stored: Sequence[str] = ()) -> Data:
-    """`data` with its unlabelled rows set aside, under the `stored` classes if there are any."""
-    marks = {unlabelled} if unlabelled else _marks(data, stored)
-    classes = list(stored) or [name for name in data.classes if name not in marks]
+def assembled(
+    splits: dict[str, Split],
+    kind: str,
+    source: Path | None,
+    unlabelled: str | None = None,
+    stored: Sequence[str] = (),
+) -> Data:
+    """Number the classes, as `stored` if it is given, and set the unlabelled rows aside."""
+    train, left_out, tests = splits["train"], Counter[str](), dict[str, Split]()
+    for read in dict.fromkeys(read for split in splits.values() for read in split.sources):
+        left_out.update(read.left_out)
+    clean = () if train.clean_labels is None else train.clean_labels
+    names = set(clean).union(*(split.labels for split in splits.values())) - {""}
+    marks = {"", *([unlabelled] if unlabelled else _marks(names, train, source, stored))}
+    classes = [name for name in train.sources[0].classes if name not in marks]
+    classes = list(stored) or classes or ordered(names - marks)
     position = dict.fromkeys(marks, -1) | {name: index for index, name in enumerate(classes)}
-    # A stored run may know the class 007 as 7.
-    names = [n if n in position else n.lstrip("+0") or "0" for n in data.classes]
-    if unknown := [name for name in names if name not in position]:
-        raise InputError(f"the training data has changed: the run has no class {unknown[0]!r}")
+    for name in sorted(names - position.keys()):
+        if (number := name.lstrip("+0") or "0") not in position:  # a run may know 007 as 7
+            raise InputError(f"the training data has changed: the run has no class {name!r}")
+        position[name] = position[number]
 
-    def complete(split: Split) -> Split:
+    def numbers(labels: np.ndarray) -> np.ndarray:
+        return np.fromiter(map(position.__getitem__, labels), np.int64, len(labels))
+
+    def numbered(split: Split) -> Split:
         rows = np.arange(len(split)) if split.rows is None else split.rows
-        sources = split.sources or (Source(split.root, data.kind),)
-        return replace(renumbered(split, names, position), rows=rows, sources=sources)
+        clean = None if split.clean_labels is None else numbers(split.clean_labels)
+        return replace(split, labels=numbers(split.labels), clean_labels=clean, rows=rows)
 
-    train, tests, left_out = complete(data.train), dict[str, Split](), dict(data.left_out)
-    for name in sorted(data.tests, key=lambda n: (n != "test", n == "imagenet", n)):
-        split = complete(data.tests[name])
+    for name in sorted(splits.keys() - {"train"}, key=lambda n: (n != "test", n == "imagenet", n)):
+        split = numbered(splits[name])
         left_out[f"{name} rows without a label"] = int((split.labels < 0).sum())
-        if (split.labels >= 0).any():
-            tests[name if tests or name == "imagenet" else "test"] = split.subset(split.labels >= 0)
+        if labelled := split.subset(split.labels >= 0):
+            tests[name if tests or name == "imagenet" else "test"] = labelled
+    train = numbered(train)
     aside, train = train.subset(train.labels < 0) or None, train.subset(train.labels >= 0)
-    data = replace(data, train=train, classes=classes, tests=tests, left_out=left_out)
+    data = Data(train, classes, kind, tests, aside, source, dict(left_out))
     if not stored:
         _check_classes(data)
-    return replace(data, unlabelled=aside)
+    return data
 
 
-def _marks(data: Data, stored: Sequence[str]) -> set[str]:
+def _marks(names: set[str], train: Split, source: Path | None, stored: Sequence[str]) -> set[str]:
     """The names that mean "unlabelled" if the user has named none. A stored class outranks them."""
-    names = {*data.classes} - {*_UNLABELLED}
+    names = names - {*_UNLABELLED}
     if stored or gaps(names) & {"-1"}:
         return {*_UNLABELLED, "-1"}
     if not is_signs(names) or "0" not in names:
         return {*_UNLABELLED}
-    if data.classes.index("-1") in data.train.labels:
+    if "-1" in train.labels:
         raise InputError(
-            f"{data.source or 'labels'}: beside 0 and 1, the label -1 may be a class or mean that"
+            f"{source or 'labels'}: beside 0 and 1, the label -1 may be a class or mean that"
             " there is none: add --unlabelled none if it is a class, or else --unlabelled -1"
         )
     return {*_UNLABELLED, "-1"}  # benchmarks hide their test labels in this way
