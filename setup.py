@@ -47,6 +47,7 @@ def compiler_flags() -> list[str]:
         return ["/O2", "/openmp:experimental"]
     # Contraction and the two -fno flags let the loops vectorise. Unlike -ffast-math, they keep NaN.
     flags = "-O3 -g0 -fopenmp-simd -ffp-contract=fast -fno-trapping-math -fno-math-errno"
+    flags += " -fno-wrapv"  # under Python's -fwrapv, a loop over a[c + l] gathers and scatters
     if "__clang__" in ask(*compiler(), "-dM", "-E", "-x", "c++", os.devnull):
         flags += " -Wno-pass-failed"  # a loop that stays scalar is no concern of the user's
     else:

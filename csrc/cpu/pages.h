@@ -25,6 +25,7 @@ inline void ask_for_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int
 inline void prefetch([[maybe_unused]] const void* data, [[maybe_unused]] int64_t bytes) {
 #if defined(__GNUC__)
   for (int64_t b = 0; b < bytes; b += 64) __builtin_prefetch(static_cast<const char*>(data) + b);
+  asm volatile("");  // else GCC finds that the function does nothing, and drops the call
 #endif
 }
 
