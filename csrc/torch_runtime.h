@@ -8,7 +8,7 @@
 #include <new>
 #include <vector>
 
-#include "cpu/small_products.h"
+#include "cpu/products.h"
 #include "pipeline.h"
 
 namespace student {
@@ -52,7 +52,7 @@ class TorchRuntime final : public Runtime {
 
   void multiply(const Operand& out, const Operand& a, const Operand& b) override {
     using torch::stable::detail::from;
-    if (out.rows == 0 || (device_.is_cpu() && cpu::multiply_if_small(out, a, b))) return;
+    if (out.rows == 0 || (device_.is_cpu() && cpu::multiply_if_faster(out, a, b))) return;
     const bool widens = out.matrix.dtype != a.matrix.dtype;  // CUDA only
     const Tensor left = view(a), right = view(b), result = view(out);
     std::array<StableIValue, 4> stack{from(left), from(right)};

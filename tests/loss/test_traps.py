@@ -189,7 +189,8 @@ def test_frozen_inputs(engine, only):
 @pytest.mark.parametrize("engine", ["native-cpu"], indirect=True)
 @pytest.mark.parametrize(("needs", "products"), [("111", 3), ("100", 2), ("010", 2), ("001", 1)])
 def test_native_spends_no_product_on_an_unneeded_gradient(engine, needs, products):
-    case = make_case(rows=128, classes=256, dim=256)
+    """In float64 torch does every product, so that its profiler can count them."""
+    case = make_case(rows=128, classes=256, dim=256).cast(torch.float64)
     leaves = [leaf.requires_grad_(n == "1") for leaf, n in zip(case.leaves(), needs, strict=True)]
     with torch.profiler.profile() as trace:
         student_loss(*leaves, case.target, backend="native").backward()
@@ -248,14 +249,13 @@ def test_a_repeated_call_gives_the_same_bits_and_notices_any_change(fused):
 
 @pytest.mark.parametrize("engine", ["native-cpu"], indirect=True)
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize(("rows", "classes"), [(100, 10), (301, 10), (300, 1000)])
-def test_cpu_results_do_not_depend_on_the_threads(engine, rows, classes, target):
-    case = make_case(rows=rows, classes=classes, dim=12, target=target, ignored=3)
-    options, before, results = (
-        {"base": "jnpl", "weight": torch.rand(classes)},
-        torch.get_num_threads(),
-        [],
-    )
+@pytest.mark.parametrize("base", ["ce", "jnpl"])
+# The sizes end inside a block of the products, and some take several panels of them.
+@pytest.mark.parametrize("shape", [(100, 10, 12), (301, 10, 203), (300, 1000, 12), (135, 299, 70)])
+def test_cpu_results_do_not_depend_on_the_threads(engine, shape, base, target):
+    case = make_case(*shape, target=target, ignored=3)
+    options = {"base": base, "weight": torch.rand(shape[1])}
+    before, results = torch.get_num_threads(), []
     try:
         for threads in (1, 3):
             torch.set_num_threads(threads)

@@ -1,0 +1,183 @@
+// A float product, one panel of the result's columns at a time. The panel's part of b is copied to
+// where it stays in the L1 cache, and a few rows of the result are summed in registers.
+#include "cpu/products.h"
+
+#include <numeric>
+
+#include "cpu/pages.h"
+#include "cpu/vectors.h"
+
+namespace student::cpu {
+
+#if defined(__GNUC__)
+namespace {
+
+constexpr int kRows = 6;     // of a block of the result
+constexpr int kDepth = 128;  // terms that are summed in one go. It alone decides the order of sums
+
+struct View {
+  float* data;
+  int64_t row_step, column_step;
+
+  explicit View(const Operand& x)
+      : data(static_cast<float*>(x.matrix.data)),
+        row_step(x.transposed ? 1 : x.matrix.pitch),
+        column_step(x.transposed ? x.matrix.pitch : 1) {}
+  float* at(int64_t row, int64_t column) const {
+    return data + row * row_step + column * column_step;
+  }
+};
+
+// Constant indices keep an array of vectors in registers.
+template <int kHigh, int kWide, class Each>
+STUDENT_INLINE void unrolled(Each each) {
+#pragma GCC unroll 32
+  for (int i = 0; i < kHigh * kWide; ++i) each(i / kWide, i % kWide);
+}
+
+// Transposes a square. A perfect shuffle moves each index's bits round by one place.
+template <int kWidth, int kLeft = kWidth>
+STUDENT_INLINE void transpose(const float* square, float* out, int pitch) {
+  if constexpr (kLeft == 1) {
+    unrolled<kWidth, 1>(
+        [&](int r, int) { memcpy(out + r * pitch, square + r * kWidth, 4 * kWidth); });
+  } else {
+    constexpr int kHalf = kWidth * kWidth / 2;
+    alignas(64) float shuffled[2 * kHalf];
+    STUDENT_SIMD for (int j = 0; j < kHalf; ++j) {
+      shuffled[2 * j] = square[j];
+      shuffled[2 * j + 1] = square[kHalf + j];
+    }
+    transpose<kWidth, kLeft / 2>(shuffled, out, pitch);
+  }
+}
+
+template <int kWidth>
+class Panel {
+ public:
+  // Vectors in a row. A block's sums take 24 of AVX-512's 32 registers, or 12 of AVX2's 16.
+  static constexpr int kAcross = kWidth == 16 ? 4 : 2;
+  static constexpr int kColumns = kAcross * kWidth;
+
+  // Rows `from` onward of b, and columns `left` onward, as far as they fit or reach.
+  STUDENT_INLINE Panel(const View& b, int64_t from, int64_t depth, int64_t left, int64_t columns)
+      : from_(from),
+        left_(left),
+        depth_(int(std::min<int64_t>(kDepth, depth - from))),
+        width_(int(std::min<int64_t>(kColumns, columns - left))) {
+    for (int c = 0; c < width_; c += kWidth) {
+      const int count = std::min(kWidth, width_ - c);
+      int k = 0;
+      if (b.column_step != 1) {
+        for (; k + kWidth <= depth_; k += kWidth) copy_square(b, k, c, count);
+      } else if (count == kWidth) {
+        for (; k < depth_; ++k) memcpy(&b_[k][c], b.at(from + k, left + c), sizeof(Vector));
+      }
+      for (; k < depth_; ++k) {
+        for (int l = 0; l < kWidth; ++l)
+          b_[k][c + l] = l < count ? *b.at(from + k, left + c + l) : 0;
+      }
+    }
+  }
+
+  // Adds the panel's terms to rows [begin, end) of `out`. The first panel of a column sets them.
+  STUDENT_INLINE void multiply(const View& out, const View& a, int64_t begin, int64_t end) const {
+    for (; begin + kRows <= end; begin += kRows) rows<kRows>(out, a, begin, end);
+    for (; begin < end; begin += 2) rows<2>(out, a, begin, end);
+  }
+
+ private:
+  typedef float Vector __attribute__((vector_size(4 * kWidth)));
+
+  // Past an edge, a square or a block repeats the last column or row, and nothing of it is stored.
+  STUDENT_INLINE void copy_square(const View& b, int k, int c, int count) {
+    alignas(64) float square[kWidth * kWidth];
+    unrolled<kWidth, 1>([&](int l, int) {
+      const float* column = b.at(from_ + k, left_ + c + std::min(l, count - 1));
+      memcpy(square + l * kWidth, column, sizeof(Vector));
+    });
+    transpose<kWidth>(square, &b_[k][c], kColumns);
+  }
+
+  template <int kHigh>
+  STUDENT_INLINE void rows(const View& out, const View& a, int64_t top, int64_t end) const {
+    if (width_ > kColumns - kWidth) return block<kHigh, kAcross>(out, a, top, end, 0);
+    for (int c = 0; c < width_; c += kWidth) block<kHigh, 1>(out, a, top, end, c);
+  }
+
+  template <int kHigh, int kWide>
+  STUDENT_INLINE void block(const View& out, const View& a, int64_t top, int64_t end,
+                            int first) const {
+    const float* row[kHigh];
+    Vector sums[kHigh][kWide];
+    unrolled<kHigh, 1>([&](int r, int) {
+      const int64_t i = std::min(top + r, end - 1);
+      row[r] = a.at(i, from_);
+      prefetch(out.at(i, left_ + first), sizeof sums[r]);
+    });
+    unrolled<kHigh, kWide>([&](int r, int c) { sums[r][c] = Vector{}; });
+    for (int64_t k = 0, at = 0; k < depth_; ++k, at += a.column_step) {
+      unrolled<kHigh, kWide>([&](int r, int c) {
+        Vector b;
+        memcpy(&b, &b_[k][first + c * kWidth], sizeof b);
+        sums[r][c] += row[r][at] * b;
+      });
+    }
+    unrolled<kHigh, kWide>([&](int r, int c) {
+      const int column = first + c * kWidth;
+      if (top + r < end) put(out.at(top + r, left_ + column), sums[r][c], width_ - column);
+    });
+  }
+
+  STUDENT_INLINE void put(float* out, const Vector& sums, int count) const {
+    float lanes[kWidth];
+    memcpy(lanes, &sums, sizeof lanes);
+    STUDENT_SIMD for (int l = 0; l < kWidth; ++l) {
+      if (l < count) out[l] = from_ ? out[l] + lanes[l] : lanes[l];
+    }
+  }
+
+  const int64_t from_, left_;
+  const int depth_, width_;
+  alignas(64) float b_[kDepth][kColumns];
+};
+
+// Torch's library takes a few microseconds to start, and on AMD it leaves AVX-512 unused.
+bool beats_torch(int64_t multiply_adds) {
+#if defined(__x86_64__)
+  if (__builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bw")) return true;
+#endif
+  return multiply_adds <= 4 << 20;
+}
+
+}  // namespace
+
+bool multiply_if_faster(const Operand& out, const Operand& a, const Operand& b) {
+  const int64_t depth = a.transposed ? a.rows : a.columns, work = out.rows * out.columns * depth;
+  if (a.matrix.dtype != Dtype::kF32 || !beats_torch(work)) return false;
+
+  // A task is some rows of a band of columns. Each copies its part of b, so few and high are best.
+  constexpr int64_t kBand = Panel<16>::kColumns;
+  const int64_t bands = ceil_div(out.columns, kBand), threads = torch::stable::get_num_threads();
+  const int64_t wanted = bands >= 4 * threads ? 1 : threads / std::gcd(bands, threads);
+  const int64_t height = round_up(std::max(ceil_div(out.rows, wanted), int64_t{16}), 2);
+  const int64_t tasks = bands * ceil_div(out.rows, height);
+  parallel_by_width(tasks, work / tasks / 32, [&](int64_t begin, int64_t end, auto width) {
+    for (int64_t task = begin; task < end; ++task) {
+      const int64_t top = task / bands * height, bottom = std::min(top + height, out.rows);
+      const int64_t left = task % bands * kBand, right = std::min(left + kBand, out.columns);
+      for (int64_t column = left; column < right; column += Panel<width>::kColumns) {
+        for (int64_t from = 0; from < depth; from += kDepth) {
+          Panel<width>(View(b), from, depth, column, right)
+              .multiply(View(out), View(a), top, bottom);
+        }
+      }
+    }
+  });
+  return true;
+}
+#else
+bool multiply_if_faster(const Operand&, const Operand&, const Operand&) { return false; }
+#endif
+
+}  // namespace student::cpu
