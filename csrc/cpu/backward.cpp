@@ -79,22 +79,26 @@ void write_features(const Problem<T>& p, const Gradients<T>& g, const Pull<T>* s
   RowBuffer<T> sums(g.feature_sum, p.dim), out(g.features, p.dim);
   RowBuffer<T> means(p.means, p.dim), features(p.features, p.dim);
   for (int64_t i = begin; i < end; ++i) {
-    T *whole = sums.blank(i), *grad = out.blank(i);
-    if (p.row[i].counted) {
-      const T *x = features.read(i), centre = p.row[i].centre, inv_norm = p.row[i].inv_norm;
-      pull_feature(p, slots + i * p.slots, p.slots, x, means, whole);
-      const T along =
-          sum<T>(p.dim, [=](int64_t c) { return whole[c] * (x[c] - centre); }) * inv_norm;
-      const T shift =
-          p.spec.centred ? sum<T>(p.dim, [=](int64_t c) { return whole[c]; }) / p.dim : 0;
-      STUDENT_SIMD for (int64_t c = 0; c < p.dim; ++c) {
-        grad[c] = inv_norm * ((whole[c] - shift) - along * ((x[c] - centre) * inv_norm));
-      }
-    } else {
-      std::fill_n(grad, p.dim, T(0));
+    if (!p.row[i].counted) clear(g.features, i, 0, p.dim);
+  }
+  T along[kTurn], shift[kTurn];
+  const auto project = [&](int64_t i, int r) {
+    const T *x = features.read(i), centre = p.row[i].centre;
+    T* whole = sums.blank(i);
+    pull_feature(p, slots + i * p.slots, p.slots, x, means, whole);
+    along[r] = sum<T>(p.dim, [=](int64_t c) { return whole[c] * (x[c] - centre); });
+    shift[r] = p.spec.centred ? sum<T>(p.dim, [=](int64_t c) { return whole[c]; }) / p.dim : 0;
+  };
+  const auto write = [&](int64_t i, int r) {
+    const T *x = features.read(i), centre = p.row[i].centre, inv_norm = p.row[i].inv_norm;
+    const T *whole = sums.blank(i), own = along[r] * inv_norm, average = shift[r];
+    T* grad = out.blank(i);
+    STUDENT_SIMD for (int64_t c = 0; c < p.dim; ++c) {
+      grad[c] = inv_norm * ((whole[c] - average) - own * ((x[c] - centre) * inv_norm));
     }
     out.commit(i);
-  }
+  };
+  in_turns(p, begin, end, project, write);
 }
 
 }  // namespace
@@ -130,17 +134,13 @@ void CpuKernels<T>::tile(const Problem<T>& p, const Gradients<T>& g, const Chunk
     for (int64_t task = begin; task < end; ++task) {
       const int64_t group = task / strips, last = std::min((group + 1) * kGroup, p.batch);
       const int64_t column = task % strips * kStrip;
-      const int64_t bytes = strip_width(chunk, column) * size_of(g.tile.dtype);
+      for (int64_t i = group * kGroup; i < last; ++i) {
+        if (!p.row[i].counted) clear(g.tile, i, column, strip_width(chunk, column));
+      }
       with_strip(p, chunk, column, [&](auto&& strip) {
-        for (int64_t i = group * kGroup; i < last; ++i) {
-          if (!p.row[i].counted) {
-            memset(g.tile.at(i, column), 0, bytes);
-            continue;
-          }
-          strip.load(i);
-          const Pull<T> pull = strip.write_gradient(g.tile, g.of_row(p, i));
-          if (pull.column >= 0) nearest_[i * strips + task % strips] = pull;
-        }
+        strip.write_tile(g, group * kGroup, last, [&](const Pull<T>& pull) {
+          nearest_[pull.row * strips + task % strips] = pull;
+        });
         strip.write_dof_gradient(dof_parts_.data() + group * chunk.width);
       });
     }

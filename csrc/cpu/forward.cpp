@@ -88,60 +88,67 @@ void prepare_classes(const Problem<T>& p, int64_t begin, int64_t end) {
 }
 
 template <class T>
-void prepare_rows(const Problem<T>& p, int64_t begin, int64_t end) {
-  RowBuffer<T> features(p.features, p.dim), means(p.means, p.dim), units(p.unit_features, p.dim);
+void read_targets(const Problem<T>& p, int64_t begin, int64_t end) {
   RowBuffer<T> dense(p.dense, p.classes);
   for (int64_t i = begin; i < end; ++i) {
-    Slot<T>* slot = p.slot + i * p.slots;
     const T* t = p.dense.data ? dense.read(i) : nullptr;
     if (t) {
       const int64_t y = argmax(t, p.classes);
-      slot[0] = {y, t[y], 0, 0, 0, 0};
+      p.slot[i * p.slots] = {y, t[y], 0, 0, 0, 0};
     } else {
       read_labels(p, i);
     }
-    Row<T>& row = p.row[i] = complete_slots(p, i, [t](int64_t k) { return t ? t[k] : T(0); });
+    p.row[i] = complete_slots(p, i, [t](int64_t k) { return t ? t[k] : T(0); });
     p.own.sums[i] = empty_sums<T>();
     p.own.dense[i] = {};
+    for (int j = 0; j < p.slots; ++j) p.own.found[i * p.slots + j] = {};
     for (int j = 0; j < p.best.count; ++j) {
       p.best.z[i * p.best.count + j] = -T(INFINITY);
       p.best.classes[i * p.best.count + j] = j;  // which stay where every z is NaN
     }
+    if (!p.row[i].counted) clear(p.unit_features, i, 0, p.dim);
+  }
+}
 
+// Calls use(the slot's place, its class) for those of row i's slots whose class is held here.
+template <class T, class Use>
+void for_each_held_slot(const Problem<T>& p, int64_t i, Use use) {
+  for (int64_t at = i * p.slots; at < (i + 1) * p.slots; ++at) {
+    if (p.holds(p.slot[at].label)) use(at, p.slot[at].label - p.offset);
+  }
+}
+
+// The unit features, and each slot's Found.
+template <class T>
+void prepare_rows(const Problem<T>& p, int64_t begin, int64_t end) {
+  RowBuffer<T> features(p.features, p.dim), means(p.means, p.dim), units(p.unit_features, p.dim);
+  const auto centre = [&](int64_t i, int) {
+    if (p.spec.centred) p.row[i].centre = average(features.read(i), p.dim);
+  };
+  const auto measure = [&](int64_t i, int) {
+    p.row[i].inv_norm = inverse_length(features.read(i), p.row[i].centre, p.dim);
+  };
+  const auto distances = [&](int64_t i, int) {
+    const T *x = features.read(i), centre = p.row[i].centre, x_norm = p.row[i].inv_norm;
     T* unit = units.blank(i);
-    if (row.counted) {
-      const T* x = features.read(i);
-      const T centre = row.centre = p.spec.centred ? average(x, p.dim) : T(0);
-      const T inv_norm = row.inv_norm = inverse_length(x, centre, p.dim);
-      STUDENT_SIMD for (int64_t c = 0; c < p.dim; ++c) unit[c] = (x[c] - centre) * inv_norm;
-    } else {
-      std::fill_n(unit, p.dim, T(0));
-    }
+    STUDENT_SIMD for (int64_t c = 0; c < p.dim; ++c) unit[c] = (x[c] - centre) * x_norm;
     units.commit(i);
-
-    for (int j = 0; j < p.slots; ++j) {
-      Found<T>& found = p.own.found[i * p.slots + j] = {};
-      if (!p.holds(slot[j].label)) continue;
-      const int64_t k = slot[j].label - p.offset;
+    for_each_held_slot(p, i, [&](int64_t at, int64_t k) {
       const T *mean = means.read(k), inv_norm = p.inv_norm[k];
       const T square = sum<T>(p.dim, [=](int64_t c) {
         const T difference = unit[c] - mean[c] * inv_norm;
         return difference * difference;
       });
-      const T d = distance_from_difference(square, row.inv_norm, p.deficit[k], p.spec.scale);
-      found = find_slot(p, slot[j], p.terms(k), d);
-    }
-  }
-}
-
-// Calls use(strip, i) for the counted rows in [begin, end).
-template <class T, class AnyStrip, class Use>
-void for_each_row(const Problem<T>& p, AnyStrip&& strip, int64_t begin, int64_t end, Use use) {
-  for (int64_t i = begin; i < end; ++i) {
-    if (!p.row[i].counted) continue;
-    strip.load(i);
-    use(strip, i);
-  }
+      p.own.found[at].distance =
+          distance_from_difference(square, x_norm, p.deficit[k], p.spec.scale);
+    });
+  };
+  const auto densities = [&](int64_t i, int) {
+    for_each_held_slot(p, i, [&](int64_t at, int64_t k) {
+      p.own.found[at] = find_slot(p, p.slot[at], p.terms(k), p.own.found[at].distance);
+    });
+  };
+  in_turns(p, begin, end, centre, measure, distances, densities);
 }
 
 // Calls use(column, begin, end) for every strip and range of rows; a row's come in class order.
@@ -161,19 +168,22 @@ void CpuKernels<T>::prepare(const Problem<T>& p) {
   parallel<T>(p.classes, 10 + p.dim / 4,
               [&](int64_t begin, int64_t end) { prepare_classes(p, begin, end); });
   parallel<T>(p.batch, 50 + p.dim + (p.dense.data ? p.classes / 8 : 0),
-              [&](int64_t begin, int64_t end) { prepare_rows(p, begin, end); });
+              [&](int64_t begin, int64_t end) {
+                read_targets(p, begin, end);
+                prepare_rows(p, begin, end);
+              });
 }
 
 template <class T>
 void CpuKernels<T>::sweep(const Problem<T>& p, const Chunk& chunk) {
-  const auto add = [&](auto& strip, int64_t i) {
-    const T top = strip.add_to(p.own.sums[i]);
-    if (p.best.count && top > p.best.z[(i + 1) * p.best.count - 1]) {
-      keep_best(p.best, i, strip.z(), strip.first(), strip.width());
-    }
-  };
   for_each_strip(p, chunk, [&](int64_t column, int64_t begin, int64_t end) {
-    with_strip(p, chunk, column, [&](auto&& strip) { for_each_row(p, strip, begin, end, add); });
+    with_strip(p, chunk, column, [&](auto&& strip) {
+      strip.sweep(begin, end, [&](int64_t i, const T* z, T top) {
+        if (p.best.count && top > p.best.z[(i + 1) * p.best.count - 1]) {
+          keep_best(p.best, i, z, strip.first(), strip.width());
+        }
+      });
+    });
   });
 }
 
@@ -189,9 +199,7 @@ void CpuKernels<T>::settle(const Problem<T>& p) {
 template <class T>
 void CpuKernels<T>::weigh(const Problem<T>& p, const Chunk& chunk) {
   for_each_strip(p, chunk, [&](int64_t column, int64_t begin, int64_t end) {
-    for_each_row(p, Strip<T>(p, chunk, column), begin, end, [&](Strip<T>& strip, int64_t i) {
-      p.own.dense[i] = merge(p.own.dense[i], strip.dense_sums());
-    });
+    Strip<T>(p, chunk, column).weigh(begin, end);
   });
 }
 

@@ -1,5 +1,5 @@
 // Strip for the common case, in a third fewer operations: float cosines, no weight in the rest,
-// and n small enough that no slope cancels. Each pass is one loop that stays in registers.
+// and n small enough that no slope cancels.
 #pragma once
 
 #include "cpu/strip.h"
@@ -12,7 +12,6 @@ class PlainStrip : public StripColumns {
     const float* inv_dof = p.inv_dof + chunk.first + column;
     const int width = strip_width(chunk, column);
     return !p.weighs() && p.spec.term != Term::kJNPL && p.product == Dtype::kF32 &&
-           width >= 4 * kLanes &&
            std::all_of(inv_dof, inv_dof + width, [](float inverse) { return inverse >= 0.125f; });
   }
 
@@ -22,70 +21,65 @@ class PlainStrip : public StripColumns {
       const int64_t k = first_ + std::min(c, width_ - 1);
       u_at_zero_[c] = p.spec.scale * p.inv_dof[k];
       u_slope_[c] = u_at_zero_[c] * p.to_cosine(k);
+      peak_[c] = c < width_ ? p.peak[k] : kLowest<float>;
       power_[c] = p.power[k];
       peak_slope_[c] = p.peak_slope[k];
       w_slope_[c] = power_[c] * p.inv_dof[k] / p.spec.order;
       dof_grad_[c] = 0;
-      set_in_rest(c, c < width_);
+      exists_[c] = -uint32_t(c < width_);
     }
   }
 
-  const float* z() const { return z_; }
-
-  void load(int64_t i) {
-    if (row_ >= 0) mark_slots(true);
-    row_ = i;
-    mark_slots(false);
-    if (i + 3 < p_.batch) prefetch(cosines_, i + 3, column_, width_);
-  }
-
-  // Adds the row's columns to `sums`, and returns their largest z.
-  float add_to(Sums<float>& sums) {
-    const float* cos = static_cast<const float*>(cosines_.at(row_, column_));
-    STUDENT_LANES for (int c = 0; c < padded_; ++c) z_[c] =
-        peak_[c] - power_[c] * log1p_(u(cos, c));
-    const float top = largest<float>(padded_, [&](int c) { return z_[c]; });
-    // Most strips lie below the top so far, and then need neither ties nor a merge.
-    if (top < sums.top) {
-      add_below<false>(sums);
-    } else {
-      Sums<float> own = empty_sums<float>();
-      own.top = top;
-      add_below<true>(own);
-      if (top == kLowest<float>) own.ties = 0;  // every column is a slot
-      sums = first_ == 0 ? own : merge(sums, own);
-    }
-    if (p_.spec.term == Term::kAPL) {
-      sums.z_sum += sum_padded<float>(padded_, [&](int c) { return in_rest(c, z_[c]); });
-    }
-    return top;
-  }
-
-  Pull<float> write_gradient(const Matrix& tile, float upstream) {
-    const Row<float> row = p_.row[row_];
-    const float* cos = static_cast<const float*>(cosines_.at(row_, column_));
-    float* out = static_cast<float*>(tile.at(row_, column_));
-    STUDENT_LANES for (int c = 0; c < padded_; ++c) {
-      u_[c] = u(cos, c);
-      z_[c] = log1p_(u_[c]);
-    }
-    const auto write = [&](auto grad_at) {
+  template <class Seen>
+  void sweep(int64_t begin, int64_t end, Seen seen) {
+    float top[kTurn];
+    const auto logits = [&](int64_t i, int r) {
+      const float* cos = cosines(i);
       STUDENT_LANES for (int c = 0; c < padded_; ++c) {
-        const float x = (peak_[c] - row.top) - power_[c] * z_[c];
-        const float dz = in_rest(c, grad_at(x) * upstream), inverse = 1 / (1 + u_[c]);
-        dof_grad_[c] += dz * (peak_slope_[c] - 0.5f * z_[c] + w_slope_[c] * (u_[c] * inverse));
+        z_[r][c] = peak_[c] - power_[c] * log1p_(u(cos, c));
+      }
+      for_each_slot(p_, i, first_, width_, [&](int c) { z_[r][c] = kLowest<float>; });
+    };
+    const auto find_top = [&](int64_t, int r) {
+      top[r] = largest<float>(padded_, [&](int c) { return z_[r][c]; });
+    };
+    const auto add = [&](int64_t i, int r) {
+      add_to(p_.own.sums[i], z_[r], top[r]);
+      seen(i, z_[r], top[r]);
+    };
+    in_turns(p_, begin, end, logits, find_top, add);
+  }
+
+  template <class Pulled>
+  void write_tile(const Gradients<float>& g, int64_t begin, int64_t end, Pulled) {
+    const auto logarithms = [&](int64_t i, int r) {
+      const float* cos = cosines(i);
+      STUDENT_LANES for (int c = 0; c < padded_; ++c) log_[r][c] = log1p_(u(cos, c));
+    };
+    const auto slopes = [&](int64_t i, int r) {
+      const Row<float>& row = p_.row[i];
+      const float top = row.top, upstream = g.of_row(p_, i);
+      const auto fill = [&](auto grad_at) {
+        STUDENT_LANES for (int c = 0; c < padded_; ++c) {
+          z_[r][c] = upstream * grad_at(below((peak_[c] - top) - power_[c] * log_[r][c]));
+        }
+      };
+      const float above = row.lead_above, lead = row.lead_grad;
+      const float constant = row.coefficient[0], linear = row.coefficient[1];
+      p_.bounded() ? fill([row](float f) { return rest_grad(row, f, -0.0f); })
+                   : fill([=](float f) { return f > above ? lead : constant + linear * f; });
+      for_each_slot(p_, i, first_, width_, [&](int c) { z_[r][c] = 0; });
+    };
+    const auto write = [&](int64_t i, int r) {
+      const float* cos = static_cast<const float*>(cosines_.at(i, column_));
+      float* out = static_cast<float*>(g.tile.at(i, column_));
+      STUDENT_LANES for (int c = 0; c < padded_; ++c) {
+        const float dz = z_[r][c], at = u(cos, c), inverse = 1 / (1 + at);
+        dof_grad_[c] += dz * (peak_slope_[c] - 0.5f * log_[r][c] + w_slope_[c] * (at * inverse));
         out[c] = dz * inverse * power_[c] * u_slope_[c];
       }
     };
-    if (p_.bounded()) {
-      write([&](float x) { return rest_grad(row, below(x), -0.0f); });
-    } else {
-      write([&](float x) {
-        const float f = below(x);
-        return f > row.lead_above ? row.lead_grad : row.coefficient[0] + row.coefficient[1] * f;
-      });
-    }
-    return {-1, row_, 0, 0};
+    in_turns(p_, begin, end, logarithms, slopes, write);
   }
 
   void write_dof_gradient(float* chunk_row) const {
@@ -96,60 +90,59 @@ class PlainStrip : public StripColumns {
   // exp(x) for x up to about 0, within 4e-6.
   static float below(float x) { return mask(!(x < -87), rough_exp(x)); }
 
-  template <bool kTies>
-  void add_below(Sums<float>& sums) const {
-    p_.bounded() ? add_below<kTies, true>(sums) : add_below<kTies, false>(sums);
+  const float* cosines(int64_t i) const {
+    if (i + kTurn < p_.batch) prefetch(cosines_, i + kTurn, column_, width_);
+    return static_cast<const float*>(cosines_.at(i, column_));
   }
 
-  template <bool kTies, bool kBounded>
-  void add_below(Sums<float>& sums) const {
-    const float top = sums.top;
-    float ties = 0, s1 = 0, s2 = 0, s3 = 0, s4 = 0, s5 = 0, s6 = 0;
-    static_assert(kMoments<float> == 6);
-#pragma omp simd simdlen(16) reduction(+ : ties, s1, s2, s3, s4, s5, s6)
-    for (int c = 0; c < padded_; ++c) {
-      const float x = z_[c] - top;
-      const bool tie = kTies && x == 0;
-      const float f = mask(!tie, below(x));
-      s1 += f;
-      if constexpr (kTies) ties += mask(tie, 1.0f);
-      if constexpr (kBounded) {
-        const float large = mask(x > -13.8f, f);  // without_tiny
-        const float f2 = large * large, f3 = f2 * large;
-        s2 += f2, s3 += f3, s4 += f2 * f2, s5 += f2 * f3, s6 += f3 * f3;
-      }
-    }
-    const float moments[] = {s1, s2, s3, s4, s5, s6};
-    for (int j = 0; j < kMoments<float>; ++j) sums.moment[j] += moments[j];
-    sums.ties += ties;
-  }
-
-  float in_rest(int c, float value) const {
-    return bit_cast<float>(bit_cast<uint32_t>(value) & in_rest_[c]);
-  }
-
+  // A row's padding may hold anything.
   float u(const float* cos, int c) const {
-    const float value = u_at_zero_[c] - u_slope_[c] * in_rest(c, cos[c]);
+    const float known = bit_cast<float>(bit_cast<uint32_t>(cos[c]) & exists_[c]);
+    const float value = u_at_zero_[c] - u_slope_[c] * known;
     return mask(!(value < 0), value);
   }
 
-  void set_in_rest(int c, bool in) {
-    in_rest_[c] = -uint32_t(in);
-    peak_[c] = in ? p_.peak[first_ + c] : kLowest<float>;
+  void add_to(Sums<float>& sums, const float* z, float top) {
+    // Most strips lie below the top so far, and then need neither ties nor a merge.
+    if (top < sums.top) {
+      add_below<false>(sums, z);
+    } else if (top != kLowest<float>) {  // else every column is a slot
+      if (first_ == 0)
+        sums.top = top;
+      else
+        sums = merge(sums, {0, top, kLowest<float>});
+      add_below<true>(sums, z);
+    }
+    if (p_.spec.term == Term::kAPL) {
+      const auto in_rest = [=](int c) { return mask(z[c] != kLowest<float>, z[c]); };
+      sums.z_sum += sum_padded<float>(padded_, in_rest);
+    }
   }
 
-  void mark_slots(bool in) {
-    for_each_slot(p_, row_, first_, width_, [&](int c) { set_in_rest(c, in); });
+  // Only if kTies may a column equal sums.top.
+  template <bool kTies>
+  void add_below(Sums<float>& sums, const float* z) {
+    const float top = sums.top;
+    const auto is_tie = [=](int c) { return kTies && z[c] == top; };
+    if (kTies)
+      sums.ties += sum_padded<float>(padded_, [=](int c) { return mask(is_tie(c), 1.0f); });
+    sums.moment[0] += sum_padded<float>(
+        padded_, [&](int c) { return f_[c] = mask(!is_tie(c), below(z[c] - top)); });
+    if (!p_.bounded()) return;
+    STUDENT_LANES for (int c = 0; c < padded_; ++c) term_[c] = f_[c] = without_tiny(f_[c]);
+    for (int j = 1; j < kMoments<float>; ++j) {
+      sums.moment[j] += sum_padded<float>(padded_, [&](int c) { return term_[c] *= f_[c]; });
+    }
   }
 
   const Problem<float>& p_;
-  int64_t row_ = -1;
 
-  // u = u_at_zero_ - u_slope_ * (the product's result). Outside the rest, peak_ is kLowest.
+  // Of the classes. u = u_at_zero_ - u_slope_ * (the product's result).
   alignas(64) float u_at_zero_[kStrip], u_slope_[kStrip], peak_[kStrip], power_[kStrip];
   alignas(64) float peak_slope_[kStrip], w_slope_[kStrip], dof_grad_[kStrip];
-  alignas(64) uint32_t in_rest_[kStrip];
-  alignas(64) float u_[kStrip], z_[kStrip];  // in the backward pass z_ holds log1p(u)
+  alignas(64) uint32_t exists_[kStrip];
+  // Of a turn's rows. In the backward pass z_ holds the gradient of z, and log_ is log1p(u).
+  alignas(64) float z_[kTurn][kStrip], log_[kTurn][kStrip], f_[kStrip], term_[kStrip];
 };
 
 // Calls use(strip) with the cheaper of the two kinds that serves these columns.

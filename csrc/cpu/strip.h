@@ -19,6 +19,21 @@ inline void prefetch(const Matrix& matrix, int64_t row, int64_t column, int widt
   prefetch(matrix.at(row, column), width * size_of(matrix.dtype));
 }
 
+// Calls step(i, i's place in its turn) for the counted rows in [begin, end). A turn's rows all take
+// one step before the next: a row's steps wait on each other, but those of several rows overlap.
+constexpr int kTurn = 8;
+template <class T, class... Steps>
+void in_turns(const Problem<T>& p, int64_t begin, int64_t end, Steps... steps) {
+  for (int64_t first = begin; first < end; first += kTurn) {
+    const auto take = [&](auto& step) {
+      for (int64_t i = first; i < std::min(first + kTurn, end); ++i) {
+        if (p.row[i].counted) step(i, int(i - first));
+      }
+    };
+    (take(steps), ...);
+  }
+}
+
 // Calls use(c) for row i's slots among the classes [first, first + width).
 template <class T, class Use>
 void for_each_slot(const Problem<T>& p, int64_t i, int64_t first, int width, Use use) {
@@ -70,8 +85,41 @@ class Strip : public StripColumns {
     }
   }
 
-  const T* z() const { return z_; }
+  // Adds rows [begin, end) to their sums, and calls seen(i, z, the largest z) for each.
+  template <class Seen>
+  void sweep(int64_t begin, int64_t end, Seen seen) {
+    in_turns(p_, begin, end, [&](int64_t i, int) {
+      load(i);
+      Sums<T>& total = p_.own.sums[i];
+      const Sums<T> own = sums(total.second);
+      total = first_ == 0 ? own : merge(total, own);
+      seen(i, z_, own.top);
+    });
+  }
 
+  void weigh(int64_t begin, int64_t end) {
+    in_turns(p_, begin, end, [&](int64_t i, int) {
+      load(i);
+      p_.own.dense[i] = merge(p_.own.dense[i], dense_sums());
+    });
+  }
+
+  // Writes rows [begin, end) of the tile, and adds to the strip's gradient of n. Calls pulled(Pull)
+  // for each refined column, which the tile leaves out.
+  template <class Pulled>
+  void write_tile(const Gradients<T>& g, int64_t begin, int64_t end, Pulled pulled) {
+    in_turns(p_, begin, end, [&](int64_t i, int) {
+      load(i);
+      const Pull<T> pull = write_gradient(g.tile, g.of_row(p_, i));
+      if (pull.column >= 0) pulled(pull);
+    });
+  }
+
+  void write_dof_gradient(T* chunk_row) const {
+    std::copy_n(dof_grad_, width_, chunk_row + column_);
+  }
+
+ private:
   // Makes row i the current one: d and z of every column, and which columns are in the rest.
   void load(int64_t i) {
     if (row_ >= 0) mark_slots(1);
@@ -99,13 +147,6 @@ class Strip : public StripColumns {
       log1p_u_[c] = at.log1p_u;
       z_[c] = in_rest_[c] != 0 ? at.z : kLowest<T>;
     }
-  }
-
-  // Adds the row's columns to `total`, and returns their largest z.
-  T add_to(Sums<T>& total) {
-    const Sums<T> own = sums(total.second);
-    total = first_ == 0 ? own : merge(total, own);
-    return own.top;
   }
 
   // `second_so_far` spares JNPL the search in a strip that cannot hold one of the top two.
@@ -160,8 +201,6 @@ class Strip : public StripColumns {
     return out;
   }
 
-  // Writes the current row of the tile, and adds to the strip's gradient of n. Returns the
-  // refined column, if any, which the tile leaves out.
   Pull<T> write_gradient(const Matrix& tile, T upstream) {
     const Row<T> row = p_.row[row_];
     if (p_.weighs()) {
@@ -199,11 +238,6 @@ class Strip : public StripColumns {
     return pull;
   }
 
-  void write_dof_gradient(T* chunk_row) const {
-    std::copy_n(dof_grad_, width_, chunk_row + column_);
-  }
-
- private:
   ClassTerms<T> terms(int c) const { return {peak_[c], power_[c], inv_dof_[c], peak_slope_[c]}; }
 
   void mark_slots(T in_rest) {

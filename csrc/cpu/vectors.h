@@ -42,6 +42,10 @@ inline void copy_to(const Matrix& matrix, int64_t row, int64_t column, int64_t c
   });
 }
 
+inline void clear(const Matrix& matrix, int64_t row, int64_t column, int64_t count) {
+  memset(matrix.at(row, column), 0, count * size_of(matrix.dtype));
+}
+
 // One row at a time of one matrix: in place if it holds T, else through a buffer.
 template <class T>
 class RowBuffer {
