@@ -60,18 +60,18 @@ def chip_of(device: torch.device) -> Chip:
 # The compiler's choice of layouts is fragile, and the large blocks use all 255 registers. After a
 # change, look for spills: python -m tests.triton_backend.compiled
 BLOCKINGS: dict[tuple[str, str], Blocking] = {
-    ("flash_rows", "narrow"): Blocking(128, 64, 128, 8, 3, resident=1),
-    ("flash_rows", "wide"): Blocking(128, 32, 256, 8, 3, resident=1),
+    ("flash_rows", "narrow"): Blocking(64, 64, 128, 4, 3),
+    ("flash_rows", "wide"): Blocking(64, 32, 256, 4, 3),
     ("flash_rows", "narrow, other GPUs"): Blocking(128, 32, 128, 8, 3, resident=1),
     ("flash_rows", "wide, other GPUs"): Blocking(64, 32, 256, 8, 2, resident=1),
-    ("flash_classes", "narrow"): Blocking(64, 128, 128, 8, 3),
-    ("flash_classes", "wide"): Blocking(64, 128, 256, 8, 3),
+    ("flash_classes", "narrow"): Blocking(64, 64, 128, 4, 3),
+    ("flash_classes", "wide"): Blocking(32, 64, 256, 4, 3),
     ("flash_classes", "narrow, other GPUs"): Blocking(64, 128, 128, 8, 3),
     ("flash_classes", "wide, other GPUs"): Blocking(32, 64, 256, 4, 3),
     ("store", "large"): Blocking(128, 128, 64, 4, 3),
     ("store", "large, other GPUs"): Blocking(128, 128, 64, 8, 3),
     ("store", "small"): Blocking(64, 32, 128, 4, 4),
-    ("columns", "large"): Blocking(1024, 128, 0, 8, 1, strip=16),
+    ("columns", "large"): Blocking(1024, 128, 0, 4, 1, strip=8),
     ("columns", "large, other GPUs"): Blocking(1024, 128, 0, 8, 1, strip=16),
     ("columns", "small"): Blocking(128, 64, 0, 4, 1, strip=16),
     ("sweep", "large"): Blocking(128, 128, 64, 4, 3, strip=16),
