@@ -95,6 +95,7 @@ class Panel {
     unrolled<kWidth, 1>([&](int l, int) {
       const float* column = b.at(from_ + k, left_ + c + std::min(l, count - 1));
       memcpy(square + l * kWidth, column, sizeof(Vector));
+      prefetch(column + kColumns * b.column_step, 1);  // for a later panel
     });
     transpose<kWidth>(square, &b_[k][c], kColumns);
   }
@@ -156,24 +157,30 @@ bool multiply_if_faster(const Operand& out, const Operand& a, const Operand& b) 
   const int64_t depth = a.transposed ? a.rows : a.columns, work = out.rows * out.columns * depth;
   if (a.matrix.dtype != Dtype::kF32 || !beats_torch(work)) return false;
 
-  // A task is some rows of a band of columns. Each copies its part of b, so few and high are best.
-  constexpr int64_t kBand = Panel<16>::kColumns;
+  // A task is some rows of a band of columns. Each copies its part of b, so few and high are best,
+  // as long as their part of a stays in the last cache for the next band.
+  constexpr int64_t kBand = Panel<16>::kColumns, kHighest = 86 * kRows, kSlab = 16 * kDepth;
   const int64_t bands = ceil_div(out.columns, kBand), threads = torch::stable::get_num_threads();
-  const int64_t wanted = bands >= 4 * threads ? 1 : threads / std::gcd(bands, threads);
-  const int64_t height = round_up(std::max(ceil_div(out.rows, wanted), int64_t{16}), 2);
+  const int64_t cuts = bands >= 4 * threads ? 1 : threads / std::gcd(bands, threads);
+  const int64_t share = std::clamp<int64_t>(ceil_div(out.rows, cuts) + 1, 16, kHighest);
+  const int64_t height = even_width(out.rows, share, 2);
   const int64_t tasks = bands * ceil_div(out.rows, height);
-  parallel_by_width(tasks, work / tasks / 32, [&](int64_t begin, int64_t end, auto width) {
-    for (int64_t task = begin; task < end; ++task) {
-      const int64_t top = task / bands * height, bottom = std::min(top + height, out.rows);
-      const int64_t left = task % bands * kBand, right = std::min(left + kBand, out.columns);
-      for (int64_t column = left; column < right; column += Panel<width>::kColumns) {
-        for (int64_t from = 0; from < depth; from += kDepth) {
-          Panel<width>(View(b), from, depth, column, right)
-              .multiply(View(out), View(a), top, bottom);
+  for (int64_t first = 0; first < depth; first += kSlab) {
+    const int64_t last = std::min(first + kSlab, depth);
+    const int64_t cost = out.rows * out.columns * (last - first) / tasks / 32;
+    parallel_by_width(tasks, cost, [&](int64_t begin, int64_t end, auto width) {
+      for (int64_t task = begin; task < end; ++task) {
+        const int64_t top = task / bands * height, bottom = std::min(top + height, out.rows);
+        const int64_t left = task % bands * kBand, right = std::min(left + kBand, out.columns);
+        for (int64_t column = left; column < right; column += Panel<width>::kColumns) {
+          for (int64_t from = first; from < last; from += kDepth) {
+            const Panel<width> panel(View(b), from, last, column, right);
+            panel.multiply(View(out), View(a), top, bottom);
+          }
         }
       }
-    }
-  });
+    });
+  }
   return true;
 }
 #else
