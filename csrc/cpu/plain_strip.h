@@ -1,5 +1,5 @@
 // Strip for the common case, in a third fewer operations: float cosines, no weight in the rest,
-// and n small enough that no slope cancels.
+// and n small enough that no slope cancels. Its methods do what those of Strip do.
 #pragma once
 
 #include "cpu/strip.h"
@@ -107,10 +107,8 @@ class PlainStrip : public StripColumns {
     if (top < sums.top) {
       add_below<false>(sums, z);
     } else if (top != kLowest<float>) {  // else every column is a slot
-      if (first_ == 0)
-        sums.top = top;
-      else
-        sums = merge(sums, {0, top, kLowest<float>});
+      if (first_ > 0) sums = merge(sums, {0, top, kLowest<float>});  // rescales them to this top
+      sums.top = top;
       add_below<true>(sums, z);
     }
     if (p_.spec.term == Term::kAPL) {
@@ -124,10 +122,10 @@ class PlainStrip : public StripColumns {
   void add_below(Sums<float>& sums, const float* z) {
     const float top = sums.top;
     const auto is_tie = [=](int c) { return kTies && z[c] == top; };
-    if (kTies)
-      sums.ties += sum_padded<float>(padded_, [=](int c) { return mask(is_tie(c), 1.0f); });
-    sums.moment[0] += sum_padded<float>(
-        padded_, [&](int c) { return f_[c] = mask(!is_tie(c), below(z[c] - top)); });
+    const auto ties = [=](int c) { return mask(is_tie(c), 1.0f); };
+    const auto others = [&](int c) { return f_[c] = mask(!is_tie(c), below(z[c] - top)); };
+    if (kTies) sums.ties += sum_padded<float>(padded_, ties);
+    sums.moment[0] += sum_padded<float>(padded_, others);
     if (!p_.bounded()) return;
     STUDENT_LANES for (int c = 0; c < padded_; ++c) term_[c] = f_[c] = without_tiny(f_[c]);
     for (int j = 1; j < kMoments<float>; ++j) {

@@ -1,6 +1,6 @@
 """The autograd function of every fused call that nothing traces, plain or sharded."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ def refusal(backend: str) -> RuntimeError:
 
 class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Any, call: Any, *leaves: Tensor) -> Tensor:
+    def forward(ctx: Any, inputs: Sequence[Any], call: tuple[Any, ...], *leaves: Tensor) -> Tensor:
         backend, spec, shard, _ = ctx.call = call
         loss, *saved = choice.kernels(backend).forward(Inputs(*inputs), spec, shard)
         ctx.save_for_backward(*inputs[:SAVED], *saved)

@@ -153,7 +153,9 @@ class Kernels(Protocol):
     ) -> Gradients:
         """Gradients in their inputs' dtypes. `saved` is what `forward` returned after the loss."""
 
-    def best(self, inputs: Inputs, spec: Spec, temperature: Tensor, k: int) -> Sequence | None:
+    def best(
+        self, inputs: Inputs, spec: Spec, temperature: Tensor, k: int
+    ) -> tuple[Tensor, Tensor, Tensor] | None:
         """What `logits.best` returns, or None if this k is not served. The target is [B, 0]."""
 
     def draw(self, labels: Tensor, key: Tensor, tally: Tensor, draw: Draw) -> Drawn:

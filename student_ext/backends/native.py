@@ -30,10 +30,7 @@ if _SKIPPED["cpu"]:
 _native = importlib.import_module("student_ext._native")
 if (_native.TERMS.split(), _native.NUMBERS.split()) != ([*interface.TERMS], [*Spec._fields]):
     raise ImportError("the extension's base losses or options are not the package's: build it anew")
-_forward, _backward, _best, _draw, _adam = (
-    getattr(torch.ops.student_ext_native, name).default
-    for name in ("forward", "backward", "best", "draw", "adam")
-)
+_OPS = torch.ops.student_ext_native
 
 _WEIGHING = interface.CONFIDENCE, interface.RANK
 _MORE_SUMS = interface.APL, interface.JNPL
@@ -148,10 +145,11 @@ def allocate(inputs: Inputs, spec: Spec) -> list[Tensor]:
 def forward(inputs: Inputs, spec: Spec, shard: Shard | None) -> list[Tensor]:
     plan = _plan(inputs, spec, shard, _known_plan)
     outputs = plan.outputs(inputs.dof)
-    _call(_forward, inputs, plan, *outputs, _SWEEP if shard else _SWEEP | _WEIGH | _CLOSE, None)
+    _call(_OPS.forward, inputs, plan, *outputs, _SWEEP if shard else _SWEEP | _WEIGH | _CLOSE, None)
     if shard:
         for stage in (_WEIGH, _CLOSE) if plan.weighs else (_CLOSE,):
-            _call(_forward, inputs, plan, *outputs, stage, shard.gather(outputs[1][: plan.message]))
+            peers = shard.gather(outputs[1][: plan.message])
+            _call(_OPS.forward, inputs, plan, *outputs, stage, peers)
     return outputs
 
 
@@ -162,7 +160,8 @@ def backward(
     like = torch.empty_like if has_rows else torch.zeros_like
     gradients: Any = [like(inputs[i]) if needs[i] else None for i in range(3)]
     if has_rows:
-        _call(_backward, inputs, _plan(inputs, spec, shard, _known_plan), grad, *saved, *gradients)
+        plan = _plan(inputs, spec, shard, _known_plan)
+        _call(_OPS.backward, inputs, plan, grad, *saved, *gradients)
     return tuple(gradients)
 
 
@@ -171,24 +170,24 @@ def best(inputs: Inputs, spec: Spec, temperature: Tensor, k: int) -> Best | None
         return None
     plan, z = _plan(inputs, spec, None, _known_plan), inputs.dof.new_empty(len(inputs.features), k)
     (log_sum, state), classes = plan.outputs(inputs.dof), torch.empty_like(z, dtype=torch.int64)
-    _call(_best, inputs, plan, log_sum, state, temperature, z, classes)
+    _call(_OPS.best, inputs, plan, log_sum, state, temperature, z, classes)
     return Best(z, classes, log_sum)
 
 
 def draw(labels: Tensor, key: Tensor, tally: Tensor, draw: Draw) -> Drawn:
     rows, prior = labels.new_empty(draw.count), labels.new_empty(draw.count, dtype=draw.wide)
     drawn, ordered = Drawn(rows, prior, torch.empty_like(labels)), labels.flatten().sort().values
-    _draw(labels, ordered, key, tally, draw[:5], *drawn, _stream(labels))
+    _OPS.draw.default(labels, ordered, key, tally, draw[:5], *drawn, _stream(labels))
     return drawn
 
 
 def adam(rows: Rows, adam: Adam) -> None:
-    _adam(*rows, adam, _stream(rows.parameter))
+    _OPS.adam.default(*rows, adam, _stream(rows.parameter))
 
 
-def _call(op: Callable[..., Any], inputs: Inputs, plan: _Plan, *rest: Any) -> None:
+def _call(op: Any, inputs: Inputs, plan: _Plan, *rest: Any) -> None:
     try:
-        op(*inputs, plan.packed, _stream(inputs.features), *rest)
+        op.default(*inputs, plan.packed, _stream(inputs.features), *rest)
     except MemoryError as error:
         advice = "is out of memory for the head's tiles; a smaller workspace may fit"
         raise torch.OutOfMemoryError(f"{inputs.features.device} {advice}") from error
