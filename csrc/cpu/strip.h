@@ -247,9 +247,11 @@ class Strip : public StripColumns {
   // Near cos = 1 the density is too steep for bf16's 8 bits. A row is that close to one mean at
   // most, as a rule: that of its true class, when its label is wrong.
   void refine_nearest() {
+    refined_ = -1;
+    if (!(largest<T>(padded_, [&](int c) { return cos_[c]; }) > T(0.5))) return;
     const int c = int(argmax(cos_, width_));
-    refined_ = cos_[c] > T(0.5) && in_rest_[c] != 0 ? c : -1;
-    if (refined_ < 0) return;
+    if (in_rest_[c] == 0) return;
+    refined_ = c;
     const T *x = features_.read(row_), *mean = means_.read(first_ + c),
             centre = p_.row[row_].centre;
     const T product = sum<T>(p_.dim, [=](int64_t j) { return (x[j] - centre) * mean[j]; });

@@ -35,10 +35,20 @@ inline void copy_from(const Matrix& matrix, int64_t row, int64_t column, int64_t
   });
 }
 
+template <class Element, class T>
+STUDENT_INLINE void store(Element& out, T value) {
+  out = value;
+}
+
+// A loop that assigns the whole struct stays scalar.
+STUDENT_INLINE void store(torch::headeronly::BFloat16& out, float value) {
+  out.x = torch::headeronly::BFloat16(value).x;
+}
+
 template <class T>
 inline void copy_to(const Matrix& matrix, int64_t row, int64_t column, int64_t count, const T* in) {
   with_elements(matrix.at(row, column), matrix.dtype, [&](auto* out) {
-    STUDENT_SIMD for (int64_t c = 0; c < count; ++c) out[c] = in[c];
+    STUDENT_SIMD for (int64_t c = 0; c < count; ++c) store(out[c], in[c]);
   });
 }
 
