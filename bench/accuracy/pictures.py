@@ -15,10 +15,14 @@ from student_ext.train.architecture.backbones import OWN
 
 
 class Convolutional(nn.Sequential):
-    """Takes bytes [B, H, W, C]. It runs in bfloat16 where that is quicker, and returns float32."""
+    """Takes bytes [B, H, W, C], and returns float32. With `amp`, it may run in bfloat16."""
+
+    def __init__(self, *layers: nn.Module, amp: bool = True) -> None:
+        super().__init__(*layers)
+        self.amp = amp and cpu_has_bf16()
 
     def forward(self, pixels: Tensor) -> Tensor:
-        with torch.autocast("cpu", torch.bfloat16, enabled=cpu_has_bf16()):
+        with torch.autocast("cpu", torch.bfloat16, enabled=self.amp):
             return super().forward((pixels.permute(0, 3, 1, 2) - 120.0) / 68).float()
 
 
@@ -63,7 +67,8 @@ def resnet(file: Path, labels: str) -> Problem:
 
     def body() -> nn.Module:
         stem = ShiftAndMirror(), *_convolution(3, 16, 2), nn.ReLU()
-        return Convolutional(*stem, *map(Stage, (16, 32, 64)), nn.AvgPool2d(2), nn.Flatten())
+        layers = *stem, *map(Stage, (16, 32, 64)), nn.AvgPool2d(2), nn.Flatten()
+        return Convolutional(*layers, amp=False).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     train, test = (x[:25_000], y[:25_000]), (x[50_000:], y_test)
     return Problem(train, test, 100, 128, body, sgd(0.1, True), 128, 15, rates=(1,), warmup=1 / 15)
