@@ -31,8 +31,9 @@ def distances(x, means, form):
     return 1 - unit(x) @ (means / means.square().sum(1, keepdim=True).clamp(min=4e-4).sqrt()).T
 
 
-def order(classes):
-    return max(4.5, 2.25 * (math.log10(classes) - 1))
+def order(classes, dim=1):
+    a = 4.25 * (math.log(classes) - math.log(500)) ** 0.5 if classes > 500 * math.e else 4.25
+    return a * 8 / math.log2(dim) if dim > 256 else a
 
 
 def memorises(classes, dim):
@@ -40,7 +41,7 @@ def memorises(classes, dim):
 
 
 def surprise(classes):
-    q = min(0.4, 2 / order(classes))
+    q = min(0.35, 2.5 / order(classes))
     return max(1, (1 - classes**-q) / q)
 
 
@@ -125,9 +126,9 @@ def named(name, k, form):
     return list(table[name])[["tempered", "bounded", "paper"].index(form)]
 
 
-def tempered(z, t, base, q, pi, uniforms):
+def tempered(z, a, t, base, q, pi, uniforms):
     classes = z.shape[1]
-    log_posterior = (order(classes) * z + pi.log()).log_softmax(1)
+    log_posterior = (a * z + pi.log()).log_softmax(1)
     log_p = ((q * log_posterior).exp() - 1) / q if q else log_posterior
     p = log_p.exp()
     if isinstance(base, bases.JNPL):
@@ -153,7 +154,7 @@ def loss(x, means, n, target, uniforms=None, **options):
     form, smoothing = get("form", "tempered"), get("label_smoothing", 0.0)
     base, q = (
         get("base", "ce"),
-        get("robustness", min(0.4, 2 / order(classes)) + 0.55 * memorises(*means.shape)),
+        get("robustness", min(0.35, 2.5 / order(classes)) + 0.6 * memorises(*means.shape)),
     )
     center = get("center_weight", 0 if form == "tempered" else 0.05)
     base = named(base, classes, form) if isinstance(base, str) else base
@@ -168,7 +169,7 @@ def loss(x, means, n, target, uniforms=None, **options):
     p = (z.exp() / z.exp().norm(dim=1, keepdim=True) if form == "bounded" else z).softmax(1)
     if form == "tempered":
         pi = prior(get("counts", torch.zeros(classes)))
-        terms = pi**-q * (tempered(z, t, base, q, pi, uniforms) + center * d)
+        terms = pi**-q * (tempered(z, order(*means.shape), t, base, q, pi, uniforms) + center * d)
     elif isinstance(base, bases.JNPL):
         terms = jnpl(p, t, base.weight, uniforms, draws=True) + center * d
     else:

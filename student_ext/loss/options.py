@@ -108,7 +108,7 @@ def _defaults(options: Options, classes: int, dim: int) -> Constants:
         sharpness = max(2.0, math.log(classes) / 1.7)
         return constants._replace(order=0.6 * tempered.order(classes), sharpness=sharpness)
     return constants._replace(
-        order=tempered.order(classes),
+        order=tempered.order(classes) * tempered.flattening(dim),
         sharpness=tempered.sharpness(classes, dim),
         least_dof=tempered.LEAST_DOF,
         shortest=tempered.SHORTEST,

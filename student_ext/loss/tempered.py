@@ -7,6 +7,7 @@ from torch import Tensor
 
 LEAST_DOF = 0.5  # a flatter density than the authors', so that hard samples still pull
 SHORTEST = 0.02  # a shorter mean is divided by this length, and so acts as a linear layer's row
+USUAL = 0.35  # the robustness. A higher one slows a network that underfits
 NARROWEST_CENTRED = 8  # centring costs a dimension, which narrower features cannot spare
 
 # The share of the prior that is spread evenly. It caps the weight of a class that was never seen.
@@ -16,18 +17,26 @@ TINY = 1e-13
 
 
 def order(classes: int) -> float:
-    """a. It grows as ln K, or the far classes would fill the sum and look-alikes get no push."""
-    return max(4.5, 2.25 * math.log10(classes / 10))
+    """a. It follows the largest of K random cosines, which grows as the root of ln K.
+
+    With less, the far classes would fill the sum and look-alikes get no push.
+    """
+    return 4.25 * math.sqrt(max(1, math.log(classes / 500)))
+
+
+def flattening(dim: int) -> float:
+    """A factor on a. The density steepens as ln D, so wide features would memorise wrong labels."""
+    return math.log(256) / math.log(max(256, dim))
 
 
 def usual_robustness(classes: int) -> float:
-    """A q under which a row's weight follows at most the square of its label's density."""
-    return min(0.4, 2 / order(classes))
+    """A row's weight follows its label's density to the power a q, so q falls as a grows."""
+    return min(USUAL, 2.5 / order(classes))
 
 
 def robustness(classes: int, dim: int) -> float:
     """The default q."""
-    return usual_robustness(classes) + 0.55 * _memorises(classes, dim)
+    return usual_robustness(classes) + 0.6 * _memorises(classes, dim)
 
 
 def sharpness(classes: int, dim: int) -> float:

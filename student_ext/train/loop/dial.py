@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from student_ext.loss.tempered import usual_robustness
+from student_ext.loss.tempered import USUAL, usual_robustness
 from student_ext.train.inputs import holdout
 from student_ext.train.settings import Settings
 
@@ -27,13 +27,13 @@ _STORED = ("robustness", "right_share", "confidence")
 
 
 def highest(classes: int, most_common: float) -> float:
-    """The robustness q for a model that fits: 0.9 up to 10 classes, and 0.5 from 63 to 1,600.
+    """The robustness q for a model that fits: 0.9 up to 10 classes, and 0.5 from 63 to 8,000.
 
     A label that the model is sure of weighs K^q times as much as one at chance, so few classes need
     a higher q to mute wrong labels as well. A high q also weighs all classes alike, which costs
     accuracy where one class has most samples. So q fades as the share `most_common` passes a half.
     """
-    even = max(1.25 * usual_robustness(classes), 0.9 / max(1, math.log10(classes)))
+    even = max(0.5 * usual_robustness(classes) / USUAL, 0.9 / max(1, math.log10(classes)))
     return float(np.interp(most_common, (0.5, 1), (even, 0)))
 
 
