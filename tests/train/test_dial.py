@@ -41,6 +41,20 @@ def test_wrong_labels_raise_the_robustness_and_a_hard_task_lowers_it(train, tmp_
     assert hard["calibration_error"]["as_saved"] < 15
 
 
+def test_the_last_fitted_temperature_stays_while_the_robustness_does(train, tmp_path):
+    temperatures = []
+
+    def observed(self, on_step, epoch=Trainer.epoch):
+        figures = epoch(self, on_step)
+        temperatures.append(self.network.head.temperature.item())
+        return figures
+
+    with mock.patch.object(Trainer, "epoch", observed):
+        metrics = train(clusters(tmp_path / "easy.npz", 1), QUICK, "--noise symmetric:0.3")
+    assert robustness(tmp_path / "run")[1:] == [0.9] * 3
+    assert temperatures[0] != temperatures[1] == temperatures[3] == metrics["temperature"]
+
+
 def test_few_samples_get_the_highest_robustness_from_the_start(train, blobs, tmp_path):
     train(blobs, "--epochs 2")
     assert robustness(tmp_path / "run") == [0.9, 0.9]

@@ -106,6 +106,17 @@ def test_confidence_matches_the_true_accuracy_through_label_noise(rate):
     assert sure.mean().item() == pytest.approx(accuracy, abs=0.04)
 
 
+def test_a_thousand_mostly_wrong_labels_do_not_make_a_good_model_unsure():
+    head, gaps = build_head(Settings(head="linear"), 100, 10), []
+    for x in 3 * torch.randn(12, 1000, 10):
+        truth = (head.logits(x) / 0.05).softmax(1).multinomial(1)[:, 0]
+        labels = torch.where(torch.rand(1000) < 0.6, torch.randint(100, (1000,)), truth)
+        found = verdicts(head, x, labels)
+        sure = confidence(found.best, 100, fit_through_noise(found, 100))
+        gaps.append(verdicts(head, x, truth).right.mean() - sure.mean())
+    assert max(gaps) < 0.04
+
+
 @pytest.mark.parametrize("count", [20, 2000])
 def test_a_model_that_guesses_gets_no_confidence(count):
     head, x = build_head(Settings(form="bounded", margin=0.1), 10, 10), torch.randn(count, 10)

@@ -202,10 +202,16 @@ class Trainer:
     def _turn_dial(self, epoch: int) -> None:
         """Set the next epoch's robustness, and the head's temperature."""
         dial = self.dial
+        head: Any = self.network.head
         unseen = self.judge("train", dial.unseen) if len(dial.withheld(epoch)) else None
         trained = self.probe(2 * len(dial.unseen))
         trained = trained[~np.isin(trained, dial.unseen)][: len(dial.unseen)]
-        self.network.head.temperature.fill_(dial.turn(self.judge("train", trained), unseen))
+        temperature = dial.turn(self.judge("train", trained), unseen)
+        # The last fit on unseen rows holds while the robustness does, and under it the confidence
+        # grows with the accuracy. The dial's temperature keeps the confidence where it was.
+        since = self.history[self.settings.epochs // 2 - 1 :]
+        if unseen is not None or any(past["robustness"] != head.robustness for past in since):
+            head.temperature.fill_(temperature)
 
     @torch.no_grad()
     def _survey(self, epoch: int) -> None:
