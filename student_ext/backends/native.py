@@ -157,7 +157,7 @@ def backward(
     grad: Tensor, inputs: Inputs, saved: list[Tensor], spec: Spec, needs: Needs, shard: Shard | None
 ) -> Gradients:
     has_rows = inputs.features.shape[0] > 0
-    like = torch.empty_like if has_rows else torch.zeros_like
+    like: Any = torch.empty_like if has_rows else torch.zeros_like
     gradients: Any = [like(inputs[i]) if needs[i] else None for i in range(3)]
     if has_rows:
         plan = _plan(inputs, spec, shard, _known_plan)

@@ -66,7 +66,7 @@ def _forward(*arguments: Any) -> list[Tensor]:
 def _backward(*arguments: Any) -> list[Tensor]:
     """The gradients that `needs` asks for, among those of the features, means and dof."""
     grad, inputs, saved, needs, scheduled, backend, integers, reals = arguments
-    given = readable(grad)[0], Inputs(*readable(*inputs)), readable(*saved)
+    given = readable(grad)[0], Inputs(*readable(*inputs)), [*readable(*saved)]
     spec = _spec(scheduled, integers, reals)
     gradients = choice.kernels(backend).backward(*given, spec, tuple(needs), None)
     return [gradient for gradient in gradients if gradient is not None]

@@ -63,7 +63,7 @@ def _options(*values: Any) -> Options:
 
 
 def _new_options(robustness: float | None, *first: Any) -> Options:
-    return Options(*first, robustness=robustness)
+    return Options(*first, robustness=robustness)  # type: ignore[misc]
 
 
 _PLAIN = frozenset([str, int, float, type(None)])

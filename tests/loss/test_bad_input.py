@@ -73,6 +73,13 @@ def test_constructors(make, message):
         make()
 
 
+def test_an_option_is_not_taken_for_an_equal_one_of_another_type():
+    student_loss(**vars(make_case()), ignore_index=1)
+    for equal in (1.0, True):
+        with pytest.raises(TypeError, match="ignore_index"):
+            student_loss(**vars(make_case()), ignore_index=equal)
+
+
 @pytest.mark.parametrize("label", [21, -1, 2**40])
 @pytest.mark.parametrize("target", ["plain", "mixed"])
 def test_a_label_out_of_range(engine, target, label):
