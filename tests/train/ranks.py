@@ -128,6 +128,7 @@ if "sharded" in jobs:
     train("sampled-sharded", f"{sampled} --sharded", data=many)
     train("sampled-resumed", f"{sampled} --sharded", stop_after=1, data=many)
     train("sampled-resumed", "--resume", data=many)
+    train("stored", "--resume", data=output / "stored.npz")
     fill_the_disk("--sharded --epochs 2")
     train("sharded", f"{cleaning} --sharded")
     train("resumed", f"{cleaning} --sharded", stop_after=3)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,11 +12,13 @@ import pandas as pd
 import pytest
 import torch
 
-from student_ext import backends
+from student_ext import RowAdam, StudentLoss, backends, distributed
 from student_ext.train import load
 
 SHARDS = not backends.why_missing("native", "cpu")
 needs_native = pytest.mark.skipif(not SHARDS, reason="the sharded head needs a fused backend")
+# On two ranks, commit 909f03e trained 2 of 4 epochs with --sharded --negatives 20 under SparseAdam.
+STORED = Path(__file__).with_name("stored") / "v2/sharded"
 
 
 def torchrun(ranks, *arguments):
@@ -36,6 +39,8 @@ def runs(tmp_path_factory, blobs):
     y = np.arange(2400) % 10
     x = rng.normal(size=(10, 16))[y] + 2 * rng.normal(size=(2400, 16))
     np.savez(output / "hard.npz", x_train=x, y_train=y)
+    shutil.copytree(STORED, output / "stored")
+    shutil.copy(STORED.with_name("data.npz"), output / "stored.npz")
     torchrun(2, blobs, output, "ddp", *["memory", "sharded"] * SHARDS)
     return output
 
@@ -68,6 +73,26 @@ def test_sampled_classes_learn_on_several_ranks(runs, name):
     if name == "sharded":
         resumed, unbroken = network(runs / "sampled-resumed"), network(runs / "sampled-sharded")
         torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
+
+
+def adam_state(run, kind):
+    """What an optimiser of this kind holds for the means, once it has loaded the run's shards."""
+    head = StudentLoss(24, 16)
+    optimizer = kind(head.parameters())
+    distributed.load(next(run.glob("head-*")), head, optimizer)
+    return optimizer.state[head.means]
+
+
+@needs_native
+def test_a_stored_sharded_run_trains_on_from_the_state_of_its_sparse_adam(runs):
+    stored, loaded = adam_state(STORED, torch.optim.SparseAdam), adam_state(STORED, RowAdam)
+    assert stored["exp_avg_sq"].all() and loaded["step"] == stored["step"] == 2 * 18
+    for moment in ("exp_avg", "exp_avg_sq"):
+        assert torch.equal(loaded[moment], stored[moment])
+    gained = adam_state(runs / "stored", RowAdam)["step"] - stored["step"]
+    assert gained.min() > 0 and gained.sum() == 2 * 18 * 20  # epochs, steps, and classes a step
+    last = pd.read_csv(runs / "stored/epochs.csv").iloc[-1]
+    assert last.epoch == 4 and last.train_accuracy > 45  # its own release ends at 53
 
 
 @needs_native
