@@ -42,6 +42,8 @@ def train(problem: Problem, head_spec: str, rate: float = 1, seed: int = 0) -> R
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()
+        if isinstance(head, StudentLoss):
+            head.find_rivals()
         with torch.no_grad():
             pairs = zip(*(tensor.split(200) for tensor in problem.test), strict=True)
             features, true = zip(*(_labelled(body.eval(), *pair) for pair in pairs), strict=True)

@@ -18,6 +18,7 @@ from student_ext.loss.classes import Classes
 from student_ext.loss.logits import Best
 from student_ext.loss.options import GPU_WORKSPACE, REDUCTIONS, WORKSPACE, Options
 from student_ext.loss.regularizers import Confidence, Regularizer, confidence
+from student_ext.loss.rivals import with_rivals
 from student_ext.loss.targets import Target
 
 _LINKS = {"paper": interface.SOFTMAX, "bounded": interface.BOUNDED, "tempered": interface.TEMPERED}
@@ -47,7 +48,9 @@ class Passes:
         again = functools.partial(_eager_loss, options, self.classes.raw, self.classes.total)
         return self._run(backend, *self.describe(target), again)
 
-    def sampled_loss(self, target: Target, training: bool, sparse: bool) -> Tensor:
+    def sampled_loss(
+        self, target: Target, training: bool, sparse: bool, rivals: Tensor | None
+    ) -> Tensor:
         """The loss over the classes that a training step draws, with sparse gradients if asked."""
         classes, options, first = self.classes, self.options, self.shard.offset if self.shard else 0
         draw = sampling.plan(self.features, classes, first, target, options) if training else None
@@ -58,14 +61,16 @@ class Passes:
         backend, key = choice.choose(options, self.features), sampling.new_key(classes.dof.device)
         by_torch = backend == "eager" or torch.compiler.is_compiling()
         drawer: Any = sampling if by_torch else choice.kernels(backend)
-        given = target.labels, key, _as(classes.tally, torch.float64)
+        assert target.labels is not None
+        wanted = with_rivals(target.labels, rivals, draw.count)
+        given = wanted, key, _as(classes.tally, torch.float64)
         rows, prior, labels = drawer.draw(*(given if by_torch else readable(*given)), draw)
         weight = None if classes.weight is None else classes.weight[rows + first]
         classes = sampling.gather(classes, rows, sparse)
         classes = classes._replace(weight=weight, prior=prior, tally=None)
         options = dataclasses.replace(options, ignore_index=sampling.IGNORED)
         part = dataclasses.replace(self, classes=classes, options=options)
-        return part.loss(Target(labels, target.weights))
+        return part.loss(Target(labels[0].view_as(target.labels), target.weights))
 
     def label_rank(self, labels: Tensor) -> Tensor:
         backend, ignore_index = self._predicting_backend(), self.options.ignore_index

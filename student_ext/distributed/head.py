@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -65,7 +66,7 @@ class ShardedStudentLoss(Head):
             none = self.means.new_empty(0, dtype=torch.int64)
             classes, sparse = sampling.gather(classes, none, True), False
         passes = self._passes(batch.features(), classes, precision.wants_half(features))
-        loss = batch.result(passes.sampled_loss(joined, self.training, sparse))
+        loss = batch.result(passes.sampled_loss(joined, self.training, sparse, self._rivals))
         return loss.view(features.shape[:-1]) if self.reduction == "none" else loss
 
     def backend_for(self, features: Tensor) -> str:
@@ -90,18 +91,15 @@ class ShardedStudentLoss(Head):
 
     @torch.no_grad()
     def gather(self, device: torch.device | str = "cpu") -> StudentLoss:
-        """A plain head with all classes, on every rank. It is filled one shard at a time."""
+        """A plain head with all classes, on every rank. It is filled piece by piece."""
         whole = StudentLoss(self.num_classes, self.dim, weight=self.weight, device="meta")
         whole._store(**vars(self.options))
         whole.to(self.means.dtype).to_empty(device=device)
         for name, buffer in self.named_buffers():
             whole.get_buffer(name).copy_(buffer)
         for name in _SHARDED:
-            own = getattr(self, name).detach()
-            for rank, rows in enumerate(getattr(whole, name).split(self.ranks.share)):
-                shard = own if rank == self.ranks.rank else own.new_empty(rows.shape)
-                dist.broadcast(shard, group=self.ranks.group, group_src=rank)
-                rows.copy_(shard)
+            for start, rows in self._pieces(getattr(self, name).detach()):
+                getattr(whole, name)[start : start + len(rows)].copy_(rows)
         return whole.train(self.training)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -133,6 +131,19 @@ class ShardedStudentLoss(Head):
 
     def _gather(self, value: Tensor) -> Tensor:
         return self.ranks.stack(value, self.ranks.holders)
+
+    def _pieces(self, own: Tensor) -> Iterator[tuple[int, Tensor]]:
+        ranks, step = self.ranks, max(1, self.options.room // (self.dim * own.itemsize))
+        for rank in ranks.holders:
+            first, stop = ranks.starts[rank : rank + 2]
+            for start in range(first, stop, step):
+                size = min(step, stop - start)
+                if rank == ranks.rank:
+                    rows = own.narrow(0, start - first, size)
+                else:
+                    rows = own.new_empty(size, *own.shape[1:])
+                dist.broadcast(rows, group=ranks.group, group_src=rank)
+                yield start, rows
 
     def _join(
         self, features: Tensor, target: Tensor | MixedTarget | None, plain: bool = False

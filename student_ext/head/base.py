@@ -1,6 +1,6 @@
 """What the plain and the sharded head share: their predictions, and their starts from data."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -8,14 +8,14 @@ from torch import Tensor, nn
 from student_ext.backends.passes import Passes
 from student_ext.head.state import HeadState
 from student_ext.head.temperature import fit_temperature
-from student_ext.loss import checks, density, logits, precision
+from student_ext.loss import checks, density, logits, precision, rivals
 from student_ext.loss.targets import MixedTarget, Target
 
 Own = Callable[[Tensor], Tensor]  # from a result for all ranks' rows to that for this rank's
 
 
 class Head(HeadState):
-    """All that a head does but its loss. A sharded head overrides the last three methods."""
+    """All that a head does but its loss. A sharded head overrides the last four methods."""
 
     @torch.no_grad()
     def topk(self, features: Tensor, k: int = 1) -> tuple[Tensor, Tensor]:
@@ -72,6 +72,28 @@ class Head(HeadState):
         self.means[present] = density.unit(sums).to(self.means.dtype)
         self.raw_dof[present] = self._typical_raw_dof()
 
+    @torch.inference_mode(False)  # or a table made during validation could never be renewed
+    @torch.no_grad()
+    def find_rivals(self) -> None:
+        """Look up each class's look-alikes, which sampled steps then score beside a label.
+
+        Call it between steps, about once an epoch. Without sampling it does nothing.
+        """
+        if self.negatives is None or self.negatives >= self.num_classes:
+            return
+        means, first = self._classes(False).means, self.classes.start
+        # Each mean meets about as many classes as a sample does, so the search is cheap.
+        leaf = max(2 * self.negatives * len(means) // self.num_classes, rivals.LEAST_LEAF)
+        table = means.new_zeros(self.num_classes, rivals.RIVALS, dtype=torch.int32)
+        for start, queries in self._pieces(means):
+            if len(means) > rivals.RIVALS:
+                with precision.no_autocast(means):
+                    found = first + rivals.nearest(queries, means, leaf, self.options.room)
+                skip = int(start in self.classes)  # a mean that is held here finds itself first
+                table[start : start + len(queries)] = found.narrow(1, skip, rivals.RIVALS)
+        # A captured CUDA graph goes on reading the first table.
+        self._rivals = table if self._rivals is None else self._rivals.copy_(table)
+
     def _typical_raw_dof(self) -> Tensor:
         """One value for the classes just set. With their random ones, the nearest mean can lose."""
         own = self.raw_dof.abs().sum(dtype=precision.accumulator(self.raw_dof))
@@ -106,3 +128,7 @@ class Head(HeadState):
     def _gather(self, value: Tensor) -> Tensor:
         """`value` from every rank that holds classes, stacked."""
         return value[None]
+
+    def _pieces(self, own: Tensor) -> Iterator[tuple[int, Tensor]]:
+        """All ranks' rows, of which this rank holds `own`, in pieces, each with its first class."""
+        yield 0, own

@@ -64,9 +64,8 @@ class StudentLoss(Head):
         if options.negatives is None and not options.sparse:
             loss = passes.loss(parsed)
         else:
-            loss = passes.sampled_loss(
-                parsed, self.training, options.sparse and not under_ddp(self)
-            )
+            sparse = options.sparse and not under_ddp(self)
+            loss = passes.sampled_loss(parsed, self.training, sparse, self._rivals)
         return loss.view(features.shape[:-1]) if options.reduction == "none" else loss
 
     def backend_for(self, features: Tensor) -> str:

@@ -32,6 +32,8 @@ class HeadState(nn.Module):
     temperature: Tensor
     tally: Tensor  # [K + 1]: the counts that the user gave, or zeros, and then their sum
     _unfilled: frozenset[str] | None = None  # kept only while a head from the meta device is loaded
+    # [K, RIVALS], from `find_rivals`. As a buffer, DDP would send it in every step.
+    _rivals: Tensor | None = None
 
     def __init__(
         self,
@@ -161,6 +163,8 @@ class HeadState(nn.Module):
         device = self.temperature.device
         tally = torch.zeros_like(tally, device="cpu") if tally.is_meta else tally
         self._buffers["tally"] = tally.to(device, tempered.tally_dtype(device))
+        if self._rivals is not None:
+            self._rivals = None if device.type == "meta" else self._rivals.to(device)
         self._store()
         return self
 

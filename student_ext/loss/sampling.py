@@ -1,5 +1,6 @@
 """Sampled classes: a batch's own, and one of each run of the others, which stands for that run.
 
+The labels' look-alikes count as the batch's own; see rivals.py.
 No shape depends on the labels' values, so nothing waits on a GPU, and no step is O(K).
 """
 

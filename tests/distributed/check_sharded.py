@@ -112,6 +112,21 @@ def sampled(job):
         job.holds("a sample", dense(sharded.means).any(1).sum() <= max(45 / job.size + 1, 37))
 
 
+def rivals(job):
+    """Each rank scores those of its classes that are nearest to a label, wherever that is held."""
+    for classes in (600, 4):
+        case, rows = job.case(classes, rows=6), job.rows(6)
+        whole, sharded = job.heads(case, negatives=classes // 4 + 1, workspace=1 << 14)
+        sharded.find_rivals()
+        sharded(case.features[rows], case.target[rows]).backward()
+        job.close("gathered in pieces", sharded.gather(job.device).means, whole.means)
+        if classes > 4:
+            unit = torch.nn.functional.normalize(case.means)
+            cos = (unit[case.target] @ unit.T).scatter(1, case.target[:, None], -2)
+            nearest, scored = cos[:, held(sharded)].topk(3).indices, dense(sharded.means).any(1)
+            job.holds("the rivals in a sample", scored[nearest].all() and scored.sum() < 80)
+
+
 def odd_batches(job):
     backend = backends.fastest(job.device.type)
     compare(job, backend, job.case(37, rows=0), "even")
@@ -240,5 +255,5 @@ def bad_input(job):
             ShardedStudentLoss(37, DIM, device=job.device, **options)(x, y)
 
 
-CHECKS = [native, triton, sampled, odd_batches, predictions]
+CHECKS = [native, triton, sampled, rivals, odd_batches, predictions]
 CHECKS += [construction, average, traffic, bad_input]

@@ -52,6 +52,7 @@ def test_a_bad_label_is_named_among_all_classes(engine):
     if engine.device != "cpu":
         pytest.skip("there it is a device-side assert")
     head = StudentLoss(300, 8, negatives=30, backend=engine.backend)
+    head.find_rivals()
     with pytest.raises(ValueError, match=r"label 300, which is outside \[0, 300\)"):
         head(torch.randn(2, 8), torch.tensor([5, 300]))
 
@@ -103,6 +104,7 @@ def train(head, optimizer, case, steps):
 def test_a_sparse_step_touches_nothing_of_the_size_of_k(kind):
     case, head = cases.make_case(8, 5000, 4), StudentLoss(5000, 4, negatives=50, sparse=True)
     optimizer = kind(head.parameters(), 0.01)
+    head.find_rivals()
     train(head, optimizer, case, 1)
     before, large = head.means.detach().clone(), set()
 
@@ -125,6 +127,7 @@ def test_a_sparse_step_touches_nothing_of_the_size_of_k(kind):
 def test_a_whole_step_takes_few_operators_and_reads_no_value(engine):
     case, head = cases.make_case(8, 5000, 8), StudentLoss(5000, 8, negatives=50, sparse=True)
     optimizer, names = RowAdam(head.parameters()), []
+    head.find_rivals()
     train(head, optimizer, case, 1)
 
     class Watch(TorchDispatchMode):
@@ -160,7 +163,7 @@ def test_the_draw_follows_torchs_generator(way):
 @pytest.mark.parametrize("sparse", [False, True])
 def test_a_sampled_step_compiles(sparse):
     torch.compiler.reset()
-    case = cases.make_case()
+    case = cases.make_case(4)
     head = head_of(case, negatives=12, sparse=sparse)
     other = copy.deepcopy(head)
     compiled = torch.compile(other, fullgraph=not sparse, backend="aot_eager")
@@ -170,6 +173,8 @@ def test_a_sampled_step_compiles(sparse):
             function(case.features, case.target).backward()
         for got, want in zip(take_gradients(other), take_gradients(head), strict=True):
             assert cases.error(got.to_dense(), want.to_dense()) < 1e-5
+        head.find_rivals()
+        other.find_rivals()
 
 
 def test_a_sampled_step_reads_no_value():

@@ -132,6 +132,7 @@ def test_a_cuda_graph_of_a_sampled_step_draws_anew(engine):
     case = cases.make_case(8, 3000, 8).to("cuda")
     head = head_of(case, engine, negatives=100, sparse=True)
     optimizer = RowAdam(head.parameters(), backend=engine.backend)
+    head.find_rivals()
 
     def step():
         optimizer.zero_grad()
@@ -147,7 +148,7 @@ def test_a_cuda_graph_of_a_sampled_step_draws_anew(engine):
     for _ in range(4):
         graph.replay()
     updates = optimizer.state[head.means]["step"]
-    assert updates.sum() == 500 and (updates > 0).sum() > 350
+    assert updates.sum() == 500 and (updates > 0).sum() > 300
 
 
 def test_padded_sequences_are_their_labelled_rows(engine):

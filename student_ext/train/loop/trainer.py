@@ -101,6 +101,8 @@ class Trainer:
         network.train()
         head: Any = network.head
         head.regularizer = self._regularizer(done)
+        if settings.negatives and done:
+            head.find_rivals()
         sums, started = torch.zeros(2, device=world.device), time.perf_counter()
         for step, (part, x, readable) in enumerate(self._views(rows, steps, size, seeds[1])):
             now = done + step / steps
