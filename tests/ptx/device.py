@@ -69,8 +69,8 @@ def start(arch):
 
 
 def _widening_product(a, b, dtype, *, out):
-    """cuBLAS has it, and torch has none for the CPU."""
-    return out.copy_(a.to(dtype) @ b.to(dtype)) if settings().execute else out
+    """cuBLAS has it, and torch has none for the CPU. With `out`, autocast leaves it alone."""
+    return torch.mm(a.to(dtype), b.to(dtype), out=out) if settings().execute else out
 
 
 def settings():

@@ -16,6 +16,11 @@ struct Config {  // how cudaLaunchConfig_t starts
   void* stream;
 };
 
+struct Attributes {  // how cudaFuncAttributes starts
+  size_t bytes[3];
+  int most_threads;
+};
+
 struct DriverConfig {
   Dim3 grid, block;
   unsigned shared_bytes;
@@ -40,6 +45,8 @@ extern "C" {
 int cuModuleLoadData(void** module, const char* text);
 int cuModuleGetFunction(void** function, void* module, const char* name);
 int cuFuncSetAttribute(void* function, int attribute, int value);
+int cuFuncGetAttribute(int* value, int attribute, void* function);
+int cuTensorMapEncodeTiled();
 int cuLaunchKernelEx(const DriverConfig*, void* function, void** arguments, void**);
 int cuDeviceGetAttribute(int* value, int attribute, int device);
 int cuGetErrorString(int error, const char** text);
@@ -97,7 +104,19 @@ int cudaFuncSetAttribute(const void* stub, int attribute, int value) {
   return noted(cuFuncSetAttribute(function_of(stub), attribute, value));
 }
 
-int cudaFuncGetAttributes() { return 0; }
+int cudaFuncGetAttributes(Attributes* attributes, const void* stub) {
+  return noted(cuFuncGetAttribute(&attributes->most_threads, 0, function_of(stub)));
+}
+
+int cudaGetDriverEntryPointByVersion(const char* name, void** function) {
+  const bool known = !std::strcmp(name, "cuTensorMapEncodeTiled");
+  return *function = known ? reinterpret_cast<void*>(cuTensorMapEncodeTiled) : nullptr, 0;
+}
+
+int cudaGetDriverEntryPoint(const char* name, void** function) {
+  return cudaGetDriverEntryPointByVersion(name, function);
+}
+
 int cudaGetDeviceCount(int* count) { return *count = 1, 0; }
 int cudaGetDevice(int* device) { return *device = 0; }
 int cudaSetDevice(int) { return 0; }

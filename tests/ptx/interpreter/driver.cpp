@@ -8,6 +8,7 @@
 
 #include "buffers.h"
 #include "machine.h"
+#include "tensor_map.h"
 
 using namespace ptx;
 
@@ -136,9 +137,9 @@ int cuFuncGetParamInfo(Function* function, size_t index, size_t* offset, size_t*
   return *offset = parameters[index].start, *bytes = parameters[index].bytes, 0;
 }
 
-int cuFuncGetAttribute(int* value, int attribute, Function*) {
+int cuFuncGetAttribute(int* value, int attribute, Function* function) {
   constexpr int kMostThreads = 0;
-  return *value = attribute == kMostThreads ? 1024 : 0, 0;
+  return *value = attribute == kMostThreads ? function->kernel().most_threads : 0, 0;
 }
 
 int cuFuncSetAttribute(Function* function, int attribute, int value) {
@@ -159,6 +160,22 @@ int cuLaunchKernelEx(const LaunchConfig* config, Function* function, void** argu
     Function edited{module, function->name, {}, function->most_dynamic_bytes};
     run(record, edited, arguments);
   });
+}
+
+// It refuses what the real one does, and what TensorMap cannot describe.
+int cuTensorMapEncodeTiled(TensorMap* map, int type, u32 rank, u64 address, const u64* sizes,
+                           const u64* strides, const u32* box, const u32* steps, int interleave,
+                           int swizzle, int, int fill) {
+  constexpr int kTwoBytes = 1, kSwizzle128 = 3;
+  bool valid = settings.arch >= 90 && type == kTwoBytes && rank == 3 && swizzle == kSwizzle128 &&
+               !interleave && !fill && 2 * box[0] == TensorMap::kLineBytes && box[2] == 1;
+  valid &= u64(map) % 64 == 0 && address && address % 16 == 0 && box[1] <= 256;
+  for (int axis = 0; valid && axis < 3; ++axis) {
+    valid = sizes[axis] > 0 && sizes[axis] <= 1ull << 32 && steps[axis] == 1;
+    if (axis < 2) valid &= strides[axis] % 16 == 0 && strides[axis] < 1ull << 40;
+  }
+  if (!valid) return kInvalidValue;
+  return *map = {address, {sizes[0], sizes[1], sizes[2]}, {strides[0], strides[1]}, box[1]}, 0;
 }
 
 int cuDeviceGetAttribute(int* value, int attribute, int) {

@@ -4,6 +4,7 @@
 // it has heard from each warp. Two accesses race if one writes and neither has heard of the other.
 #pragma once
 
+#include <algorithm>
 #include <span>
 #include <unordered_map>
 #include <vector>
@@ -22,12 +23,18 @@ struct Stamp {
   bool strong : 1 = false;      // atomic or volatile. Two such accesses do not race
   bool whole_warp : 1 = false;  // by an instruction that the lanes run in step
   bool copy : 1 = false;        // by cp.async
+  bool bulk : 1 = false;        // by the tensor memory accelerator, which needs no proxy fence
 
   explicit operator bool() const { return block != kNobody; }
   int warp() const { return thread / kLanes; }
 };
 
 using Clock = std::array<u32, 32>;
+
+inline void hear(Clock& known, const Clock& news) {
+  for (size_t warp = 0; warp < known.size(); ++warp)
+    known[warp] = std::max(known[warp], news[warp]);
+}
 
 // Whether the thread that made `later`, knowing `known`, is ordered after `earlier` of its block.
 inline bool follows(const Stamp& later, const Clock& known, const Stamp& earlier) {

@@ -135,9 +135,7 @@ void Block::open_full_barriers() {
   for (Barrier& barrier : barriers) {
     if (!barrier.arrived || barrier.arrived < (barrier.expected ?: live_warps)) continue;
     for (Warp* w : barrier.waiting) {
-      for (int from = 0; from < 32; ++from) {
-        w->known[from] = std::max(w->known[from], barrier.known[from]);
-      }
+      hear(w->known, barrier.known);
       if (w->on_open) w->on_open(barrier);
       w->waiting = false, w->on_open = nullptr;
     }

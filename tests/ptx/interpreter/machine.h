@@ -43,6 +43,22 @@ struct Barrier {
   Clock known{};
 };
 
+struct Copy {
+  int lane;
+  u32 group, address, bytes;
+  char data[16];
+  bool bulk = false;
+};
+
+// An mbarrier.
+struct SharedBarrier {
+  u32 expected, arrived = 0, phase = 0;
+  i64 bytes_due = 0;
+  Clock arriving{}, known{};         // in this phase, and when the last one ended
+  std::vector<Copy> copies, landed;  // likewise
+  std::vector<Warp*> waiting;
+};
+
 struct Block {
   Launch& launch;
   u32 id, live_warps;
@@ -51,8 +67,9 @@ struct Block {
   History history;
   u32 now = 1;
   std::array<Barrier, 16> barriers;
-  Clock proxy_fences{};                         // when each warp last made one
-  std::vector<std::pair<u64, Stamp>> acquired;  // atomics that order this block after others
+  std::map<u32, SharedBarrier> shared_barriers;  // by address
+  Clock proxy_fences{};                          // when each warp last made one
+  std::vector<std::pair<u64, Stamp>> acquired;   // atomics that order this block after others
 
   void open_full_barriers();
 };
@@ -61,12 +78,6 @@ struct Block {
 struct Path {
   u32 pc, lanes;
   bool parked = false;  // until other lanes join it
-};
-
-struct Copy {
-  int lane;
-  u32 group, address, bytes;
-  char data[16];
 };
 
 // What wgmma has started. Its results are there at once, but may not be used before the wait.

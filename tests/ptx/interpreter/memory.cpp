@@ -156,16 +156,28 @@ void begin_copy(Warp& w, const Copy& copy) {
   for (Cell& cell : place.cells) cell.write.time = Stamp::kInFlight;
 }
 
-void finish_copy(Warp& w, const Copy& copy) {
+void finish_copy(Warp& w, const Copy& copy, int as_warp) {
   const Place place = locate(w, w.stamp(copy.lane), kSharedWindow + copy.address, copy.bytes);
-  for (Cell& cell : place.cells) cell.write.time = w.block->now, cell.write.copy = true;
+  for (Cell& cell : place.cells) {
+    cell.write.time = w.block->now, cell.write.thread = as_warp * kLanes + copy.lane;
+    cell.write.copy = true, cell.write.bulk = copy.bulk;
+  }
   std::memcpy(place.data, copy.data, copy.bytes);
+}
+
+void read_source(Warp& w, Copy& copy, u64 source, u32 given) {
+  if (given > copy.bytes) fail("bounds: a copy of %u bytes reads %u", copy.bytes, given);
+  if (given && source % copy.bytes) fail("alignment: the source of a copy of %u bytes", copy.bytes);
+  for (u32 done = 0, piece; done < given; done += piece) {
+    piece = std::bit_floor(given - done);
+    load(w, w.stamp(copy.lane), source + done, copy.data + done, piece);
+  }
 }
 
 void begin_async_load(Warp& w, u32 address, void* to) {
   const Clock& fences = w.block->proxy_fences;
   for (const Cell& cell : read(w, by_whole_warp(w, w.pc), kSharedWindow + address, to, 16).cells) {
-    if (cell.write.copy && settings.allow_unfenced_copies) continue;
+    if (cell.write.bulk || (cell.write.copy && settings.allow_unfenced_copies)) continue;
     if (cell.write && cell.write.time >= std::max(fences[cell.write.warp()], fences[w.id])) {
       fail("race: no fence.proxy.async follows %s", place_of(w, cell.write).c_str());
     }

@@ -10,7 +10,15 @@ void store(Warp& w, const Stamp& by, u64 address, const void* from, u32 bytes);
 
 // Between the two, any access of the destination is a fault.
 void begin_copy(Warp& w, const Copy& copy);
-void finish_copy(Warp& w, const Copy& copy);
+void finish_copy(Warp& w, const Copy& copy, int as_warp);
+
+// Fills `copy` from global memory. The source is aligned to the whole size, even where only its
+// first `given` bytes are read.
+void read_source(Warp& w, Copy& copy, u64 source, u32 given);
+
+// The forms of `cp` that are in opcodes/mbarrier.cpp.
+Step arrive_after_copies(Instruction& i);
+Step copy_tensor(Instruction& i);
 
 // wgmma's read of 16 bytes. Between the two, a write to them is a fault.
 void begin_async_load(Warp& w, u32 address, void* to);

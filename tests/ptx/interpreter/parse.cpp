@@ -145,6 +145,9 @@ class KernelParser {
     } else if (in_.accept("[")) {
       o.registers = {value()};
       if (in_.accept("+")) o.offset = in_.signed_number();
+      if (in_.accept(",")) {  // a tensor map's coordinates
+        for (const int coordinate : operand().registers) o.registers.push_back(coordinate);
+      }
       if (!in_.accept("]")) fail("this form of address");
     } else {
       o.negated = in_.accept("!");

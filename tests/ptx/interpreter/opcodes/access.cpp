@@ -96,19 +96,9 @@ void commit_copies(Warp& w) {
 void wait_for_copies(Warp& w, u32 pending) {
   std::erase_if(w.copies, [&](const Copy& copy) {
     const bool due = (w.active >> copy.lane & 1) && copy.group + pending < w.copy_groups[copy.lane];
-    if (due) finish_copy(w, copy);
+    if (due) finish_copy(w, copy, w.id);
     return due;
   });
-}
-
-// The source is aligned to the whole size, even where only its first `given` bytes are read.
-void read_source(Warp& w, Copy& copy, u64 source, u32 given) {
-  if (given > copy.bytes) fail("bounds: a copy of %u bytes reads %u", copy.bytes, given);
-  if (given && source % copy.bytes) fail("alignment: the source of a copy of %u bytes", copy.bytes);
-  for (u32 done = 0, piece; done < given; done += piece) {
-    piece = std::bit_floor(given - done);
-    load(w, w.stamp(copy.lane), source + done, copy.data + done, piece);
-  }
 }
 
 }  // namespace
@@ -184,8 +174,16 @@ OPCODE(prefetch) {
   return [](Warp&) {};
 }
 
+// Cache policies change nothing here.
+OPCODE(createpolicy) {
+  i.ignore({"fractional", "L2"});
+  return [to = i.reg(0)](Warp& w) { w.set(to, [](int) { return 0; }); };
+}
+
 OPCODE(cp) {
-  if (!i.take("async") || i.take("bulk") || i.take("mbarrier")) fail("this kind of copy");
+  if (!i.take("async")) fail("this kind of copy");
+  if (i.take("bulk")) return copy_tensor(i);
+  if (i.take("mbarrier")) return arrive_after_copies(i);
   if (i.take("commit_group")) return commit_copies;
   if (i.take("wait_all")) return [](Warp& w) { commit_copies(w), wait_for_copies(w, 0); };
   if (i.take("wait_group")) return [n = i.reg(0)](Warp& w) { wait_for_copies(w, w[n][0]); };

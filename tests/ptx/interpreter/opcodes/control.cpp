@@ -12,9 +12,7 @@ void arrive(Warp& w, u32 id, u32 threads, bool waits) {
     fail("deadlock: warps disagree on the size of barrier %u", id);
   }
   w.synchronise_lanes();
-  for (int from = 0; from < 32; ++from) {
-    barrier.known[from] = std::max(barrier.known[from], w.known[from]);
-  }
+  hear(barrier.known, w.known);
   barrier.expected = threads / kLanes, ++barrier.arrived;
   if ((w.waiting = waits)) barrier.waiting.push_back(&w);
   w.block->open_full_barriers();
