@@ -22,6 +22,7 @@ inline void require(bool holds, const char* name, const char* what) {
 
 template <class Element>
 constexpr ScalarType kScalarType = std::is_same_v<Element, int64_t>   ? ScalarType::Long
+                                   : std::is_same_v<Element, int32_t> ? ScalarType::Int
                                    : std::is_same_v<Element, uint8_t> ? ScalarType::Byte
                                    : std::is_same_v<Element, float>   ? ScalarType::Float
                                                                       : ScalarType::Double;

@@ -58,7 +58,7 @@ void adam(Tensor parameter, Tensor exp_avg, Tensor exp_avg_sq, Tensor step, Tens
     a.exp_avg_sq = check.flat<T>("exp_avg_sq", exp_avg_sq, size);
     a.step = check.array<float>("step", step, {a.height});
     a.values = check.flat<T>("a gradient", values, a.count * a.width);
-    a.rows = check.array<int64_t>("rows", rows, {a.count});
+    a.rows = check.array<int32_t>("rows", rows, {a.count});
     a.order = check.array<int64_t>("order", order, {a.count});
     a.lr = check.array<T>("lr", lr, {});
     a.rate1 = T(1 - numbers[0]), a.rate2 = T(1 - numbers[1]);

@@ -1,5 +1,6 @@
 """Adam with decoupled weight decay, which touches only the rows that a sparse gradient names."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -61,12 +62,14 @@ class RowAdam(torch.optim.Optimizer):
         for group in self.param_groups:
             beta1, beta2 = group["betas"]
             adam, dense = Adam(beta1, beta2, group["eps"], group["weight_decay"]), []
+            rate = functools.cache(functools.partial(_rate, group["lr"]))
             for parameter in group["params"]:
                 if parameter.grad is None:
                     continue
                 state = self.state[parameter] = self.state[parameter] or _new_state(parameter)
                 if parameter.grad.is_sparse or state["step"].ndim:
-                    _update_rows(_rows(parameter, state, group["lr"]), adam, self.backend)
+                    lr = rate(parameter.device, precision.accumulator(parameter))
+                    _update_rows(_rows(parameter, state, lr), adam, self.backend)
                 else:
                     dense.append(parameter)
             if dense:
@@ -122,7 +125,13 @@ def _new_state(parameter: Tensor) -> dict[str, Tensor]:
     }
 
 
-def _rows(parameter: Tensor, state: dict[str, Tensor], lr: float | Tensor) -> Rows:
+def _rate(lr: float | Tensor, device: torch.device, wide: torch.dtype) -> Tensor:
+    if isinstance(lr, Tensor):
+        return lr.to(device, wide).view(())
+    return torch.full((), lr, dtype=wide, device=device)
+
+
+def _rows(parameter: Tensor, state: dict[str, Tensor], lr: Tensor) -> Rows:
     grad: Any = parameter.grad
     moments = outlines([state["exp_avg"], state["exp_avg_sq"]])
     if moments != outlines([parameter] * 2) or state["step"].shape not in ((), parameter.shape[:1]):
@@ -130,6 +139,8 @@ def _rows(parameter: Tensor, state: dict[str, Tensor], lr: float | Tensor) -> Ro
             f"RowAdam's state has the shape, dtype and device {moments[0]}, which are no longer "
             "its parameter's. Make a new optimiser"
         )
+    if len(parameter) >= 2**31:
+        raise ValueError(f"RowAdam takes fewer than 2^31 rows, but got {len(parameter)}")
     if not state["step"].ndim:  # from its first sparse gradient on, each row counts for itself
         state["step"] = state["step"].repeat(len(parameter))
     if grad.is_sparse:
@@ -141,14 +152,9 @@ def _rows(parameter: Tensor, state: dict[str, Tensor], lr: float | Tensor) -> Ro
             "RowAdam takes gradients that are sparse in their rows alone, but one has "
             f"{len(indices)} sparse dimensions"
         )
-    wide = precision.accumulator(parameter)
-    if isinstance(lr, Tensor):
-        rate = lr.to(values.device, wide).view(())
-    else:
-        rate = values.new_full((), lr, dtype=wide)
-    rows, order = indices[0].sort(stable=True)
+    rows, order = indices[0].int().sort(stable=True)  # a GPU sorts one byte at a time
     own = state["exp_avg"], state["exp_avg_sq"], state["step"]
-    return Rows(parameter, *own, values.contiguous(), rows, order, rate)
+    return Rows(parameter, *own, values.contiguous(), rows, order, lr)
 
 
 def _laid_out_as(parameter: Tensor, grad: Any) -> Tensor:

@@ -13,7 +13,8 @@ struct RowAdam {
   T *parameter, *exp_avg, *exp_avg_sq;
   float* step;
   const T* values;
-  const int64_t *rows, *order;
+  const int32_t* rows;
+  const int64_t* order;
   const T* lr;
   // 1 - beta and ln beta come from the host's doubles, since a float near 1 would lose them.
   T rate1, rate2, log_beta1, log_beta2, eps, weight_decay;

@@ -117,7 +117,7 @@ class Rows(NamedTuple):
     exp_avg_sq: Tensor  # as the parameter
     step: Tensor  # [K], float32: how many updates each row has had
     values: Tensor  # [N, ...]: rows of the gradient
-    rows: Tensor  # [N], int64, sorted, each in [0, K). The values of equal rows add up, in order
+    rows: Tensor  # [N], int32, sorted, each in [0, K). The values of equal rows add up, in order
     order: Tensor  # [N], int64: values[order[j]] belongs to rows[j]
     lr: Tensor  # [], so that a scheduler can change it under a CUDA graph
 

@@ -48,7 +48,7 @@ def rows_of(shape, index, dtype):
         torch.randn(len(index), *shape[1:]).to(dtype),
     )
     lr = torch.tensor(0.01, dtype=dtype)
-    return Rows(parameter, exp_avg, exp_avg_sq, step, values, *index.sort(stable=True), lr)
+    return Rows(parameter, exp_avg, exp_avg_sq, step, values, *index.int().sort(stable=True), lr)
 
 
 @pytest.mark.parametrize("shape", [(400,), (400, 9), (400, 64), (40, 3, 100)], ids=str)
@@ -68,7 +68,7 @@ def test_adam_is_the_references(engine, shape, dtype):
     assert kernels(engine.calls) == 2 * ["adam"]
 
 
-@pytest.mark.parametrize("row", [-1, 20, 1 << 40])
+@pytest.mark.parametrize("row", [-1, 20, 2**31 - 1])
 @on_cuda
 def test_a_bad_row_is_an_assertion_and_no_wild_write(engine, row):
     with pytest.raises(RuntimeError, match="CUDA error: assert"):

@@ -22,7 +22,7 @@ def check_draw(backend, device, wide):
 def check_adam(backend, device, wide, shape):
     state = [torch.rand(shape, dtype=wide, device=device) for _ in range(3)]
     state.append(torch.randint(5, shape[:1], device=device).float())
-    index = torch.randint(shape[0] - 2, (2 * shape[0],), device=device).sort(stable=True)
+    index = torch.randint(shape[0] - 2, (2 * shape[0],), device=device).int().sort(stable=True)
     values = torch.randn(2 * shape[0], *shape[1:], dtype=wide, device=device)
     found = []
     for update in (backend.adam, row_adam.update):

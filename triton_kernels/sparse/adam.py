@@ -41,7 +41,7 @@ def adam_kernel(
 ):  # fmt: skip
     wide: tl.constexpr = parameter.dtype.element_ty
     place = block(tl.program_id(0), PLACES)
-    row = tl.load(rows + place, place < count, -1)
+    row = tl.load(rows + place, place < count, -1).to(tl.int64)
     leads = (place < count) & (row != tl.load(rows + place - 1, (place < count) & (place > 0), -1))
     updates = tl.load(step + row, leads, 0.0) + 1
     rate = tl.load(lr)
