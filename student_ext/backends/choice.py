@@ -35,8 +35,9 @@ def why_missing(backend: str, device_type: str) -> str:
 
 @torch_private.constant
 def fastest(device_type: str) -> str:
+    # docs/benchmarks.md has the times behind this order.
     # On the CPU, Triton means its interpreter, which is for checking only.
-    candidates = ("triton", "native") if device_type == "cuda" else ("native",)
+    candidates = ("native", "triton") if device_type == "cuda" else ("native",)
     for backend in candidates:
         if not why_missing(backend, device_type):
             return backend

@@ -16,7 +16,7 @@ from student_ext.backends.interface import Inputs, Shard, Spec, for_kernels, rea
 from student_ext.loss import bases, checks, eager, logits, precision, sampling, tempered
 from student_ext.loss.classes import Classes
 from student_ext.loss.logits import Best
-from student_ext.loss.options import GPU_WORKSPACE, REDUCTIONS, WORKSPACE, Options
+from student_ext.loss.options import REDUCTIONS, Options
 from student_ext.loss.regularizers import Confidence, Regularizer, confidence
 from student_ext.loss.rivals import with_rivals
 from student_ext.loss.targets import Target
@@ -34,11 +34,18 @@ class Passes:
     half: bool  # whether the products may take half-precision operands
     shard: Shard | None = None
 
+    @property
+    def workspace(self) -> int:
+        """The loss's. On a GPU it is large, as a step saves a product if its B x K numbers fit."""
+        if self.options.workspace is None and self.features.is_cuda:
+            return _gpu_memory(self.features.device.index) // 4
+        return self.options.room
+
     def loss(self, target: Target) -> Tensor:
         options, backend = self.options, choice.choose(self.options, self.features)
         if options.regularizer is not None:
             rows = dataclasses.replace(  # two passes keep cosines
-                options, reduction="none", regularizer=None, workspace=-(-options.room // 2)
+                options, reduction="none", regularizer=None, workspace=-(-self.workspace // 2)
             )
             part = dataclasses.replace(self, options=rows)
             losses = part.loss(target) + part._regularize(backend, options.regularizer, target)
@@ -120,7 +127,7 @@ class Passes:
         )
         make = make_spec if torch.compiler.is_dynamo_compiling() else _cached_spec
         half = self.half and wide == torch.float32
-        spec = make(self.options, total, means.shape[1], raw, half, keep, features.is_cuda)
+        spec = make(self.options, total, means.shape[1], raw, half, keep, self.workspace)
         uniforms = bases.JNPL.uniforms(features) if spec.term == interface.JNPL else None
         if self.shard and uniforms is not None:
             uniforms = self.shard.gather(uniforms)[0]
@@ -181,7 +188,7 @@ class Passes:
 
 
 def make_spec(
-    options: Options, total: int, dim: int, raw: bool, half: bool, keep: bool, on_gpu: bool
+    options: Options, total: int, dim: int, raw: bool, half: bool, keep: bool, workspace: int
 ) -> Spec:
     base, constants = options.base_for(total), options.constants(total, dim)
     assert isinstance(base, bases.Fused)
@@ -195,7 +202,7 @@ def make_spec(
         ignore_index=int(options.ignore_index),
         half=int(half),
         keep=int(keep),
-        workspace=int(options.workspace or (GPU_WORKSPACE if half and on_gpu else WORKSPACE)),
+        workspace=int(workspace),
         centred=1 if constants.centred else 0,
         a=float(a),
         b=float(b),
@@ -213,6 +220,11 @@ def make_spec(
 @functools.lru_cache(maxsize=256)
 def _cached_spec(*arguments: Any) -> Spec:
     return for_kernels(make_spec(*arguments))
+
+
+@torch_private.constant
+def _gpu_memory(index: int) -> int:
+    return torch.cuda.get_device_properties(index).total_memory
 
 
 def _as(tensor: Tensor | None, dtype: torch.dtype) -> Any:

@@ -12,8 +12,6 @@ FORMS = ("bounded", "paper", "tempered")  # state dicts store the position in th
 REDUCTIONS = ("none", "sum", "mean")
 BACKENDS = ("auto", "eager", "triton", "native")
 WORKSPACE = 256 << 20
-# A half-precision step on a GPU saves a product if it can keep 2 B K bytes.
-GPU_WORKSPACE = 2 << 30
 
 
 class Constants(NamedTuple):

@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from torch.autograd import forward_ad
 
 from student_ext import StudentLoss, base_loss, regularizers, student_loss
 from student_ext.backends import interface, ops
-from student_ext.backends.passes import Passes, make_spec
+from student_ext.backends.passes import Passes
 from student_ext.loss import bases
 from student_ext.loss.classes import Classes
 from student_ext.loss.options import Options
@@ -172,12 +173,14 @@ def described(case, **options):
     return passes.describe(Target.parse(case.target, case.features, 21))
 
 
-def test_the_default_workspace_holds_a_large_step_on_a_gpu():
-    def workspace(given, half, on_gpu):
-        return make_spec(Options(workspace=given), 360_232, 512, True, half, True, on_gpu).workspace
+def test_the_default_workspace_is_a_quarter_of_a_gpu(monkeypatch):
+    def workspace(given, is_cuda):
+        features = SimpleNamespace(is_cuda=is_cuda, device=torch.device("cuda:1"))
+        return Passes(features, None, Options(workspace=given), True).workspace
 
-    assert workspace(None, True, True) > 4 * 1024 * 360_232 and workspace(1000, True, True) == 1000
-    assert workspace(None, True, False) == workspace(None, False, True) == 256 << 20
+    monkeypatch.setattr("student_ext.backends.passes._gpu_memory", {1: 80 << 30}.get)
+    assert (workspace(None, True), workspace(None, False)) == (20 << 30, 256 << 20)
+    assert workspace(1000, True) == 1000
 
 
 @native_cpu

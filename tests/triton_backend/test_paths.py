@@ -209,10 +209,13 @@ def test_a_gpu_without_a_c_compiler_takes_the_next_backend(engine, monkeypatch, 
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
     assert "needs a C compiler" in backend.why_missing("cuda")
-    reasons = {"triton": backend.why_missing, "native": lambda _: ""}
+    reasons = {"triton": backend.why_missing, "native": lambda _: "it was not built"}
     monkeypatch.setattr(choice, "why_missing", lambda name, kind: reasons[name](kind))
-    assert choice.fastest.__wrapped__("cuda") == "native"
+    with pytest.warns(UserWarning, match="needs a C compiler"):
+        assert choice.fastest.__wrapped__("cuda") == "eager"
     monkeypatch.setenv("CC", sys.executable)
     assert choice.fastest.__wrapped__("cuda") == "triton"
+    reasons["native"] = lambda _: ""
+    assert choice.fastest.__wrapped__("cuda") == "native"
     del support.triton.runtime.driver.active  # as when its build fails
     assert "cannot build" in backend.why_missing("cuda")
