@@ -19,7 +19,8 @@ from bench.problem import Problem, Setting, Shape
 
 Step = Callable[[], object]
 
-_BLOCK_SECONDS = 0.005  # a contender runs this long before the next has its turn
+# A contender runs this long before the next has its turn. A GPU idles at the start of each turn.
+_BLOCK_SECONDS = {"cpu": 0.005, "cuda": 0.03}
 _FEWEST_ROUNDS = 5
 
 
@@ -125,7 +126,7 @@ def interleave(
                 continue
             with recording_failure(results[name]):
                 times[name].append(seconds_of(steps[name], repeats[name], setting.device))
-                repeats[name] = max(1, round(_BLOCK_SECONDS / times[name][-1]))
+                repeats[name] = max(1, round(_BLOCK_SECONDS[setting.device] / times[name][-1]))
     timings = {}
     for name, (_, *seconds) in ((n, t) for n, t in times.items() if results[n].status == "ok"):
         median, low, high = np.percentile(seconds, [50, 25, 75]).tolist()  # round 0 warms up

@@ -23,7 +23,7 @@ def optimised(problem: Problem, passes: Callable[[Target], object], optimizer: O
         optimizer.step()
         return loss
 
-    return Entry(run, problem.labels, capturable=False)
+    return Entry(run, problem.labels, capturable=isinstance(optimizer, RowAdam))
 
 
 def linear(problem: Problem) -> Entry:

@@ -43,7 +43,7 @@ SUITES = {
     "heads": Suite(
         contenders.heads,
         "128x10x128 32x50x1536 256x1000x2048 512x20000x128 512x100000x512",
-        f"32x50x1536 256x1000x2048 {_LARGE}",
+        f"32x50x1536 256x1000x2048 512x1000000x128 1024x200000x256 {_LARGE}",
     ),
     "peers": Suite(peers.peers, "256x1000x2048 512x20000x128 512x100000x512", _LARGE),
     "variants": Suite(
