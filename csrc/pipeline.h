@@ -18,10 +18,6 @@ struct Operand {
   bool transposed;
 };
 
-struct Product {
-  Operand out, a, b;
-};
-
 // What the kernels need from the framework.
 class Runtime {
  public:
@@ -37,11 +33,6 @@ class Kernels {
 
   // The most classes in a chunk that still pays, whatever the workspace.
   virtual int64_t widest_chunk(const Problem<T>& p) const = 0;
-
-  // At most two products, which do not depend on each other.
-  virtual void multiply(Runtime& runtime, const Product* products, int count) {
-    for (int j = 0; j < count; ++j) runtime.multiply(products[j].out, products[j].a, products[j].b);
-  }
 
   // Unit rows, class terms, slots and their Found records, and empty sums.
   virtual void prepare(const Problem<T>& p) = 0;
@@ -121,25 +112,21 @@ class Pipeline {
     for_each_chunk(true, [&](const Chunk& chunk) {
       g.tile.pitch = chunk.cosines.pitch;
       kernels_.tile(p_, g, chunk);
-      Product products[2];
-      int count = 0;
       if (g.features.data) {
         const bool direct = chunk.first == 0 && p_.product == kDtype<T>;
         if (!direct && !feature_part.data) feature_part = matrix(batch, dim, p_.product);
         g.feature_part = feature_part;
-        products[count++] = {{direct ? g.feature_sum : feature_part, batch, dim, false},
-                             tile_of(g.tile, chunk, false),
-                             means_of(chunk, false)};
+        const Operand out{direct ? g.feature_sum : feature_part, batch, dim, false};
+        runtime_.multiply(out, tile_of(g.tile, chunk, false), means_of(chunk, false));
       }
       if (g.means.data) {
         const int64_t width = p_.padded(chunk.width);
         const bool direct = g.means.dtype == p_.product && width == chunk.width;
         if (!direct && !mean_part.data) mean_part = matrix(width_, dim, p_.product);
         g.mean_part = direct ? g.means.from_row(chunk.first) : mean_part;
-        products[count++] = {
-            {g.mean_part, width, dim, false}, tile_of(g.tile, chunk, true), features()};
+        const Operand out{g.mean_part, width, dim, false};
+        runtime_.multiply(out, tile_of(g.tile, chunk, true), features());
       }
-      kernels_.multiply(runtime_, products, count);
       kernels_.collect(p_, g, chunk);
     });
     kernels_.finish(p_, g);
@@ -171,9 +158,8 @@ class Pipeline {
       void* data = kept ? Matrix{p_.kept, p_.product, p_.batch}.at(first) : recomputed_;
       const Chunk chunk{first, width, {data, p_.product, round_up(width, kPitch)}};
       if (!(kept && swept)) {
-        const Product product{
-            {chunk.cosines, p_.batch, p_.padded(width), false}, features(), means_of(chunk, true)};
-        kernels_.multiply(runtime_, &product, 1);
+        const Operand out{chunk.cosines, p_.batch, p_.padded(width), false};
+        runtime_.multiply(out, features(), means_of(chunk, true));
       }
       use(chunk);
       first += width;

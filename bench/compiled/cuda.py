@@ -8,7 +8,7 @@ BACKEND = "native"
 # The kernels that each element goes through.
 PASSES = {
     "forward": "(fused_sweep|flash_rows)_kernel",
-    "backward": "(columns|flash_classes)_kernel",
+    "backward": "(products|flash_classes)_kernel",
 }
 
 

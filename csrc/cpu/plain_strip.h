@@ -106,7 +106,7 @@ class PlainStrip : public StripColumns {
     // Most strips lie below the top so far, and then need neither ties nor a merge.
     if (top < sums.top) {
       add_below<false>(sums, z);
-    } else if (top != kLowest<float>) {  // else every column is a slot
+    } else if (top != kLowest<float>) {                              // else every column is a slot
       if (first_ > 0) sums = merge(sums, {0, top, kLowest<float>});  // rescales them to this top
       sums.top = top;
       add_below<true>(sums, z);

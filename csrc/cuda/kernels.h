@@ -14,34 +14,36 @@ namespace student::cuda {
 // Kernels count up to this in an int.
 constexpr int64_t kMostExtent = 1 << 28;
 
-// 32 rows of a half-precision operand span less than 2^32 bytes.
-constexpr int64_t kMostPitch = 1 << 25;
+constexpr int kThreads = 256;  // of a block
+
+// Whether the fused kernels run on this card.
+bool has_tensor_cores(int device);
 
 // Why the kernels cannot run on this machine's driver and cards; empty if they can.
 std::string why_unusable();
 
+// Whether the driver has taken the code for sm_90a on the current device. In common/ring.cu.
+bool runs_hopper_code();
+
+// The current device.
 struct Card {
   explicit Card(int device);
 
-  int capability, processors;
+  int processors;
   int shared_bytes;   // of a processor
-  bool tensor_cores;  // whether the kernels of squares.cuh run on it
+  bool tensor_cores;  // whether the kernels of common/ring.cuh run on it
+  bool hopper;        // and with wgmma
 };
 
 struct Grid {
-  Grid(int64_t blocks, int parts = 1, int shared_bytes = 0)
-      : blocks(blocks), parts(parts), shared_bytes(shared_bytes) {}
+  Grid(int64_t blocks, int parts = 1, int shared_bytes = 0, int threads = kThreads)
+      : blocks(blocks), parts(parts), shared_bytes(shared_bytes), threads(threads) {}
 
   int64_t blocks;    // along x
   int parts;         // along y
   int shared_bytes;  // dynamic
+  int threads;
 };
-
-// Whether cp.async can take its rows.
-inline bool is_packed(const Matrix& matrix) {
-  return size_of(matrix.dtype) == 2 && matrix.pitch % kHalfPack == 0 &&
-         reinterpret_cast<uintptr_t>(matrix.data) % 16 == 0;
-}
 
 class Stream {
  public:
@@ -79,15 +81,16 @@ struct Pulls {
 // What the kernels of a backward pass hand on to each other.
 template <class T>
 struct Backward {
-  bool fused;  // whether FusedStep ran the forward pass, and so set the rows' shift and nearest
+  // Whether FusedStep ran the forward pass, and so set the rows' shift and nearest. Then
+  // Gradients::mean_part has an addend for each group, a finished gradient but for the slots.
+  bool fused;
+  // Whether there is one group, which goes straight to the gradient. See fused/outlet.cuh.
+  bool direct;
   Pulls<T> pulls;
-  T* dof_parts;    // [groups, chunk]: the tile's column sums for each group of rows
-  T* along_parts;  // likewise; see fused/columns.cu
+  T* dof_parts;  // [groups, chunk]: the tile's column sums for each group of rows
   int groups;
-  // In the flash design, Gradients::mean_part has an addend for each group, and each is a finished
-  // gradient but for the slots.
-  bool finished;
-  T* peak;  // max |upstream| * Row::bound, where an fp16 tile meets an upstream for each row
+  int splits;  // if above 1, Gradients::feature_sum has this many addends of B rows
+  T* peak;     // max |upstream| * Row::bound, where an fp16 tile meets an upstream for each row
 
   STUDENT_INLINE int pulls_of_row(const Problem<T>& p) const { return p.slots + fused; }
 };
@@ -97,13 +100,10 @@ template <class T>
 class CudaKernels : public Kernels<T> {
  public:
   CudaKernels(int device, void* stream, Runtime& runtime)
-      : card_(device), stream_(device, stream), runtime_(runtime) {}
+      : stream_(device, stream), card_(device), runtime_(runtime) {}
 
   // Every chunk costs launches, so the workspace is the limit.
   int64_t widest_chunk(const Problem<T>&) const override { return kMostExtent; }
-
-  // common/product.cu
-  void multiply(Runtime& runtime, const Product* products, int count) override;
 
   // common/prepare.cu
   void prepare(const Problem<T>& p) override;
@@ -128,7 +128,7 @@ class CudaKernels : public Kernels<T> {
   void finish(const Problem<T>&, const Gradients<T>&) override {}
 
  protected:
-  // common/pulls.cu. The first returns how many blocks of a later launch must call `sort_run`.
+  // common/pulls.cu. The first returns how many blocks of a later launch must call `sort_slots`.
   unsigned begin_pulls(const Problem<T>& p, const Gradients<T>& g);
   void merge_pulls(const Problem<T>& p, const Gradients<T>& g);
 
@@ -145,8 +145,8 @@ class CudaKernels : public Kernels<T> {
     return room_;
   }
 
-  Card card_;
   Stream stream_;
+  Card card_;
   Backward<T> backward_{};
   Runtime& runtime_;
 

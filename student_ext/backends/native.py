@@ -36,7 +36,7 @@ _WEIGHING = interface.CONFIDENCE, interface.RANK
 _MORE_SUMS = interface.APL, interface.JNPL
 _MOST_BEST = 256  # beyond this, keeping each row's best in order costs more than torch's topk
 _MOST_BEST_ON_CUDA = 32  # a warp keeps the list
-_MOST_FLASH_DIM = 256  # up to here, csrc/cuda/fused/step.h keeps [B, D] floats and not E
+_MOST_SCRATCH = 1 << 30  # bytes. Wider chunks gain nothing
 _HALF_PACK = 8  # kHalfPack in csrc/problem.h
 _ALIGNMENT = 256  # bytes, of the matrices in the saved buffer, as cuBLAS likes them
 _SWEEP, _WEIGH, _CLOSE = 1, 2, 4  # Stage in csrc/pipeline.h
@@ -80,10 +80,9 @@ def _plan(inputs: Inputs, spec: Spec, shard: Shard | None, make: Callable[..., _
             operand = torch.float16  # unit vectors need its digits more than bf16's range
     elif spec.half and precision.cpu_has_bf16():
         operand = torch.bfloat16
+    gpu = features.get_device() if features.is_cuda else None
     sizes = features.shape[0], means.shape, None if labels is None else labels.shape[1:]
-    return make(
-        spec, *sizes, means.dtype, operand, dof.dtype, features.is_cuda, shard and shard[:2]
-    )
+    return make(spec, *sizes, means.dtype, operand, dof.dtype, gpu, shard and shard[:2])
 
 
 def _new_plan(
@@ -94,11 +93,12 @@ def _new_plan(
     stored: torch.dtype,
     operand: torch.dtype,
     wide: torch.dtype,
-    is_cuda: bool,
+    gpu: int | None,
     place: tuple[int, int] | None,
 ) -> _Plan:
     """`labels` is the shape of one row's labels, and `stored` the dtype of the means."""
     (classes, dim), size = means, _native.DOUBLE if wide == torch.float64 else _native.FLOAT
+    is_cuda = gpu is not None
     weighs = labels is None or spec.smoothing > 0 or spec.term in _WEIGHING
     draws = spec.term == interface.JNPL and spec.link != interface.TEMPERED
     slots = (labels[0] if labels else 1) + (1 if draws else 0)
@@ -114,7 +114,7 @@ def _new_plan(
     kept_at = units_at + _round_up(units, _ALIGNMENT)
 
     # The workspace's share for the chunk in hand. A GPU needs wide chunks to stay busy.
-    scratch = spec.workspace // (2 if is_cuda else 8)
+    scratch = min(spec.workspace // (2 if is_cuda else 8), _MOST_SCRATCH)
     product = wide if is_cuda else operand  # the CPU's product cannot return a wider dtype
     kept: Any = 0
     if spec.keep or (weighs and spec.term != interface.RANK):
@@ -126,7 +126,7 @@ def _new_plan(
         fused = operand == torch.float16 and one_sum  # FusedStep::serves in csrc/cuda/fused/step.h
         wanted = _round_up(classes, 64) // 2 if fused else classes  # a float holds two of E
         kept = torch.sym_min(_round_up(wanted, _native.PITCH), room * _native.PITCH)
-        if fused and dim <= _MOST_FLASH_DIM:
+        if fused and dim <= _most_flash_dim(gpu):
             kept = _round_up(dim, _native.PITCH)
 
     end, dtypes = kept_at + batch * kept * product.itemsize, precision.FLOATS.index
@@ -136,6 +136,11 @@ def _new_plan(
 
 
 _known_plan = functools.lru_cache(maxsize=256)(_new_plan)
+
+
+def _most_flash_dim(gpu: int | None) -> int:
+    """Up to here a step keeps [B, D] floats and not E: can_flash in csrc/cuda/fused/flash.cuh."""
+    return 256 if torch.cuda.get_device_capability(gpu) == (9, 0) else 128
 
 
 def allocate(inputs: Inputs, spec: Spec) -> list[Tensor]:

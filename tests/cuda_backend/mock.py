@@ -40,7 +40,8 @@ def kernels(launches):
 
 
 def assert_fused(launches, dim):
-    design = {"flash_rows", "flash_classes"} if dim <= 256 else {"fused_sweep", "columns"}
+    flashes = dim <= (256 if device.settings().arch == 90 else 128)
+    design = {"flash_rows", "flash_classes"} if flashes else {"fused_sweep", "products"}
     assert design <= set(kernels(launches))
 
 

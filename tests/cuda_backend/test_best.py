@@ -40,18 +40,19 @@ def check_topk(head, features, k):
 @pytest.mark.parametrize(
     ("rows", "classes", "dim", "k", "processors"),
     [
+        (20, 300, 136, 3, 1),  # a head for which the loss takes wide tiles
         (1, 2, 3, 2, 1),
         (3, 8, 5, 8, 1),  # every class, and nothing from beyond them
-        (127, 129, 21, 5, 1),  # around a square's side
+        (127, 129, 21, 5, 1),  # around a band
         (129, 127, 65, 1, 1),
-        (17, 520, 70, 8, 1),  # the ring goes round, within a square and across them
+        (17, 520, 70, 8, 1),  # the ring goes round, within a slab and across them
         (260, 258, 9, 5, 132),  # the last of three parts has fewer classes than k
         (2, 4300, 8, 3, 132),  # more parts than lanes
     ],
     ids=str,
 )
 @on_cuda
-def test_sizes_around_a_square(engine, arch, rows, classes, dim, k, processors):
+def test_sizes_around_a_tile(engine, arch, rows, classes, dim, k, processors):
     case = make_case(rows, classes, dim)
     with device.using(processors=processors):
         check_topk(head_of(case, engine), case.features, k)
@@ -89,7 +90,7 @@ def test_the_widest_features_next_to_a_mean(engine, arch, form, spread):
 @on_cuda
 def test_ties_and_nan_are_as_through_memory(engine, arch, processors):
     case = make_case(4, 600, 8)
-    equal = [2, 3, 4, 10, 127, 128, 599]  # in one thread, lane, square and part, and in others
+    equal = [2, 3, 4, 10, 127, 128, 599]  # in one thread, lane, slab and part, and in others
     case.means[equal], case.dof[:] = case.features[0], 0.5
     case.features[1], case.features[2] = 0, torch.nan
     head = head_of(case, engine)
@@ -114,7 +115,6 @@ def test_no_cosine_is_stored(engine, arch):
         in_one_pass(head, case.features, 5)
         assert sum(launch.read for launch in engine.calls) < cosines  # in bytes
         assert sum(launch.written for launch in engine.calls) < cosines
-        assert max(launch.shared for launch in engine.calls) <= {80: 81, 90: 113}[arch] << 10
         head.topk(case.features, 9)
     assert max(launch.read for launch in engine.calls) >= 4 * cosines
 

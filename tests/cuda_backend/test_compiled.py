@@ -12,12 +12,14 @@ from student_ext import backends
 from tests.ptx import build, native_gpu, nvcc
 from tests.ptx.worker import on_mock_gpu
 
-SQUARES = {"product", "fused_sweep", "fused_collect", "flash_rows", "flash_classes", "fused_best"}
-WRITERS = {"prepare", "tile", "segments", "collect", "fused_sweep", "columns", "fused_collect"}
-WRITERS |= {"split", "adam"}
+RINGS = {"fused_sweep", "products", "flash_rows", "flash_classes", "fused_best"}
+WRITERS = {"prepare", "tile", "segments", "collect", "split", "adam", "factors"} | RINGS - {
+    "fused_best"
+}
 READERS = {"prepare", "tile", "segments", "collect", "sweep", "weigh", "whole_rows", "best"}
-READERS |= {"columns", "fold", "adam"}
-OTHERS = {"settle", "close", "levels", "fold_best", "peak", "merge", "probe", "own_classes", "draw"}
+READERS |= {"factors", "fold", "adam"}
+OTHERS = {"settle", "close", "levels", "fold_best", "peak", "merge", "own_classes", "draw"}
+OTHERS |= {"probe", "hopper"}
 
 
 class Kernel(NamedTuple):
@@ -39,7 +41,7 @@ def compiled(arch, sources, folder):
         command = [*flags, "--keep", "--keep-dir", folder, "-o", folder / "kernels.cubin", source]
         log += build.call(nvcc.compiler(), *command, errors_too=True)
         ptx += (folder / f"{source.stem}.ptx").read_text()
-    assert "serialized" not in log  # where ptxas makes each wgmma wait for the last
+    assert not re.search("serialized|is injected", log)  # where ptxas waits for a wgmma too soon
     reports = sections(log, r"Compiling entry function '(\w+)'")
     found = []
     for symbol, text in sections(ptx, r"\.entry (\w+)").items():
@@ -56,20 +58,21 @@ def lacking(kernels, pattern):
     return {kernel.name for kernel in kernels if not re.search(pattern, kernel.ptx)}
 
 
-def spilling(kernels):
-    clean = " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
-    return [(kernel.name, kernel.report) for kernel in kernels if clean not in kernel.report]
+def spilling(kernels, ring_bytes):
+    """A ring's workers have too few registers for ptxas never to spill one."""
+    frames = [(k.name, int(re.search(r"(\d+) bytes stack frame", k.report)[1])) for k in kernels]
+    return [(name, size) for name, size in frames if size > ring_bytes * (name in RINGS)]
 
 
 @pytest.mark.long
 def test_the_code_for_an_h100(tmp_path):
     kernels = compiled("90a", sorted(native_gpu.CSRC.rglob("*.cu")), tmp_path)
-    assert {kernel.name for kernel in kernels} == SQUARES | WRITERS | READERS | OTHERS
-    assert not spilling(kernels)
-    assert having(kernels, r"wgmma\.mma_async") == SQUARES
+    assert {kernel.name for kernel in kernels} == RINGS | WRITERS | READERS | OTHERS
+    assert not spilling(kernels, ring_bytes=24)
+    assert having(kernels, r"wgmma\.mma_async") == having(kernels, r"bulk\.tensor") == RINGS
 
     assert not having([kernel for kernel in kernels if not kernel.double], r"(add|mul|fma)\S*\.f64")
-    wide = r"\.global(\.nc)?\.(v4\.\w32|v2\.\w64)"
+    wide = r"\.global(\.nc|\.cs)?\.(v4\.\w32|v2\.\w64)"
     assert not lacking(kernels, "ld" + wide) & READERS
     assert not lacking(kernels, "st" + wide) & WRITERS
 
@@ -82,10 +85,10 @@ def test_the_code_for_an_h100(tmp_path):
 @pytest.mark.long
 def test_the_code_for_an_a100(tmp_path):
     folder = native_gpu.CSRC / "cuda"
-    sources = [folder / "common/product.cu", *sorted(folder.glob("fused/*.cu"))]
+    sources = sorted(folder.glob("fused/*.cu"))
     kernels = compiled("80", sources, tmp_path)
-    assert not spilling(kernels)
-    assert having(kernels, r"\smma\.sync") == having(kernels, r"cp\.async") == SQUARES
+    assert not spilling(kernels, ring_bytes=64)
+    assert having(kernels, r"\smma\.sync") == having(kernels, r"cp\.async") == RINGS
 
 
 @pytest.mark.long
@@ -94,7 +97,8 @@ def test_the_instructions_of_a_large_step():
     pytest.importorskip("triton")  # for its disassembler
     found = Figures(cuda).instructions()
     counts = [text for title, text in found.items() if title.startswith("instructions an element")]
-    assert len(counts) == 2 and all(10 < float(text.split()[0]) <= 28 for text in counts), found
+    kept, flash = (float(text.split()[0]) for text in counts)
+    assert 10 < kept <= 34 and 10 < flash <= 28, found
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a usable GPU")

@@ -40,8 +40,7 @@ SINGLE, HALF = torch.float32, torch.float16
         (3, 6, 1023, SINGLE, 90),  # a wide team
         (3, 6, 1025, HALF, 90),
         (2, 3, 2056, HALF, 90),  # its second turn
-        (129, 131, 133, HALF, 90),  # a square of each product
-        (129, 131, 133, HALF, 80),
+        (129, 131, 133, HALF, 90),
     ],
     ids=str,
 )
@@ -259,11 +258,11 @@ def test_a_bad_label_is_an_assertion_and_no_wild_read(engine, label):
 
 
 @on_cuda
-def test_a_small_head_with_a_dense_target_takes_six_launches(engine):
+def test_the_launches_of_a_small_head_with_a_dense_target(engine):
     case = make_case(32, 50, 1536, "dense").cast(torch.bfloat16)
     with device.using(execute=False), products_by_torch() as products:
         run(engine, case)
-    assert (len(engine.calls), products) == (6, [])
+    assert (len(engine.calls), len(products)) == (4, 3)
 
 
 @pytest.mark.parametrize(
@@ -274,7 +273,7 @@ def test_a_small_head_with_a_dense_target_takes_six_launches(engine):
 @on_cuda
 def test_every_launch_is_on_the_current_stream(engine, dtype, target, dim):
     """Else a CUDA graph would miss it. The mock's runtime has no call that waits or allocates."""
-    case, stream = make_case(1100, 3000, dim, target).cast(dtype), 0x7F12_3456_7890
+    case, stream = make_case(2100, 3000, dim, target).cast(dtype), 0x7F12_3456_7890
     with (
         mock.patch.object(torch._C, "_cuda_getCurrentRawStream", lambda index: stream),
         device.using(processors=132, execute=False),
@@ -296,7 +295,7 @@ def test_no_product_for_an_unneeded_gradient(engine, needs, count):
 
 @pytest.mark.parametrize("arch", [75])
 @on_cuda
-def test_turing_leaves_its_products_to_the_library(engine, arch):
+def test_turing_takes_the_staged_kernels(engine, arch):
     with products_by_torch() as products:
         check(engine, make_case(9, 29, 21, "mixed").cast(HALF))
     assert kernels(engine.calls) == ["prepare", "whole_rows", "tile", "collect"]

@@ -30,6 +30,10 @@ def test_small_tiles(fused):
     check(fused, make_case(33, 50, 136, ignored=1).cast(torch.bfloat16))
 
 
+def test_flash(fused, large):
+    check(fused, make_case(*large[:2], 136, "mixed", ignored=1).cast(torch.bfloat16))
+
+
 def test_topk(fused, large):
     case = make_case(*large).to(fused.device)
     head = StudentLoss(*large[1:], backend=fused.backend, device=fused.device).eval()
@@ -60,11 +64,16 @@ def test_steps_replayed_from_a_graph(fused, large, negatives):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         got = step(graphed, *static)
-    for batch in batches[1:]:
+    for seed, batch in enumerate(batches[1:]):
         static[0].copy_(batch.features)
         static[1].copy_(batch.target)
+        torch.manual_seed(seed)
         graph.replay()
+        torch.manual_seed(seed)
         assert max(map(error, got, step(plain, batch.features, batch.target))) < 1e-6
+    before = got[2].clone()
+    graph.replay()
+    assert torch.equal(got[2], before) == (negatives is None)  # each replay draws its own classes
     assert fused.calls
 
 

@@ -36,6 +36,21 @@ STUDENT_DEVICE Pack<T> feature_sum(const Gradients<T>& g, int64_t i, int64_t col
   return sum;
 }
 
+// Adds row i of the other splits to that of the first.
+template <class T>
+STUDENT_DEVICE void add_splits(const Problem<T>& p, const Gradients<T>& g, Teams team, int64_t i,
+                               int splits) {
+  team.for_packs<T>(p.dim, [&](int64_t column, int) {
+    Pack<T> sum = filled(T(0));
+#pragma unroll 4
+    for (int split = 0; split < splits; ++split) {
+      const Pack<T> part = read_whole<T>(wide_at<T>(g.feature_sum, split * p.batch + i, column));
+      STUDENT_EACH(T, e) sum[e] += part[e];
+    }
+    write_whole(wide_at<T>(g.feature_sum, i, column), sum);
+  });
+}
+
 // `factor` turns the row's feature_sum into a gradient.
 template <class T>
 STUDENT_DEVICE void finish_feature(const Problem<T>& p, const Gradients<T>& g, Teams team,
@@ -106,6 +121,7 @@ STUDENT_DEVICE void collect_all_but_means(const Problem<T>& p, const Gradients<T
     const int64_t i = team.row(block);
     if (i >= p.batch) return;
     if (chunk.first + chunk.width == p.classes) {
+      if (backward.splits > 1) add_splits(p, g, team, i, backward.splits);
       const T factor = scale.from_tile * (backward.fused ? scale.of_kept(p, g, i) : T(1));
       return finish_feature(p, g, team, i, factor, backward.pulls_of_row(p));
     }

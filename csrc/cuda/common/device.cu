@@ -13,12 +13,10 @@ bool has_machine_code(int capability) {
   return false;
 }
 
-// The driver takes the newest code that is not too new for the card.
-bool runs_ampere_code(int capability) {
-  for (const int built : {__CUDA_ARCH_LIST__}) {
-    if (built >= 800 && built / 10 <= capability) return true;
-  }
-  return false;
+int ask(cudaDeviceAttr attribute, int device) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, attribute, device));
+  return value;
 }
 
 // Whether the driver can make do with the PTX. Asking takes a context on that device.
@@ -40,17 +38,21 @@ Stream::Stream(int device, void* handle) : handle_(handle) {
   if (current != device) check(cudaSetDevice(device));
 }
 
-Card::Card(int device) {
-  const auto ask = [device](cudaDeviceAttr attribute) {
-    int value = 0;
-    check(cudaDeviceGetAttribute(&value, attribute, device));
-    return value;
-  };
-  capability = 10 * ask(cudaDevAttrComputeCapabilityMajor) + ask(cudaDevAttrComputeCapabilityMinor);
-  processors = ask(cudaDevAttrMultiProcessorCount);
-  shared_bytes = ask(cudaDevAttrMaxSharedMemoryPerMultiprocessor);
-  tensor_cores = runs_ampere_code(capability);
+// The driver takes the newest code that is not too new for the card.
+bool has_tensor_cores(int device) {
+  const int capability = 10 * ask(cudaDevAttrComputeCapabilityMajor, device) +
+                         ask(cudaDevAttrComputeCapabilityMinor, device);
+  for (const int built : {__CUDA_ARCH_LIST__}) {
+    if (built >= 800 && built / 10 <= capability) return true;
+  }
+  return false;
 }
+
+Card::Card(int device)
+    : processors(ask(cudaDevAttrMultiProcessorCount, device)),
+      shared_bytes(ask(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device)),
+      tensor_cores(has_tensor_cores(device)),
+      hopper(runs_hopper_code()) {}
 
 std::string why_unusable() {
   int count = 0;

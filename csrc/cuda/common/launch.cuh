@@ -1,4 +1,4 @@
-// Every kernel runs in blocks of one size.
+// Launches, and the threads of a block. Only the kernels of ring.cuh have more than kThreads.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -7,12 +7,12 @@
 #include "cuda/kernels.h"
 
 #define STUDENT_DEVICE __device__ __forceinline__
+#define STUDENT_UNROLL _Pragma("unroll")
 // `blocks` of them must fit a multiprocessor together, which caps the registers.
 #define STUDENT_KERNEL(blocks) __global__ void __launch_bounds__(kThreads, blocks)
 
 namespace student::cuda {
 
-constexpr int kThreads = 256;
 constexpr int kWarp = 32;
 constexpr int kWarps = kThreads / kWarp;
 constexpr unsigned kAllLanes = ~0u;
@@ -39,7 +39,7 @@ void Stream::launch(void (*kernel)(Parameters...), Grid grid,
   }
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(unsigned(grid.blocks), grid.parts);
-  config.blockDim = dim3(kThreads);
+  config.blockDim = dim3(grid.threads);
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = static_cast<cudaStream_t>(handle_);
   check(cudaLaunchKernelEx(&config, kernel, arguments...));

@@ -159,6 +159,30 @@ STUDENT_DEVICE void store(const Matrix& matrix, int64_t row, int64_t column, int
   with_element<T>(matrix, row, column, [&](auto* at) { write(at, left, pack); });
 }
 
+// Global accesses without a branch, which stay in the order of the source. The caches are told that
+// the data are not needed again soon.
+STUDENT_DEVICE uint2 load_if(bool wanted, const uint2* from) {
+  uint2 bits{0, 0};
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p ld.global.cs.v2.b32 {%0, %1}, [%2]; }"
+               : "+r"(bits.x), "+r"(bits.y)
+               : "l"(__cvta_generic_to_global(from)), "r"(int(wanted)));
+  return bits;
+}
+
+STUDENT_DEVICE void store_if(bool wanted, void* to, uint4 bits) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.cs.v4.b32 [%0], {%1, %2, %3, %4}; }"
+      :
+      : "l"(__cvta_generic_to_global(to)), "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w),
+        "r"(int(wanted)));
+}
+
+STUDENT_DEVICE void store_if(bool wanted, void* to, uint2 bits) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p st.global.cs.v2.b32 [%0], {%1, %2}; }"
+               :
+               : "l"(__cvta_generic_to_global(to)), "r"(bits.x), "r"(bits.y), "r"(int(wanted)));
+}
+
 // A dense target is the one input that may be wider than the accumulator.
 template <class T>
 STUDENT_DEVICE Pack<T> load_target(const Matrix& dense, int64_t row, int64_t column, int left) {

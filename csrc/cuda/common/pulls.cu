@@ -7,7 +7,7 @@ namespace {
 
 constexpr int64_t kCrowd = 32;  // slots to a class, from which segments are worth their launch
 constexpr int kLeastSegmentBits = 4;
-constexpr int64_t kMostSegments = 1024;
+constexpr int64_t kMostSegments = 4096;
 
 // Merges neighbouring runs. Each slot counts those of the other run that go before it.
 template <class T>
@@ -59,7 +59,7 @@ unsigned CudaKernels<T>::begin_pulls(const Problem<T>& p, const Gradients<T>& g)
   const int64_t count = p.batch * backward_.pulls_of_row(p);
   if (count > INT_MAX) throw std::invalid_argument("too many labels for one launch");
   backward_.pulls = {scratch<Pull<T>>(count), count, 62, {}, nullptr};  // no segments
-  return unsigned(ceil_div(count, kRun));
+  return unsigned(ceil_div(count, kSorted));
 }
 
 template <class T>

@@ -2,19 +2,22 @@
 // slots are put in class order by a stable merge sort, and each class adds up its own.
 #pragma once
 
-#include "cuda/common/packs.cuh"
+#include "cuda/common/team.cuh"
 #include "math/slots.h"
 
 namespace student::cuda {
 
 // One launch sorts runs of this many slots. A small batch needs no more than that.
-constexpr int kRun = 1024;
+constexpr int kRun = 2048;
+
+// This many lanes find the place of one slot, and so a block places kSorted of them.
+constexpr int kSortLanes = 8, kSorted = kThreads / kSortLanes;
 
 // The class of row i's slot j among those held here, or else Problem::classes. Row::nearest counts
 // as one more slot.
 template <class T>
 STUDENT_DEVICE int64_t class_of_slot(const Problem<T>& p, int64_t i, int j) {
-  const int64_t label = j < p.slots ? p.slot[i * p.slots + j].label : p.row[i].nearest.label;
+  const int64_t label = (j < p.slots ? p.slot + i * p.slots + j : &p.row[i].nearest)->label;
   return p.holds(label) ? label - p.offset : p.classes;
 }
 
@@ -30,38 +33,27 @@ STUDENT_DEVICE Pull<T> pull_of_slot(const Problem<T>& p, const Gradients<T>& g, 
   return {k, i, upstream * slopes.distance * scale, slot.distance / scale, upstream * slopes.dof};
 }
 
-// A block sorts one run, by a bitonic network. `keys` is shared memory for kRun of them.
+// A slot's place in its run is the number of slots that go before it. Counting them is much work,
+// but it spreads over the whole card, and needs a single barrier.
 template <class T>
-STUDENT_DEVICE void sort_run(const Problem<T>& p, const Gradients<T>& g,
-                             const Backward<T>& backward, unsigned run, int64_t* keys) {
-  const unsigned first = run * kRun, of_row = backward.pulls_of_row(p);
-  const int count = int(at_most<int64_t>(backward.pulls.count - first, kRun));
-  int size = 1;
-  while (size < count) size *= 2;
-#pragma unroll 1
-  for (int j = threadIdx.x; j < size; j += kThreads) {
-    const unsigned at = first + j;
-    keys[j] = j < count ? class_of_slot(p, at / of_row, at % of_row) * kRun + j : INT64_MAX;
+STUDENT_DEVICE void sort_slots(const Problem<T>& p, const Gradients<T>& g,
+                               const Backward<T>& backward, unsigned block) {
+  __shared__ int64_t keys[kRun];
+  const unsigned own = block * kSorted + threadIdx.x / kSortLanes, first = own / kRun * kRun;
+  const unsigned of_row = backward.pulls_of_row(p), last = unsigned(backward.pulls.count) - 1;
+  const int count = min(last + 1 - first, kRun);
+  STUDENT_UNROLL for (int j = 0; j < kRun; j += kThreads) {
+    const unsigned place = j + threadIdx.x, at = min(first + place, last);
+    keys[place] = class_of_slot(p, at / of_row, at % of_row) * kRun + place;
   }
-#pragma unroll 1
-  for (int sorted = 2; sorted <= size; sorted *= 2) {
-#pragma unroll 1
-    for (int apart = sorted / 2; apart > 0; apart /= 2) {
-      __syncthreads();
-#pragma unroll 1
-      for (int pair = threadIdx.x; pair < size / 2; pair += kThreads) {
-        const int j = 2 * pair - (pair & (apart - 1));
-        const int64_t low = keys[j], high = keys[j + apart];
-        if ((low > high) == !(j & sorted)) keys[j] = high, keys[j + apart] = low;
-      }
-    }
-  }
+  const Pull<T> pull = pull_of_slot(p, g, min(own, last) / of_row, min(own, last) % of_row);
   __syncthreads();
-#pragma unroll 1
-  for (int j = threadIdx.x; j < count; j += kThreads) {
-    const unsigned at = first + unsigned(keys[j]) % kRun;
-    backward.pulls.sorted[first + j] = pull_of_slot(p, g, at / of_row, at % of_row);
-  }
+  const int64_t key = keys[own - first];
+  int before = 0;
+#pragma unroll 8
+  for (int j = threadIdx.x % kSortLanes; j < count; j += kSortLanes) before += keys[j] < key;
+  before = across_warp<kSortLanes>(before);
+  if (own <= last && threadIdx.x % kSortLanes == 0) backward.pulls.sorted[first + before] = pull;
 }
 
 struct Range {

@@ -5,9 +5,11 @@
 //
 //   cos = (x_low, x_high, x_high) . (mu_high, mu_low, mu_high)
 //
-// The tensor cores cut their sums off, so the small terms come first.
+// The tensor cores cut their sums off, so the small terms come first. That rules out wide tiles,
+// whose slabs start at different depths.
 #include "cuda/common/list.cuh"
 #include "cuda/fused/cells.cuh"
+#include "cuda/fused/cosines.cuh"
 
 namespace student::cuda {
 namespace {
@@ -39,40 +41,36 @@ STUDENT_KERNEL(1) split_kernel(Problem<float> p, Matrix halves) {
 
 // z = peak - drop * lg2(1 + rate * gap)
 struct alignas(16) Logit {
-  float rate, drop, peak, unused;
+  float rate, drop, peak, inv_dof;
+
+  STUDENT_DEVICE static Logit of(const Problem<float>& p, int k) {
+    if (k >= p.classes) return {p.spec.scale, 0, kOutside<float>, 1};
+    return {p.spec.scale * p.inv_dof[k], p.power[k] * kLn2, p.peak[k], p.inv_dof[k]};
+  }
 };
 
-// The terms of a square's classes.
-struct Classes {
-  Logit logit[kSide];
-  alignas(4) bool series[kSide / kWarp];
+// The note about a slab's classes.
+struct Logits {
+  Logit logit[kPanel];
+  Flag series;
 
-  STUDENT_DEVICE void fill(const Problem<float>& p, int left) {
-    const int c = fresh_thread();
-    if (whole_warp(c >= kSide)) return;
-    ClassTerms<float> terms{kOutside<float>, 0, 1, 0, 0};
-    if (left + c < p.classes) terms = p.terms(left + c);
-    logit[c] = {p.spec.scale * terms.inv_dof, terms.power * kLn2, terms.peak, 0};
-    const bool any = __any_sync(kAllLanes, needs_series(terms.inv_dof));
-    if (c % kWarp == 0) series[c / kWarp] = any;
+  STUDENT_DEVICE void store(unsigned thread, Logit own) {
+    logit[thread] = own;
+    series.store(thread, needs_series(own.inv_dof));
   }
 
   // In place.
-  STUDENT_DEVICE void cosines_to_z(Square& z) const {
-    constexpr int kRunOfCells = 8;
-    const bool any = __any_sync(kAllLanes, series[z.thread % (kSide / kWarp)]);
-    const auto convert = [&](int first, auto lg2_1p) {
-      STUDENT_UNROLL for (int c = first; c < first + kRunOfCells; ++c) {
-        const Logit of = logit[z.column(c)];
+  STUDENT_DEVICE void cosines_to_z(Slab& z) const {
+    const auto convert = [&](auto lg2_1p) {
+      STUDENT_CELLS(c) {
+        const Logit of = logit[Slab::column(c)];
         STUDENT_ROWS(r) { z.at(r, c) = of.peak - of.drop * lg2_1p(of.rate, gap_of(z.at(r, c))); }
       }
     };
-    STUDENT_UNROLL for (int first = 0; first < Square::kCells; first += kRunOfCells) {
-      if (any) {
-        convert(first, [](float rate, float gap) { return fast_log1p(rate * gap) * kLog2E; });
-      } else {
-        convert(first, [](float rate, float gap) { return __log2f(1 + rate * gap); });
-      }
+    if (any_lane(series.is_set())) {
+      convert([](float rate, float gap) { return fast_log1p(rate * gap) * kLog2E; });
+    } else {
+      convert([](float rate, float gap) { return __log2f(1 + rate * gap); });
     }
   }
 };
@@ -95,14 +93,14 @@ struct Leaders {
 };
 
 // Never NaN.
-STUDENT_DEVICE float largest_of_row(Square& z, int r) {
+STUDENT_DEVICE float largest_of_row(Slab& z, int r) {
   float largest = kOutside<float>;
   STUDENT_CELLS(c) largest = fmaxf(largest, z.at(r, c));
   return across_row(largest, Max{});
 }
 
-// Adds row r of the square to `kept`, which only the row's first lane touches.
-STUDENT_DEVICE void add_row(Square& z, int r, int left, int last, Leaders& kept) {
+// Adds row r of the slab to `kept`, which only the row's first lane touches.
+STUDENT_DEVICE void add_row(Slab& z, int r, int left, int last, Leaders& kept) {
   const bool keeps = z.place() == 0;
   float largest = largest_of_row(z, r), sum = 0;
   const float top = across_row(keeps ? fmaxf(kept.top(), largest) : largest, Max{});
@@ -110,54 +108,42 @@ STUDENT_DEVICE void add_row(Square& z, int r, int left, int last, Leaders& kept)
   sum = across_row(sum);
   if (keeps) kept.sum = kept.sum * fast_exp(kept.top() - top) + sum;
 
-  // Each round takes every row's largest z out of the square, until no row gains by that.
+  // Each round takes every row's largest z out of the slab, until no row gains by that.
 #pragma unroll 1
   while (true) {
     const bool gains = keeps && largest > fmaxf(kept.z[last], kLowest<float>);
     if (whole_warp(!gains)) return;
-    int cell = Square::kCells;  // whose column is beyond the square
-    STUDENT_UNROLL for (int c = Square::kCells - 1; c >= 0; --c) {
+    int cell = Slab::kCells;  // whose column is beyond the slab
+    STUDENT_UNROLL for (int c = Slab::kCells - 1; c >= 0; --c) {
       if (z.at(r, c) == largest) cell = c;
     }
     const int own = z.column(cell), column = across_row(own, Min{});
     if (gains) kept.insert(last, largest, left + column);
-    if (own != column) cell = Square::kCells;
+    if (own != column) cell = Slab::kCells;
     STUDENT_CELLS(c) z.at(r, c) = c == cell ? kOutside<float> : z.at(r, c);
     largest = largest_of_row(z, r);
   }
 }
 
-struct Shared {
-  Classes classes;
-  Leaders rows[kSide];
-};
-
-// The blocks divide the work as in sweep.cu.
-STUDENT_SQUARES_KERNEL fused_best_kernel(Problem<float> p, Matrix halves, Split split,
-                                         Leaders* parts) {
-  const int top = blockIdx.x * kSide, part = blockIdx.y;
-  const int begin = part * split.length, end = min(begin + split.length, int(p.classes));
-  Shared& shared = beside_ring<Shared>();
-  if (threadIdx.x < kSide) {
+// A row's first lane keeps its Leaders.
+STUDENT_RING_KERNEL fused_best_kernel(STUDENT_ARGUMENT Cosines cosines, Problem<float> p,
+                                      Leaders* parts) {
+  __shared__ Leaders rows[kBand];
+  const auto load = [&](int k) { return Logit::of(p, k); };
+  cosines.run<false, Logits>(load, [&](auto for_slabs) {
     Leaders empty{};
     STUDENT_UNROLL for (float& z : empty.z) z = -INFINITY;
-    shared.rows[threadIdx.x] = empty;
-  }
-
-  const auto before = [&](int left) { shared.classes.fill(p, left); };
-  const auto after = [&](int left, Square& z) {
-    if (whole_warp(top + z.row(0) >= int(p.batch))) return;
-    shared.classes.cosines_to_z(z);
-    STUDENT_ROWS(r) add_row(z, r, left, p.best.count - 1, shared.rows[z.row(r)]);
-  };
-  for_each_square<Dtype::kF16>(Panels<true>(halves, p.batch, halves.pitch),
-                               Panels<true>(halves.from_row(p.batch), p.classes, halves.pitch), top,
-                               begin, end, before, after);
-
-  __syncthreads();
-  const unsigned row = fresh_thread();
-  if (row < kSide && top + row < p.batch)
-    parts[(top + row) * int64_t{split.parts} + part] = shared.rows[row];
+    if (Slab::place() == 0) STUDENT_ROWS(r) rows[Slab::row(r)] = empty;
+    for_slabs([&](int left, Slab& z, const Logits& logits) {
+      logits.cosines_to_z(z);
+      STUDENT_ROWS(r) add_row(z, r, left, p.best.count - 1, rows[Slab::row(r)]);
+    });
+    STUDENT_ROWS(r) {
+      const int64_t i = Cosines::top() + Slab::row(r);
+      if (i >= p.batch || Slab::place() != 0) continue;
+      parts[i * cosines.split.parts + Cosines::part()] = rows[Slab::row(r)];
+    }
+  });
 }
 
 // A warp merges a row's parts, [B, count], into the results.
@@ -201,13 +187,14 @@ bool CudaKernels<T>::best_in_one_pass(const Problem<T>& p, int64_t scratch_bytes
     if (!(card_.tensor_cores && usual && fits && p.batch > 0 && most_parts > 0)) return false;
 
     const Matrix halves{scratch<__half>(rows * depth), Dtype::kF16, depth};
-    const Split split = Split::of(resident_squares(card_), p.batch, p.classes, most_parts);
-    Leaders* parts = scratch<Leaders>(p.batch * split.parts);
+    const Cosines cosines =
+        Cosines::of<Logits>(card_, false, halves, p.batch, halves.from_row(p.batch), p.classes,
+                            most_parts, kBand * sizeof(Leaders));
+    Leaders* parts = scratch<Leaders>(p.batch * cosines.split.parts);
     stream_.launch(split_kernel, ceil_div(rows, kWarps), p, halves);
-    stream_.launch(fused_best_kernel, grid_of_squares<Shared>(card_, split.bands, split.parts), p,
-                   halves, split, parts);
+    stream_.launch(fused_best_kernel, cosines.grid(), cosines, p, parts);
     stream_.launch(fold_best_kernel, ceil_div(p.batch, kWarps), p,
-                   static_cast<const Leaders*>(parts), split.parts);
+                   static_cast<const Leaders*>(parts), cosines.split.parts);
     return true;
   }
 }

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "cuda/common/fast.cuh"
-#include "cuda/common/squares.cuh"
+#include "cuda/common/ring.cuh"
 #include "cuda/common/team.cuh"
 
 namespace student::cuda {
@@ -32,11 +32,47 @@ STUDENT_DEVICE float larger_positive(float a, float b) {
 // With this added, every lg2(E) that matters is positive, and so suits `larger_positive`.
 constexpr float kLevelBias = 1024;
 
+// The floor of a row's highest lg2(E). Row::highest has kLevelBias in it, so that an integer atomic
+// can raise it.
+STUDENT_DEVICE float highest_level(const Row<float>& row) {
+  return float(row.highest) - kLevelBias;
+}
+
+// Exactly, for a whole number in the range of a float's exponent.
+STUDENT_DEVICE float power_of_two(float exponent) {
+  return bit_cast<float>(unsigned(int(exponent) + 127) << 23);
+}
+
+// In a note: whether something holds for any of its rows or classes.
+struct Flag {
+  alignas(2) bool of_warp[kHelpers / kWarp];
+
+  STUDENT_DEVICE void store(unsigned thread, bool holds) {
+    const bool any = any_lane(holds);
+    if (thread % kWarp == 0) of_warp[thread / kWarp] = any;
+  }
+  STUDENT_DEVICE bool is_set() const { return *reinterpret_cast<const uint16_t*>(of_warp); }
+};
+
 // Over the lanes that share a row of a fragment.
 template <class T, class Combine = Add>
 STUDENT_DEVICE T across_row(T value, Combine combine = {}) {
-  return across_warp<Square::kLanes>(value, combine);
+  return across_warp<Slab::kLanes>(value, combine);
 }
+
+// What is out of the ordinary in a warp's share of a slab.
+struct Marks {
+  bool any_slot, careful;
+  unsigned hidden[2];  // for the thread's rows, a bit for each cell that is a slot
+
+  // Calls run(with_care, with_slots), with the cheapest two constants that will do.
+  template <class Run>
+  STUDENT_DEVICE void choose(Run run) const {
+    if (careful) return run(std::true_type{}, std::true_type{});
+    if (any_slot) return run(std::false_type{}, std::true_type{});
+    run(std::false_type{}, std::false_type{});
+  }
+};
 
 struct Cell {
   float lg2;     // of E
@@ -57,8 +93,8 @@ STUDENT_DEVICE ClassTerms<float> terms_before(const Problem<float>& p, int64_t k
 struct alignas(16) Curve {
   float peak, drop, rate, inv_gain;
 
-  STUDENT_DEVICE static Curve of(const Problem<float>& p, ClassTerms<float> terms) {
-    const float rate = p.spec.scale * terms.inv_dof, gain = terms.power * rate;
+  STUDENT_DEVICE static Curve of(float scale, ClassTerms<float> terms) {
+    const float rate = scale * terms.inv_dof, gain = terms.power * rate;
     return {terms.peak * kLog2E + __log2f(gain), terms.power + 1, rate, 1 / gain};
   }
 
@@ -91,6 +127,11 @@ STUDENT_DEVICE uint32_t pair_of(float low, float high) {
   } else {
     return bit_cast<uint32_t>(__nv_bfloat162_raw(__floats2bfloat162_rn(low, high)));
   }
+}
+
+// The low (0) or the high (1) bf16 of a pair.
+STUDENT_DEVICE float bfloat_of(uint32_t pair, int which) {
+  return bit_cast<float>(which ? pair & 0xffff0000 : pair << 16);
 }
 
 }  // namespace student::cuda

@@ -9,8 +9,8 @@ namespace {
 
 struct Fold {
   Parts parts;
-  Matrix pushes, kept;
-  int64_t kept_classes;
+  Matrix pushes;
+  Kept kept;
   Tally<float>* of_block;  // absent unless this launch closes the rows
 };
 
@@ -68,14 +68,16 @@ STUDENT_DEVICE Sums<float> fold_row(const Problem<float>& p, const Fold& fold, i
   float nearest_e = 0;
   if (const int k = whole.nearest.k; k >= 0) {
     // The difference may lose its digits, but only where the exact f that comes back dwarfs it.
-    const Cell cell = Curve::of(p, p.terms(k)).at(whole.nearest.cos);
+    const Cell cell = Curve::of(p.spec.scale, p.terms(k)).at(whole.nearest.cos);
     nearest_e = exp2f(cell.lg2 - whole.shift);
     whole.sum = at_least(whole.sum - nearest_e * cell.weight, 0.0f);
     nearest.label = p.offset + k;
     nearest.distance = exact_distance(p, Teams::of_warps(), i, row.centre, row.inv_norm, k,
                                       MeanNorm<float>{p.inv_norm[k], p.deficit[k]});
     nearest.z = density(p.terms(k), nearest.distance, 1.0f).z;
-    if (lane() == 0 && k < fold.kept_classes) *wide_at<uint16_t>(fold.kept, i, k) = 0;
+    if (lane() == 0 && k < fold.kept.classes) {
+      *fold.kept.at(int(i), k / Kept::kPlane, Kept::order(k % Kept::kPlane)) = 0;
+    }
   }
   if (fold.pushes.data) merge_pushes(p, fold, i, whole, nearest_e);
   if (lane() == 0) row.shift = whole.shift, row.nearest = nearest;
@@ -102,7 +104,7 @@ STUDENT_KERNEL(1) fold_kernel(Problem<float> p, Fold fold) {
 void FusedStep::fold(const Parts& parts, bool closes) {
   const int64_t blocks = ceil_div(p_.batch, kWarps);
   Tally<float>* of_block = closes ? scratch<Tally<float>>(blocks) : nullptr;
-  stream_.launch(fold_kernel, blocks, p_, Fold{parts, pushes_, kept_, kept_classes_, of_block});
+  stream_.launch(fold_kernel, blocks, p_, Fold{parts, pushes_, kept_, of_block});
 }
 
 }  // namespace student::cuda

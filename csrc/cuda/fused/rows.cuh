@@ -10,97 +10,100 @@ namespace student::cuda {
 // Up to this cosine, half-precision operands give a class's density and direction well enough.
 constexpr float kCloseCosine = 0.7f;
 
-// In shared memory, the curves of a fragment's classes by its columns, with kLevelBias in them. The
-// first kWidth threads each load one class's terms, and then store its curves.
-template <int kWidth>
+// The note about a slab's classes: their curves, with kLevelBias in them.
 struct Curves {
-  QuickCurve quick[kWidth];
-  Curve exact[kWidth];
-  alignas(4) bool careful[4];  // for each warp that stores
+  QuickCurve quick[kPanel];
+  Curve exact[kPanel];
+  Flag careful;
 
-  STUDENT_DEVICE static ClassTerms<float> load(const Problem<float>& p, unsigned thread, int first,
-                                               int end) {
-    return terms_before(p, first + packed_order(thread), end);
+  struct Class {
+    ClassTerms<float> terms;
+    float scale;
+  };
+
+  STUDENT_DEVICE static Class load(const Problem<float>& p, int k, int end) {
+    return {terms_before(p, k, end), p.spec.scale};
   }
 
-  STUDENT_DEVICE void store(const Problem<float>& p, unsigned thread, ClassTerms<float> terms) {
-    terms.peak += kLevelBias * kLn2;
-    const Curve curve = exact[thread] = Curve::of(p, terms);
+  STUDENT_DEVICE void store(unsigned thread, Class own) {
+    own.terms.peak += kLevelBias * kLn2;
+    const Curve curve = exact[thread] = Curve::of(own.scale, own.terms);
     quick[thread] = QuickCurve::of(curve);
-    const bool any = any_lane(needs_care(terms.inv_dof));
-    if (thread % kWarp == 0) careful[thread / kWarp] = any;
-  }
-
-  // The same for all lanes, which between them look at all the classes.
-  STUDENT_DEVICE bool want_care(unsigned thread) const {
-    return any_lane(careful[thread % (kWidth / kWarp)]);
+    careful.store(thread, needs_care(own.terms.inv_dof));
   }
 
   template <bool kCareful>
-  STUDENT_DEVICE Cell cell(Fragment<kWidth>& cosines, int r, int c) const {
-    const int column = cosines.column(c);
-    return kCareful ? exact[column].at(cosines.at(r, c)) : quick[column].at(cosines.at(r, c));
+  STUDENT_DEVICE Cell cell(float cos, int column) const {
+    return kCareful ? exact[column].at(cos) : quick[column].at(cos);
   }
 };
 
 // For a thread's two rows, the classes that are not ordinary: the slots and the nearest one.
 struct Exceptions {
-  int next_slot[2] = {0, 0};  // no slot that is still to come lies before this class
+  // Twice the class of the next slot, plus 1 if yet another follows it; or else INT_MAX.
+  int next[2];
   Nearest nearest[2] = {{kCloseCosine, -1}, {kCloseCosine, -1}};
 
-  // Looks at the classes from `first` on. `hidden` gets a bit for each cell that is a slot, and the
-  // result is false if no lane has one. `top` is the block's first row.
-  template <int kWidth>
-  STUDENT_DEVICE bool find(const Problem<float>& p, Fragment<kWidth>& cosines, int top, int first,
-                           unsigned (&hidden)[2]) {
-    const bool any_slot = any_lane(min(next_slot[0], next_slot[1]) < first + kWidth);
-    hidden[0] = hidden[1] = 0;
-    if (any_slot) {
-      STUDENT_ROWS(r) {
-        hidden[r] = hide_slots(p, cosines, r, min(top + cosines.row(r), int(p.batch) - 1), first);
-      }
-    }
+  // For a walk from class `first` on. `top` is the block's first row.
+  STUDENT_DEVICE Exceptions(const Problem<float>& p, int top, int first) {
+    STUDENT_ROWS(r) next[r] = slot_beyond(p, top, r, first - 1);
+  }
+
+  // Looks at the classes from `first` on. A single vote settles the usual case.
+  STUDENT_DEVICE Marks find(const Problem<float>& p, const Curves& curves, Slab& cosines, int top,
+                            int first) {
+    const bool careful = curves.careful.is_set();
+    const bool slot = min(next[0], next[1]) < 2 * (first + kPanel);
     bool closer = false;
     STUDENT_ROWS(r) {
       float most = 0;
-      STUDENT_UNROLL for (int c = 0; c < cosines.kCells; ++c) most =
-          larger_positive(most, cosines.at(r, c));
+      STUDENT_CELLS(c) most = larger_positive(most, cosines.at(r, c));
       closer |= most > nearest[r].cos;
     }
-    if (any_lane(closer)) STUDENT_ROWS(r) approach(cosines, r, first, hidden[r]);
-    return any_slot;
+    if (!any_lane(careful | slot | closer)) return {};
+
+    Marks marks{any_lane(slot), any_lane(careful)};
+    STUDENT_ROWS(r) {
+#pragma unroll 1
+      while (next[r] < 2 * (first + kPanel)) {
+        const int k = next[r] >> 1;
+        marks.hidden[r] |= Slab::bit_of(k - first);
+        next[r] = next[r] & 1 ? slot_beyond(p, top, r, k) : INT_MAX;
+      }
+    }
+    // `fold` takes the nearest class out again, by the careful formula.
+    if (any_lane(closer)) {
+      marks.careful |= any_lane(approach(cosines, 0, first, marks.hidden[0]) |
+                                approach(cosines, 1, first, marks.hidden[1]));
+    }
+    return marks;
   }
 
  private:
-  template <int kWidth>
-  STUDENT_DEVICE unsigned hide_slots(const Problem<float>& p, const Fragment<kWidth>& cosines,
-                                     int r, int64_t i, int first) {
-    if (next_slot[r] >= first + kWidth) return 0;
-    unsigned hidden = 0;
-    next_slot[r] = INT_MAX;
+  // What `next` is for the thread's row r, beyond class k.
+  STUDENT_DEVICE static int slot_beyond(const Problem<float>& p, int top, int r, int k) {
+    const int i = min(top + Slab::row(r), int(p.batch) - 1);
+    int least = INT_MAX;
 #pragma unroll 1
     for (int j = 0; j <= p.slots; ++j) {
-      const int k = int(class_of_slot(p, i, j));
-      if (k == p.classes) continue;
-      hidden |= cosines.bit_of_packed(k - first);
-      if (k >= first + kWidth) next_slot[r] = min(next_slot[r], k);
+      const int own = int(class_of_slot(p, i, j));
+      if (own > k && own < p.classes) least = min(least, 2 * own) | (least != INT_MAX);
     }
-    return hidden;
+    return least;
   }
 
-  // Of equal cosines the lowest class wins. The row's lanes all get the same result.
-  template <int kWidth>
-  STUDENT_DEVICE void approach(Fragment<kWidth>& cosines, int r, int first, unsigned hidden) {
+  // Of equal cosines the lowest class wins. The row's lanes all get the same result,
+  // which says whether there is a new nearest class.
+  STUDENT_DEVICE bool approach(Slab& cosines, int r, int first, unsigned hidden) {
     float most = nearest[r].cos;
     int cell = 0;
-    STUDENT_UNROLL for (int c = 0; c < cosines.kCells; ++c) {
-      // Above 1 the quick curve differs from the one that `fold` takes this class out with.
-      cosines.at(r, c) = at_most(cosines.at(r, c), 1.0f);
+    STUDENT_CELLS(c) {
       if (cosines.at(r, c) > most && !(hidden & 1u << c)) most = cosines.at(r, c), cell = c;
     }
     const float of_row = across_row(most, Max{});
-    const int column = across_row(most == of_row ? cosines.packed(cell) : kWidth, Min{});
-    if (of_row > nearest[r].cos) nearest[r] = {of_row, first + column};
+    const int column = across_row(most == of_row ? Slab::column(cell) : kPanel, Min{});
+    if (of_row <= nearest[r].cos) return false;
+    return nearest[r] = {of_row, first + column}, true;
   }
 };
 

@@ -1,17 +1,21 @@
 // The order of the fused launches, and the memory between them.
 #include "cuda/common/close.cuh"
+#include "cuda/fused/cosines.cuh"
 #include "cuda/fused/flash.cuh"
 
 namespace student::cuda {
+
+// Each of a row's slots may take a [B, D] matrix beside the workspace.
+constexpr int kMostWaitingSlots = 3;
 
 bool FusedStep::serves(const Problem<float>& p, int device) {
   const Term term = p.spec.term;
   const bool one_sum = !p.bounded() && !p.weighs() && term != Term::kAPL && term != Term::kJNPL &&
                        term != Term::kBest;
-  const bool fits = p.batch > 0 && std::max(p.batch, p.dim) <= kMostPitch &&
-                    std::max(p.classes, p.batch * (p.slots + 1)) <= kMostExtent;
+  const bool fits =
+      p.batch > 0 && std::max({p.classes, p.dim, p.batch * (p.slots + 1)}) <= kMostExtent;
   const bool half = p.unit_features.dtype == Dtype::kF16 && p.product == Dtype::kF32;
-  return one_sum && fits && half && Card(device).tensor_cores;
+  return one_sum && fits && half && has_tensor_cores(device);
 }
 
 FusedStep::FusedStep(const Problem<float>& p, int device, void* stream, Runtime& runtime,
@@ -23,9 +27,8 @@ FusedStep::FusedStep(const Problem<float>& p, int device, void* stream, Runtime&
   if (floats >= dim && can_flash(card_, p.dim)) {
     pushes_ = {p.kept, Dtype::kF32, dim};
   } else {
-    const int64_t room = std::min(2 * floats, kMostPitch);
-    kept_classes_ = room >= p.classes ? p.classes : room / kSide * kSide;
-    kept_ = {p.kept, Dtype::kBF16, room >= p.classes ? room : kept_classes_};
+    const int64_t room = 2 * floats / Kept::kPlane * Kept::kPlane;
+    kept_ = {static_cast<uint16_t*>(p.kept), unsigned(p.batch), int(std::min(room, p.classes))};
     // With no class close by, a row's highest E is about that of a common class at cos = 0. The
     // guess leaves more room above that than below.
     const ClassTerms<float> common = p.terms_from(1, 1 / float(p.total), 1);
@@ -48,56 +51,31 @@ void FusedStep::backward(Gradients<float> g) {
 }
 
 void FusedStep::backward_from_kept(Gradients<float> g) {
-  const int64_t batch = p_.batch, dim = p_.dim, pitch = p_.unit_features.pitch;
-  const int64_t classes = p_.classes, others = classes - kept_classes_;
-  const bool many_rows = batch > 4096;
-
-  // A class costs its column sums, a bf16 mean, and at worst a column of E and a row of mean_part.
-  const int64_t bytes = 8 + 2 * pitch + (others ? 2 * batch : 0) + (many_rows ? 4 * dim : 0);
-  const int64_t most = std::min(scratch_bytes_ / bytes, kMostPitch);
-  const int64_t kept_width = kept_classes_ ? even_width(kept_classes_, most, kSide) : 0;
-  const int64_t other_width = others ? even_width(others, most, kSide) : 0;
-  const int64_t widest = std::min(std::max(kept_width, other_width), p_.padded(classes));
-
-  const Matrix again = others ? matrix(batch, other_width, Dtype::kBF16) : Matrix{};
-  const Matrix scaled = g.means.data ? matrix(batch, pitch, Dtype::kBF16) : Matrix{};
-  const Matrix means = g.features.data ? matrix(widest, pitch, Dtype::kBF16) : Matrix{};
-  if (g.features.data) {
-    g.feature_sum = g.features.dtype == Dtype::kF32 ? g.features : matrix(batch, dim, Dtype::kF32);
+  const int64_t batch = p_.batch, kept = kept_.classes, others = p_.classes - kept;
+  const int64_t row_bytes = p_.unit_features.pitch * sizeof(float);
+  // The features' splits get a quarter of the scratch, and the chunk gets the rest.
+  const int64_t room = scratch_bytes_ / 4 * 3, again_bytes = others ? 2 * batch : 0;
+  const int64_t most = classes_with_room(g, room, again_bytes);
+  const int64_t kept_width = kept ? even_width(kept, most, kBand) : 0;
+  const int64_t other_width = others ? even_width(others, most, kBand) : 0;
+  const int64_t widest = std::max(std::min(kept_width, kept), std::min(other_width, others));
+  const Kept again{others ? scratch<uint16_t>(batch * other_width) : nullptr, unsigned(batch)};
+  const Tiling tiling =
+      tile_products(g, widest, scratch_bytes_ / 4 / (batch * row_bytes),
+                    (room - again_bytes * other_width) / (widest * (row_bytes + 4)));
+  const Operands operands = g.means.data || g.dof ? find_factors(g) : Operands{};
+  begin_groups(g, widest, tiling.rows);
+  if ((backward_.splits = tiling.splits)) {
+    g.feature_sum = matrix(tiling.splits * batch, p_.unit_features.pitch, Dtype::kF32);
   }
-  // Many rows on few squares would leave the card idle. The library splits them.
-  const int64_t squares = ceil_div(widest, kSide) * ceil_div(dim, kSide);
-  if (g.means.data && many_rows && 2 * squares < card_.processors) {
-    g.mean_part = matrix(widest, dim, Dtype::kF32);
-  }
-
-  for (Chunk chunk{}; chunk.first < classes; chunk.first += chunk.width) {
-    if (chunk.first < kept_classes_) {
-      chunk.width = std::min(kept_width, kept_classes_ - chunk.first);
-      g.tile = {kept_.at(0, chunk.first), kept_.dtype, kept_.pitch};
-    } else {
-      chunk.width = std::min(other_width, classes - chunk.first);
-      sweep_again(chunk, g.tile = again);
-    }
-    sum_columns(g, chunk, chunk.first == 0 ? scaled : Matrix{}, means);
-
-    const int64_t width = p_.padded(chunk.width);
-    Product products[2];
-    int count = 0;
-    if (g.features.data) {
-      if (chunk.first > 0 && !g.feature_part.data) g.feature_part = matrix(batch, dim, Dtype::kF32);
-      products[count++] = {{chunk.first > 0 ? g.feature_part : g.feature_sum, batch, dim, false},
-                           {g.tile, batch, width, false},
-                           {means, width, dim, false}};
-    }
-    if (g.mean_part.data) {
-      products[count++] = {{g.mean_part, width, dim, false},
-                           {g.tile, batch, width, true},
-                           {scaled, batch, dim, false}};
-    }
-    multiply(runtime_, products, count);
-    g.means.data && !g.mean_part.data ? multiply_and_collect(g, chunk, scaled)
-                                      : collect(p_, g, chunk);
+  for (Chunk chunk{}; chunk.first < p_.classes; chunk.first += chunk.width) {
+    const bool is_kept = chunk.first < kept;
+    chunk.width = is_kept ? std::min(kept_width, kept - chunk.first)
+                          : std::min(other_width, p_.classes - chunk.first);
+    const Kept tile = is_kept ? kept_.part(chunk.first, chunk.width) : again.part(0, chunk.width);
+    if (!is_kept) sweep_again(chunk, tile);
+    products(g, chunk, tile, tiling, operands);
+    collect(p_, g, chunk);
   }
 }
 
@@ -105,25 +83,45 @@ void FusedStep::backward_by_flash(Gradients<float> g) {
   g.feature_sum = pushes_;
   if (!g.means.data && !g.dof) return collect(p_, g, {0, p_.classes});
   const RowLevel* levels = find_levels(g);
-
-  // A float32 gradient is written in place, and in one chunk, unless the rows come in groups.
-  const bool in_place = g.means.dtype == Dtype::kF32 && p_.dim % 2 == 0 &&
-                        reinterpret_cast<uintptr_t>(g.means.data) % 8 == 0;
-  const int64_t pitch = pushes_.pitch, fits = scratch_bytes_ / (4 * pitch + 4);
-  const int64_t most = in_place || !g.means.data ? p_.padded(p_.classes) + kSide : fits;
-  const int64_t width = std::min(even_width(p_.classes, most, kSide), p_.classes);
-  const Split split = Split::of(card_.processors, width, p_.batch, fits / width);
-  backward_.groups = split.parts, backward_.finished = true;
-  backward_.dof_parts = scratch<float>(split.parts * width);
-  if (g.means.data) {
-    const bool direct = in_place && split.parts == 1;
-    g.mean_part = direct ? g.means : matrix(split.parts * width, pitch, Dtype::kF32);
-  }
+  const int64_t width =
+      std::min(even_width(p_.classes, classes_with_room(g, scratch_bytes_, 0), kBand), p_.classes);
+  const int64_t group_bytes = width * (pushes_.pitch + 1) * sizeof(float);
+  const int rows =
+      Split::of(card_, width, p_.batch, 4,
+                std::min(scratch_bytes_ / group_bytes, card_.processors / ceil_div(width, kBand)))
+          .length;
+  begin_groups(g, width, rows);
   for (int64_t first = 0; first < p_.classes; first += width) {
     const Chunk chunk{first, std::min(width, p_.classes - first)};
-    flash_classes(g, chunk, levels, split.length);
+    flash_classes(g, chunk, levels, rows);
     collect(p_, g, chunk);
   }
+}
+
+// Whether Backward::direct is possible. In half precision the slots' classes need room.
+bool FusedStep::may_be_direct(const Gradients<float>& g) const {
+  if (!g.means.data || p_.dim % 4 || reinterpret_cast<uintptr_t>(g.means.data) % 16) return false;
+  const int64_t slots = p_.batch * backward_.pulls_of_row(p_);
+  return g.means.dtype == Dtype::kF32 || (slots < p_.classes && p_.slots <= kMostWaitingSlots);
+}
+
+// The most classes in a chunk, if each takes `more_bytes` beside its row of Gradients::mean_part.
+int64_t FusedStep::classes_with_room(const Gradients<float>& g, int64_t room,
+                                     int64_t more_bytes) const {
+  const bool has_row = g.means.data && !may_be_direct(g);
+  const int64_t bytes = more_bytes + (has_row ? p_.unit_features.pitch * sizeof(float) : 0);
+  return bytes ? std::min(room / bytes, kMostTerms) : kMostTerms;
+}
+
+// Makes room for the addends of the classes' gradients, one from each group of `rows` rows.
+void FusedStep::begin_groups(Gradients<float>& g, int64_t width, int rows) {
+  const int64_t groups = backward_.groups = int(ceil_div(p_.batch, rows));
+  if (g.means.data || g.dof) backward_.dof_parts = scratch<float>(groups * width);
+  if (!g.means.data) return;
+  backward_.direct = groups == 1 && may_be_direct(g);
+  if (backward_.direct && g.means.dtype == Dtype::kF32) return;
+  const int64_t addends = backward_.direct ? backward_.pulls.count : groups * width;
+  g.mean_part = matrix(addends, p_.unit_features.pitch, Dtype::kF32);
 }
 
 Matrix FusedStep::matrix(int64_t rows, int64_t columns, Dtype dtype) {

@@ -76,8 +76,7 @@ STUDENT_DEVICE Pack<T> differentiate(const Problem<T>& p, const Columns<T>& colu
 template <class T, bool kGeneral>
 STUDENT_KERNEL(resident<T>(kGeneral ? 1 : 2))
 tile_kernel(Problem<T> p, Gradients<T> g, Chunk chunk, Backward<T> backward, unsigned sorting) {
-  __shared__ int64_t keys[kRun];
-  if (blockIdx.x < sorting) return sort_run(p, g, backward, blockIdx.x, keys);
+  if (blockIdx.x < sorting) return sort_slots(p, g, backward, blockIdx.x);
   const unsigned block = blockIdx.x - sorting, strips = (gridDim.x - sorting) / backward.groups;
   const int first = block % strips * kStrip<T>, column = first + lane() * kPack<T>;
   const int64_t group = block / strips;

@@ -1,0 +1,323 @@
+// How a large product is fed. A block has a processor to itself, and its warps have three roles:
+//
+//   8 workers  multiply panels, and work on the results
+//   2 copiers  bring the panels into shared memory, or on Hopper one lane has the TMA do it
+//   2 writers  put notes there, each about 64 rows or classes
+//
+// They meet only at rings of slots. Each slot has one barrier that says it is full, and one that
+// says it is empty. So one warpgroup of workers can multiply while the other uses the ordinary
+// units.
+#pragma once
+
+#include "cuda/common/tensor_cores.cuh"
+
+#define STUDENT_RING_KERNEL __global__ void __launch_bounds__(kRingThreads, 1)
+// Lets a kernel take the address of its argument, as it must for Panels.
+#define STUDENT_ARGUMENT const __grid_constant__
+
+namespace student::cuda {
+
+constexpr int kHelpers = 2 * kWarp;  // the copiers' threads, or the writers'
+constexpr int kRingThreads = kThreads + 2 * kHelpers;
+constexpr int kMostSlots = 8;
+constexpr int kRingAlignment = 1024;  // the swizzle's period
+
+// A product's tile is a band by this many slabs. A narrow one spreads a small product over the
+// card.
+constexpr int slabs_of_tile(bool wide, bool hopper) { return !wide ? 1 : hopper ? 4 : 2; }
+
+template <bool kWide>
+constexpr int kTileSlabs = slabs_of_tile(kWide, STUDENT_HOPPER);
+
+// Half-precision matrices of one shape, which follow each other in global memory. Their rows start
+// on 16 bytes, and are filled up with zeros to their pitch.
+struct alignas(64) Panels {
+  uint64_t map[16];  // a CUtensorMap, on Hopper
+  const char* data;
+  int rows, columns, planes;
+
+  static Panels of(const Card& card, const Matrix& matrix, int64_t rows, int64_t planes = 1);
+};
+
+// What the L2 cache is told about a panel.
+enum class Reuse { kLikely, kNone };
+
+// A kernel's rings, in the order in which they lie in its dynamic shared memory.
+struct Rings {
+  struct Shape {
+    int slots, bytes;
+  };
+  Shape held;    // panels that stay for many steps
+  Shape stages;  // the panels of one step
+  Shape held_notes, notes;
+
+  // What a slot of each takes: panels for the first two, and bytes for the others.
+  struct Sizes {
+    int held, stage, held_note, note;
+  };
+
+  // As many slots as the card has room for, beside `fixed_bytes` of static shared memory.
+  static Rings of(const Card& card, Sizes sizes, int fixed_bytes = 0);
+
+  Grid grid(int64_t blocks, int parts = 1) const;
+};
+
+STUDENT_DEVICE uint32_t shared_address(const void* at) {
+  return uint32_t(__cvta_generic_to_shared(at));
+}
+
+template <class Record>
+STUDENT_DEVICE Record& shared_at(uint32_t address) {
+  return *static_cast<Record*>(__cvta_shared_to_generic(address));
+}
+
+// True in one lane. All of the warp's lanes call it.
+STUDENT_DEVICE bool elected() {
+#if __CUDA_ARCH__ >= 900
+  unsigned is;
+  asm volatile("{ .reg .pred p; elect.sync _|p, %1; selp.u32 %0, 1, 0, p; }"
+               : "=r"(is)
+               : "n"(kAllLanes));
+  return is;
+#else
+  return lane() == 0;
+#endif
+}
+
+// Orders the ordinary accesses of shared memory that this thread knows of before the TMA's.
+STUDENT_DEVICE void fence_for_copies() {
+  if (STUDENT_HOPPER) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+struct Barrier {
+  uint32_t address;
+
+  STUDENT_DEVICE void expect(int arrivals) const {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
+  }
+
+  STUDENT_DEVICE void arrive() const {
+    asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(address)
+                 : "memory");
+  }
+
+  STUDENT_DEVICE bool has_ended(unsigned parity) const {
+    unsigned ended;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+        : "=r"(ended)
+        : "r"(address), "r"(parity)
+        : "memory");
+    return ended;
+  }
+
+  // Until the phase of this parity has ended. Before the first phase, an odd one has.
+  STUDENT_DEVICE void wait(unsigned parity) const {
+#if __CUDA_ARCH__ >= 900
+#define STUDENT_POLL "mbarrier.try_wait.parity.shared.b64 ended, [%0], %1;\n"
+#else
+#define STUDENT_POLL \
+  "mbarrier.test_wait.parity.shared.b64 ended, [%0], %1;\n@!ended nanosleep.u32 20;\n"
+#endif
+    asm volatile("{ .reg .pred ended;\nagain:\n" STUDENT_POLL "@!ended bra again; }" ::"r"(address),
+                 "r"(parity)
+                 : "memory");
+  }
+};
+
+// Which of a note's 64 rows or classes a writer takes.
+STUDENT_DEVICE int writer() { return threadIdx.x % kHelpers; }
+
+// One thread's way round a ring. Every worker takes and gives back every slot, in order.
+//
+// For notes every thread arrives, as compute-sanitizer's racecheck would not know that a warp's
+// lanes run in step. For panels one lane of each warp does.
+template <bool kOfNotes>
+class Ring {
+ public:
+  STUDENT_DEVICE Ring(uint32_t barriers, uint32_t start, Rings::Shape shape)
+      : barriers_(barriers), start_(start), shape_(shape) {}
+
+  // Thread `slot` of the block does that for its slot.
+  STUDENT_DEVICE void open(int slot) const {
+    full(slot).expect(kOfNotes || !STUDENT_HOPPER ? kHelpers : 1);
+    empty(slot).expect(kOfNotes ? kThreads : kWarps);
+  }
+
+  // Whether the next slot, or a `later` one, is full. The answer takes long while the tensor cores
+  // are reading shared memory, so it pays to ask early, and to pass it to `take`.
+  STUDENT_DEVICE bool peek(int later = 0) const {
+    const bool wraps = slot_ + later >= shape_.slots;
+    return full(slot_ + later - (wraps ? shape_.slots : 0)).has_ended(parity_ ^ wraps);
+  }
+
+  STUDENT_DEVICE uint32_t take(bool is_full = false) {
+    const uint32_t taken = address();
+    if (!is_full) full(slot_).wait(parity_);
+    return advance(), taken;
+  }
+
+  // Releases a slot, after which the warp has taken `later` others. The results of its loads
+  // from a panel must have been used by then, or else `fence_for_copies` must come first.
+  STUDENT_DEVICE void give_back(int later = 0) const {
+    const int slot = slot_ - 1 - later;
+    __syncwarp();
+    if (kOfNotes || elected()) empty(slot < 0 ? slot + shape_.slots : slot).arrive();
+  }
+
+  // A copier calls copy(panels, row, column, plane, reuse) for each panel of the next slot. A panel
+  // has zeros where its matrix has ended.
+  template <class Copies>
+  STUDENT_DEVICE void fill(Copies copies) {
+    empty(slot_).wait(parity_ ^ 1);
+    const uint32_t start = address(), barrier = full(slot_).address;
+    uint32_t to = start;
+    copies(
+        [&](const Panels& from, int row, int column, int plane = 0, Reuse reuse = Reuse::kLikely) {
+          if (column >= from.columns)
+            row = from.rows, column = 0;  // the same zeros, but far sooner
+          start_copy(to, barrier, from, row, column, plane, reuse);
+          to += kPanelBytes;
+        });
+    arrive_after_copies(barrier, to - start);
+    advance();
+  }
+
+  // A writer calls note.store(thread, own) for the next slot.
+  template <class Note, class Own>
+  STUDENT_DEVICE void write(const Own& own) {
+    empty(slot_).wait(parity_ ^ 1);
+    shared_at<Note>(address()).store(writer(), own);
+    full(slot_).arrive();
+    advance();
+  }
+
+  // The same with load(index) for all of [begin, end). It loads one note ahead, and so beyond
+  // `end`.
+  template <class Note, class Load>
+  STUDENT_DEVICE void write_all(int begin, int end, Load load) {
+    auto ahead = load(begin + writer());
+#pragma unroll 1
+    for (int first = begin; first < end; first += kPanel) {
+      const auto own = ahead;
+      ahead = load(first + kPanel + writer());
+      write<Note>(own);
+    }
+  }
+
+  // Of the next two notes, which are about a band, the one about the warpgroup's rows.
+  template <class Note>
+  STUDENT_DEVICE const Note& take_band() {
+    const uint32_t first = take(), second = take();
+    return shared_at<Note>(warpgroup() == 0 ? first : second);
+  }
+
+  STUDENT_DEVICE void give_back_band() const { give_back(1), give_back(); }
+
+ private:
+  STUDENT_DEVICE Barrier full(int slot) const { return {barriers_ + 16 * slot}; }
+  STUDENT_DEVICE Barrier empty(int slot) const { return {barriers_ + 16 * slot + 8}; }
+  STUDENT_DEVICE uint32_t address() const { return start_ + slot_ * shape_.bytes; }
+  STUDENT_DEVICE void advance() {
+    if (++slot_ == shape_.slots) slot_ = 0, parity_ ^= 1;
+  }
+
+#if STUDENT_HOPPER
+  STUDENT_DEVICE static void start_copy(uint32_t to, uint32_t barrier, const Panels& from, int row,
+                                        int column, int plane, Reuse reuse) {
+#define STUDENT_COPY(hint, policy)                                                   \
+  "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" hint \
+  " [%0], [%1, {%2, %3, %4}], [%5]" policy ";"
+#define STUDENT_INPUTS "r"(to), "l"(from.map), "r"(column), "r"(row), "r"(plane), "r"(barrier)
+    if (reuse == Reuse::kLikely) {
+      asm volatile(STUDENT_COPY("", "")::STUDENT_INPUTS : "memory");
+    } else {
+      uint64_t policy;
+      asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+      asm volatile(STUDENT_COPY(".L2::cache_hint", ", %6")::STUDENT_INPUTS, "l"(policy) : "memory");
+    }
+#undef STUDENT_INPUTS
+  }
+
+  STUDENT_DEVICE static void arrive_after_copies(uint32_t barrier, uint32_t bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+                 : "memory");
+  }
+#else
+  STUDENT_DEVICE static void start_copy(uint32_t to, uint32_t, const Panels& from, int row,
+                                        int column, int plane, Reuse) {
+    const int line = threadIdx.x % kHelpers / 8, pack = threadIdx.x % 8;
+    const bool any = plane < from.planes && column + 8 * pack < from.columns;
+    const int rows_left = any ? from.rows - row - line : 0;
+    const char* at = from.data +
+                     (int64_t{plane} * from.rows + row + line) * (2 * int64_t{from.columns}) +
+                     2 * column + 16 * pack;
+    to += place_in_panel(line, pack);
+    STUDENT_UNROLL for (int down = 0; down < kPanel;
+                        down += 8, at += 8 * (2 * int64_t{from.columns})) {
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to + down * kLineBytes),
+                   "l"(at), "r"(down < rows_left ? 16 : 0)
+                   : "memory");
+    }
+  }
+
+  STUDENT_DEVICE static void arrive_after_copies(uint32_t barrier, uint32_t) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+  }
+#endif
+
+  uint32_t barriers_, start_;
+  Rings::Shape shape_;
+  int slot_ = 0;
+  unsigned parity_ = 0;
+};
+
+struct Feed {
+  Ring<false> held, stages;
+  Ring<true> held_notes, notes;
+};
+
+// All threads of the block call it, and it calls their role with a Feed. No role may synchronise
+// the whole block.
+template <class Copy, class Write, class Work>
+STUDENT_DEVICE void run_roles(const Rings& rings, Copy copy, Write write, Work work) {
+#if __CUDA_ARCH__ < 800
+  __trap();  // Card::tensor_cores keeps launches away
+#else
+  extern __shared__ __align__(16) char dynamic[];
+  __shared__ uint64_t barriers[4][2 * kMostSlots];
+  const uint32_t held =
+      uniform(shared_address(dynamic) + kRingAlignment - 1) & ~(kRingAlignment - 1u);
+  const uint32_t first = uniform(shared_address(barriers));
+  const uint32_t stages = held + rings.held.slots * rings.held.bytes;
+  const uint32_t held_notes = stages + rings.stages.slots * rings.stages.bytes;
+  const uint32_t notes = held_notes + rings.held_notes.slots * rings.held_notes.bytes;
+  constexpr uint32_t kBytes = sizeof barriers[0];
+  Feed feed{{first, held, rings.held},
+            {first + kBytes, stages, rings.stages},
+            {first + 2 * kBytes, held_notes, rings.held_notes},
+            {first + 3 * kBytes, notes, rings.notes}};
+  if (const int slot = threadIdx.x; slot < kMostSlots) {
+    feed.held.open(slot), feed.stages.open(slot), feed.held_notes.open(slot), feed.notes.open(slot);
+    fence_for_copies();
+  }
+  __syncthreads();
+
+  // The block starts with 168 registers a thread. On Hopper the helpers hand most of theirs over.
+  if (warpgroup() == kThreads / 128) {
+    if (STUDENT_HOPPER) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    const unsigned helper = uniform(warp()) - kWarps;
+    if (helper >= kHelpers / kWarp) {
+      write(feed);
+    } else if (!STUDENT_HOPPER || (helper == 0 && elected())) {
+      copy(feed);
+      if (!STUDENT_HOPPER) asm volatile("cp.async.wait_all;" ::: "memory");
+    }
+  } else {
+    if (STUDENT_HOPPER) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    work(feed);
+  }
+#endif
+}
+
+}  // namespace student::cuda
