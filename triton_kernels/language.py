@@ -23,6 +23,9 @@ if INTERPRETED:
     def least(x, axis):
         return tl.reduce(x, axis, tl.standard._elementwise_min)
 
+    def any_bits(x):
+        return tl.reduce(x, 0, tl.standard._or_combine)
+
     def span(*bounds, **hints):
         """tl.range. Triton 3.6 cannot make an index of a run-time bound under numpy 2.4."""
         return range(*(b.handle.data.item() if isinstance(b, tl.tensor) else b for b in bounds))
@@ -30,6 +33,10 @@ if INTERPRETED:
 else:
     device, constant, span = triton.jit, tl.constexpr, tl.range
     add_up, greatest, least = tl.sum, tl.max, tl.min
+
+    @device
+    def any_bits(x):
+        return tl.reduce_or(x, 0)
 
 
 @device
@@ -86,12 +93,58 @@ def widened(x):
 
 
 @device
+def paired(low, high):
+    """Two numbers of 32 bits in one of 64, which takes half as many loads or reductions."""
+    low, high = low.to(tl.uint32, bitcast=True), high.to(tl.uint32, bitcast=True)
+    return (low.to(tl.uint64) | (high.to(tl.uint64) << 32)).to(tl.int64)
+
+
+@device
+def unpaired(pair, dtype: tl.constexpr):
+    low, high = pair.to(tl.int32), (pair >> 32).to(tl.int32)
+    return low.to(dtype, bitcast=True), high.to(dtype, bitcast=True)
+
+
+@device
 def before_branch(product):
     """A copy that ptxas removes. Triton 3.6 fails to pipeline a product that only branches use."""
     if INTERPRETED:
         return product
     else:
         return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [product], tl.float32, True, 1)
+
+
+@triton.constexpr_function
+def _scaling_code(entries):
+    """The PTX of `scaled`. Its operands are a thread's results, its x and its powers."""
+    powers = [f"${2 * entries + j}" for j in range(entries)]
+    lines = ["{ .reg .pred same; .reg .b32 any; .reg .f32 factor; mov.b32 any, 0;"]
+    lines += [f"or.b32 any, any, {power};" for power in powers]
+    lines += ["setp.eq.b32 same, any, 0; @same bra DONE;"]
+    for j, power in enumerate(powers):
+        lines += [f"ex2.approx.ftz.f32 factor, {power}; mul.f32 ${j}, ${j}, factor;"]
+    return "\n".join([*lines, "DONE: }"])
+
+
+@triton.constexpr_function
+def _scaling_operands(entries):
+    """Each result takes the register of its x."""
+    return ",".join(["=f"] * entries + [str(j) for j in range(entries)] + ["r"] * entries)
+
+
+@device
+def scaled(x, power):
+    """x 2^power, for a power that is seldom other than 0. Then a thread jumps over the work.
+
+    A branch in Triton is taken by a whole program, whose threads would have to meet and vote.
+    """
+    if INTERPRETED:
+        return x * tl.exp2(power)
+    else:
+        OWN: tl.constexpr = x.numel // (32 * tl.extra.cuda.num_warps())
+        return tl.inline_asm_elementwise(
+            _scaling_code(OWN), _scaling_operands(OWN), [x, power], tl.float32, True, OWN
+        )
 
 
 @device

@@ -101,11 +101,13 @@ class Plan:
     def _buffers(self) -> dict[str, tuple[tuple[Any, ...], torch.dtype]]:
         """The shape and dtype of the loss, and of the fields of Problem that are saved."""
         per_block = int(problem.CLASS_FIELDS) * CLASS_BLOCK + int(problem.BLOCK_FIELDS)
+        levels = self.batch + SPARE if self.route == "flash" else 0
+        terms = HEAD + ceil_div(self.classes, CLASS_BLOCK) * per_block + levels
         buffers = {
             "loss": (() if self.spec.reduction else (self.batch,), self.wide),
             "record": ((self.batch + SPARE, self.record * self.wide.itemsize), torch.uint8),
             "index": ((HEAD + 2 * self.batch * self.slots,), torch.int32),
-            "terms": ((HEAD + ceil_div(self.classes, CLASS_BLOCK) * per_block,), self.wide),
+            "terms": ((terms,), self.wide),
             "unit_features": ((self.batch + SPARE, self.pitch), self.operand),
             "unit_means": ((self.classes + SPARE, self.pitch), self.operand),
         }

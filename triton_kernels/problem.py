@@ -77,7 +77,7 @@ class Problem(NamedTuple):
     numbers: Any  # Numbers in fp32; for fp64 three of them, which add up to the 64-bit values
     record: Any  # wide [B + SPARE, Config.record]
     index: Any  # int32: the ticket; each slot's label; the slots by class
-    terms: Any  # wide: the totals; CLASS_FIELDS vectors of classes; each block's BLOCK_FIELDS
+    terms: Any  # wide: the totals; CLASS_FIELDS vectors; each block's BLOCK_FIELDS; `row_levels`
     unit_features: Any  # [B + SPARE, pitch]
     unit_means: Any  # [K + SPARE, pitch]
     # On the route "stored" the pushes, [B, K rounded up to SPARE]. On the general one the gaps
@@ -130,10 +130,11 @@ LABEL, TARGET, DISTANCE, PULL, DOF_GRAD, SLOT_FIELDS = map(constant, range(6))
 # rest, u = RATE * (1 - cos), before a dense target's margin. PEAK and POWER give the logit z: they
 # include the order and the prior. A tile may read past a vector's end, into the next one.
 # WEIGHT is w prior^-q, and SHARE is w. SHORT is 1 for a mean whose gradient is not projected.
-PEAK, POWER, RATE, PEAK_SLOPE, WEIGHT, INV_DOF, SHARE, SHORT, MEAN_INV_NORM = map(
-    constant, range(9)
-)
-HEIGHT, DECAY, INV_SLOPE, MEAN_EXCESS, CLASS_FIELDS = map(constant, range(9, 14))  # math/pushes.py
+PEAK, POWER, RATE, PEAK_SLOPE, WEIGHT, SHARE, SHORT, MEAN_INV_NORM = map(constant, range(8))
+# See math/pushes.py. In place of the last three, the route "flash" has two vectors of pairs: the
+# origin and tilt of the Line with s = INV_SLOPE, and its height and DECAY.
+MEAN_EXCESS, HEIGHT, DECAY, INV_SLOPE = map(constant, range(8, 12))
+LINE, POWER_LAW, CLASS_FIELDS = map(constant, range(9, 14, 2))
 CLASS_BLOCK = constant(256)
 # Of a block: its steepest dz/dd; 1 if some n is too large or too small for the LEAN density; and
 # the bounds of log2 E.
@@ -192,8 +193,19 @@ def class_field(p, k, FIELD: tl.constexpr, classes):
 
 
 @device
+def class_pairs(p, k, FIELD: tl.constexpr, classes):
+    return class_field(p, 0, FIELD, classes).to(tl.pointer_type(tl.int64)) + k
+
+
+@device
 def block_field(p, number, FIELD: tl.constexpr, classes):
     return class_field(p, number * BLOCK_FIELDS + FIELD, CLASS_FIELDS, classes)
+
+
+@device
+def row_levels(p, classes):
+    """[B + SPARE], on the route "flash": log2 |G / E|, but for the upstream gradient."""
+    return block_field(p, round_up(classes, CLASS_BLOCK) // CLASS_BLOCK, 0, classes)
 
 
 @device

@@ -116,6 +116,27 @@ def test_sizes_at_the_edges_of_tiles(shape, arch):
         cases.check(triton_gpu.engine(), make_case(*shape, 264).cast(BF16))
 
 
+@pytest.mark.parametrize("arch", [pytest.param(80, marks=pytest.mark.long), 90])
+@pytest.mark.parametrize(("rows", "classes"), [(6, 4500), (2200, 70)])
+@on_mock_gpu
+def test_flash_loops_with_more_steps_than_marks(rows, classes, arch):
+    """Rows lie next to a mean that is not their label's, so references rise late in the loop.
+
+    Few rows have a label in the last block of classes, or a negative upstream gradient.
+    """
+    case = make_case(rows, classes, 128, spread=2.0, wrong=1, ignored=1)
+    case.target[1:] %= classes - 6
+    case.target[[-1, rows // 2]] = classes - 1
+    case.features[-2] = case.means[-2] + 0.5 * case.means[0]
+    case.features[-1] = case.means[-1] + 0.5 * case.means[-3]
+    case, upstream = case.but(dof=case.dof + 0.5).cast(BF16), torch.ones(rows)
+    upstream[[2, -2]] = -1
+    with device.using(processors=1), mock.patch.object(cases, "upstream_for", upstream.to):
+        got = cases.check(triton_gpu.engine(), case, reduction="none")
+        want = cases.expect(case, reduction="none")
+    assert max(map(cases.error, got.means[-6:], want.means[-6:])) < 1e-2
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 @on_mock_gpu

@@ -90,7 +90,7 @@ def sum_block(p, g, place, batch, classes, C: tl.constexpr, T: tl.constexpr, LEA
             log2_y = tl.minimum((log2_e - curves.height) * inv_decay, FARTHEST)
             u = expm1(log2_y * LN2, True)
             gapped += grad * u
-            logged += grad * pushes.dof_term(pushes.Gaps(u, 1 + u, log2_y), curves, C, False)
+            logged += grad * pushes.dof_term(pushes.Gaps(u, 1 + u, log2_y), curves, C)
         total += grad
         nearest = tl.minimum(nearest, log2_y)
         entries += T.strip * width

@@ -1,7 +1,7 @@
 """The backward pass of the route "flash": the rest's share of the gradients of the means and of n.
 
-A program owns a block of classes and walks the rows. G goes from the first product to the second
-in registers, in fp16 under a scale for each class, so a rare class keeps as many digits as any.
+A program owns a block of classes and walks the rows. Each class has a reference of its own, so a
+rare one keeps as many digits as any.
 """
 
 import triton
@@ -12,22 +12,23 @@ from student_ext.triton_kernels.backward.slots import raw_slope
 from student_ext.triton_kernels.backward.tile import shared_upstream
 from student_ext.triton_kernels.language import (
     add_up,
-    before_branch,
+    any_bits,
     constant,
     device,
-    greatest,
+    paired,
+    rough_log2,
     span,
     store_rounded,
+    unpaired,
 )
 from student_ext.triton_kernels.launch import ceil_div
-from student_ext.triton_kernels.math import pushes
+from student_ext.triton_kernels.math import flash, pushes
 from student_ext.triton_kernels.math import strip as strips
-from student_ext.triton_kernels.math.elementary import LN2, LOWEST
-from student_ext.triton_kernels.math.pushes import HEADROOM
+from student_ext.triton_kernels.math.elementary import LOWEST
 from student_ext.triton_kernels.plan import Plan
 from student_ext.triton_kernels.problem import Gradients, Problem
 
-STRIP = constant(64)
+STRIP, AT_ONCE = constant(64), constant(512)
 SHORTEST_SPLIT = 2048  # rows. A shorter walk would not repay torch's launches
 
 
@@ -51,88 +52,113 @@ def flash_classes(plan: Plan, p: Problem, g: Gradients) -> None:
 def flash_classes_kernel(p, g, splits, batch, classes, offset, C: tl.constexpr, T: tl.constexpr):
     program = tl.program_id(0).to(tl.int64)
     column, split = program // splits * T.columns, program % splits
-    pushed, unit, dof_sum = walk_rows(p, g, column, split, splits, batch, classes, offset, C, T)
+    steps = at.round_up(batch, T.rows) // T.rows
+    walk = (column, steps * split // splits, steps * (split + 1) // splits, batch, classes, offset)
+    if strips.extreme(p, column, classes) == 0:
+        pushed, unit, dof_sum = walk_rows(p, g, walk, C, T, True)
+    else:
+        pushed, unit, dof_sum = walk_rows(p, g, walk, C, T, False)
     k, upstream = at.block(program // splits, T.columns), shared_upstream(p, g, C)
     held = k < classes
     if g.dof is not None:
-        dof_sum *= tl.load(at.class_field(p, k, at.INV_SLOPE, classes))
         tl.store(g.dof + split * classes + k, dof_sum * upstream * raw_slope(p, k, held, C), held)
     if g.means is not None:
-        write_means(p, g.means + split * classes * C.dim, k, pushed, unit, upstream, classes, C)
+        write_means(p, g.means + split * classes * C.dim, k, pushed, unit * upstream, classes, C)
 
 
 @device
-def write_means(p, out, k, pushed, unit, upstream, classes, C: tl.constexpr):
+def write_means(p, out, k, pushed, unit, classes, C: tl.constexpr):
     """Through the normalisation. It goes strip by strip, as whole rows would spill registers."""
     held, pieces = k < classes, strips.cut(pushed, STRIP)
     WIDTH: tl.constexpr = C.padded // len(pieces)
-    along = tl.full(k.shape, 0, tl.float32)
+    along = tl.full(pieces[0].shape, 0, tl.float32)
     for j in tl.static_range(len(pieces)):
-        along += add_up(pieces[j] * unit_strip(p, k, at.columns_from(j * WIDTH, WIDTH), C), 1)
-    along *= 1 - tl.load(at.class_field(p, k, at.SHORT, classes), held, 0.0)
-    factor = tl.load(at.class_field(p, k, at.MEAN_INV_NORM, classes)) * upstream
+        along += pieces[j] * unit_strip(p, out, k, j, WIDTH, C)
+    along = add_up(along, 1) * (1 - tl.load(at.class_field(p, k, at.SHORT, classes), held, 0.0))
+    factor = tl.load(at.class_field(p, k, at.MEAN_INV_NORM, classes)) * unit
     for j in tl.static_range(len(pieces)):
         columns = at.columns_from(j * WIDTH, WIDTH)
-        grad = (pieces[j] - along[:, None] * unit_strip(p, k, columns, C)) * unit[:, None]
+        grad = pieces[j] - along[:, None] * unit_strip(p, out, k, j, WIDTH, C)
         exists = held[:, None] & (columns < C.dim)
         store_rounded(out + k[:, None] * C.dim + columns, grad * factor[:, None], exists)
 
 
 @device
-def unit_strip(p, k, columns, C: tl.constexpr):
-    return tl.load(p.unit_means + k[:, None] * C.pitch + columns, columns < C.pitch, 0.0).to(
-        tl.float32
-    )
+def unit_strip(p, out, k, j, WIDTH: tl.constexpr, C: tl.constexpr):
+    """A thread reads as many neighbours as it will write to `out`, so both have one layout."""
+    NEIGHBOURS: tl.constexpr = 128 // out.dtype.element_ty.primitive_bitwidth
+    columns = at.columns_from(j * WIDTH, WIDTH)
+    entries = tl.max_contiguous(p.unit_means + k[:, None] * C.pitch + columns, (1, NEIGHBOURS))
+    return tl.load(entries, columns < C.pitch, 0.0).to(tl.float32)
 
 
 @device
-def walk_rows(
-    p, g, column, split, splits, batch, classes, offset, C: tl.constexpr, T: tl.constexpr
-):
-    """Each class's sum of G x over its unit, that unit, and its sum of G * dof_term."""
-    lean = strips.is_lean(p, column, classes, T)
-    means = pushes.whole_units(p.unit_means, column, T.columns, C)
-    curves = pushes.read_curves(p, column, 0, classes, offset, T.columns, 0)
+def walk_rows(p, g, walk, C: tl.constexpr, T: tl.constexpr, LEAN: tl.constexpr):
+    """Each class's sum of G x over a unit, that unit, and its sum of G * dof_term * INV_SLOPE."""
+    column, begin, end, batch, classes, offset = walk
+    means = flash.whole_units(p.unit_means, column, T.columns, C)
+    curves = pushes.derive_curves(p, column, classes, offset, T.columns, 0)
+    line, lift, dof_unit = pushes.dof_line(curves, C)
+    slotted, signed = mark_rows(p, g, walk, C, T)
+    reference = tl.full((T.columns,), LOWEST / 2, tl.float32)
+    dof_sum = tl.full((T.columns, flash.PARTIAL_SUMS), 0, tl.float32)
     pushed = tl.full((T.columns, C.padded), 0, tl.float32)
-    unit = tl.full((T.columns,), 2.0**-126, tl.float32)  # a power of two, so it scales exactly
-    dof_sum = tl.full((T.columns,), 0, tl.float32)
-    for number in span(split, at.round_up(batch, T.rows) // T.rows, splits):
-        start = tl.cast(number, tl.int64) * T.rows
-        features = pushes.whole_units(p.unit_features, start, T.rows, C)
+    tl.assume(begin < end)  # a path around the loop would cost registers inside it
+    for step in span(begin, end):
+        start, own = tl.cast(step, tl.int64) * T.rows, at.block(step, T.rows)
+        features = flash.whole_units(p.unit_features, start, T.rows, C)
         rows = strips.read_rows(p, start, 0, batch, T.rows, 1, C)
-        own = start + tl.arange(0, T.rows)
-        factor = pushes.row_factors(g, rows.record, own, own < batch, C)
-        shift = strips.field(rows, at.TOP) * (-1 / LN2)
-        shift = tl.where(strips.is_slot(rows, curves, C), LOWEST, shift)
-        cos = before_branch(tl.dot(means, tl.trans(features)))
-        if lean:
-            grad, more = differentiate(cos, rows, shift, factor, curves, C, True)
+        level = read_levels(p, g, own, classes, C)[None, :]
+        cos = tl.dot(means, tl.trans(features))
+        if LEAN:
+            y = line.origin - line.tilt * cos
+            log2_y = rough_log2(y)
+            weight = y * log2_y + lift
         else:
-            grad, more = differentiate(cos, rows, shift, factor, curves, C, False)
+            gaps = pushes.gaps_of(cos, rows, curves, False)
+            log2_y, weight = gaps.log2_y, pushes.dof_term(gaps, curves, C)
+        log2_g = level + curves.decay * log2_y  # less the class's height
+        if flash.is_marked(slotted, step):
+            log2_g = tl.where(strips.is_slot(rows, curves, C), LOWEST, log2_g)
+        grad, reference, dof_sum, pushed = flash.under_reference(log2_g, reference, dof_sum, pushed)
+        if flash.is_marked(signed, step):
+            grad *= tl.where(is_negative(p, g, own, batch, C), -1.0, 1.0)[None, :]
         if g.dof is not None:
-            dof_sum += more
+            dof_sum = flash.add_weighted(dof_sum, grad, weight)
         if g.means is not None:
-            wanted = power_below(greatest(tl.abs(grad), 1) * 2.0**-HEADROOM)
-            before, unit = unit, tl.maximum(unit, wanted)
-            per_unit = inverse_power(unit)
-            pushed *= (before * per_unit)[:, None]
-            pushed = tl.dot((grad * per_unit[:, None]).to(tl.float16), features, pushed)
-    return pushed, unit, dof_sum
+            pushed = tl.dot(grad.to(tl.float16), features, pushed)
+    unit = tl.exp2(reference[:, None] + (line.height if LEAN else curves.height))
+    if LEAN:
+        dof_sum *= dof_unit
+    return pushed, add_up(unit, 1), add_up(dof_sum * curves.inv_slope * unit, 1)
 
 
 @device
-def differentiate(cos, rows, shift, factor, curves, C: tl.constexpr, LEAN: tl.constexpr):
-    """G, and each class's sum of G * dof_term."""
-    gaps = pushes.gaps_of(cos, rows, curves, LEAN)
-    grad = tl.exp2(pushes.log2_push(gaps, curves) + shift) * factor[None, :]
-    return grad, add_up(grad * pushes.dof_term(gaps, curves, C, LEAN), 1)
+def mark_rows(p, g, walk, C: tl.constexpr, T: tl.constexpr):
+    """The marks of the steps that have a slot in this block, and of those with a negative G."""
+    column, begin, end, batch, _, offset = walk
+    marks, stop = tl.full((AT_ONCE,), 0, tl.int64), tl.minimum(end * T.rows, batch)
+    for first in span(begin * T.rows, stop, AT_ONCE):
+        rows = tl.minimum(first + tl.arange(0, AT_ONCE), stop - 1)
+        slotted = tl.full((AT_ONCE,), 0, tl.int1)
+        for j in tl.static_range(constant(C.slots)):
+            k = tl.load(at.slot_labels(p) + rows * C.slots + j) - (column + offset).to(tl.int32)
+            slotted |= (k >= 0) & (k < T.columns)
+        steps = rows.to(tl.int32) // T.rows
+        signed = is_negative(p, g, rows, batch, C)
+        marks |= paired(flash.marks_of(steps, slotted), flash.marks_of(steps, signed))
+    return unpaired(any_bits(marks), tl.int32)
 
 
 @device
-def power_below(x):
-    return (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+def is_negative(p, g, rows, batch, C: tl.constexpr):
+    return pushes.row_factors(g, p.record + rows * C.record, rows, rows < batch, C) < 0
 
 
 @device
-def inverse_power(x):
-    return (0x7F000000 - x.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
+def read_levels(p, g, rows, classes, C: tl.constexpr):
+    """log2 |G / E|. A shared upstream gradient is left out."""
+    level = tl.load(at.row_levels(p, classes) + rows)
+    if C.reduction == "none":  # an ignored row's upstream may be NaN
+        level += rough_log2(tl.abs(tl.load(g.upstream + rows, level != LOWEST, 1.0)))
+    return level

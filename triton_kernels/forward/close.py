@@ -109,6 +109,8 @@ def close_kernel(
             if not C.weighs:
                 store_posterior(p, rows, valid, post, rest, slots, C)
             store_gradient(p, rows, valid, counted, dz, C)
+            if C.route == "flash":
+                store_levels(p, rows, valid, counted, dz.coefficient[1], rest.top, classes)
             if C.term == "jnpl":
                 boosted = at.integers(p.record + rows * C.record + at.BOOST_CLASS)
                 tl.store(boosted, rest.top_class, valid)
@@ -155,7 +157,8 @@ def own_slots(p, rows, slot, classes, offset, spec, C: tl.constexpr):
     held = (k >= 0) & (k < classes)
     terms, padded = p.terms + at.HEAD + k, at.round_up(classes, at.CLASS_BLOCK)
     power = tl.load(terms + at.POWER * padded, held, 0.0)
-    inv_dof = tl.load(terms + at.INV_DOF * padded, held, 0.0)
+    inv_dof = tl.load(terms + at.RATE * padded, held, 0.0)
+    inv_dof /= spec.scale * at.rest_stretch(spec, C)
     peak_slope = tl.load(terms + at.PEAK_SLOPE * padded, held, 0.0)
     class_weight = tl.load(terms + at.WEIGHT * padded, held, 0.0)
     share = tl.load(terms + at.SHARE * padded, held, 0.0)
@@ -223,6 +226,13 @@ def store_gradient(p, rows, valid, counted, dz, C: tl.constexpr):
     coefficients = record + (at.ROW_FIELDS + at.SLOT_FIELDS * C.slots)
     for j in tl.static_range(constant(C.moments + 1)):
         tl.store(coefficients + j, tl.where(counted, dz.coefficient[j], 0.0), valid)
+
+
+@device
+def store_levels(p, rows, valid, counted, factor, top, classes):
+    level = at_least((tl.log(tl.abs(factor)) - top) * (1 / LN2), LOWEST)
+    has_rest = counted & (top != LOWEST)
+    tl.store(at.row_levels(p, classes) + rows, tl.where(has_rest, level, LOWEST), valid)
 
 
 @device

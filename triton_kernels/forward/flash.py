@@ -1,8 +1,7 @@
 """The forward pass of the route "flash": each row's sum of f, and of E mu.
 
-This is attention's loop. The pushes go from the first product to the second in registers, in fp16
-under a running maximum. The sum of E mu is the features' gradient but for one number a row, which
-`finish` applies. The programs divide the work as in sweep.py.
+This is attention's loop. The sum of E mu is the features' gradient but for one number a row,
+which `finish` applies. The programs divide the work as in sweep.py.
 """
 
 import triton
@@ -11,12 +10,19 @@ from torch import Tensor
 
 from student_ext.triton_kernels import problem as at
 from student_ext.triton_kernels.forward.sweep import SIZES, own_part
-from student_ext.triton_kernels.language import add_up, before_branch, greatest, span
+from student_ext.triton_kernels.language import (
+    add_up,
+    any_bits,
+    before_branch,
+    device,
+    rough_log2,
+    span,
+    unpaired,
+)
 from student_ext.triton_kernels.launch import ceil_div
-from student_ext.triton_kernels.math import pushes
+from student_ext.triton_kernels.math import flash, pushes
 from student_ext.triton_kernels.math import strip as strips
 from student_ext.triton_kernels.math.elementary import LOWEST
-from student_ext.triton_kernels.math.pushes import HEADROOM
 from student_ext.triton_kernels.math.sums import MOMENT
 from student_ext.triton_kernels.plan import Plan
 from student_ext.triton_kernels.problem import Problem
@@ -35,28 +41,37 @@ def flash_rows(plan: Plan, p: Problem) -> Tensor:
 def flash_rows_kernel(p, parts, count, batch, classes, offset, C: tl.constexpr, T: tl.constexpr):
     batch = batch.to(tl.int64)
     part, start, rows = own_part(p, batch, C, T)
-    features = pushes.whole_units(p.unit_features, start, T.rows, C)
-    reference = tl.full((T.rows,), LOWEST / 2, tl.float32)  # both sums are over 2^reference
-    total = tl.full((T.rows,), 0, tl.float32)
+    features = flash.whole_units(p.unit_features, start, T.rows, C)
+    marks = mark_slots(rows, part, count, offset, C, T)
+    reference = tl.full((T.rows,), LOWEST / 2, tl.float32)
+    total = tl.full((T.rows, flash.PARTIAL_SUMS), 0, tl.float32)
     pushed = tl.full((T.rows, C.padded), 0, tl.float32)
-    for number in span(part, at.round_up(classes, T.columns) // T.columns, count):
+    tiles, step = at.round_up(classes, T.columns) // T.columns, tl.full((), 0, tl.int32)
+    tl.assume(part < tiles)  # a path around the loop would cost registers inside it
+    for number in span(part, tiles, count):
         column = tl.cast(number, tl.int64) * T.columns
-        lean = strips.is_lean(p, column, classes, T)
-        means = pushes.whole_units(p.unit_means, column, T.columns, C)
-        curves = pushes.read_curves(p, column, 0, classes, offset, T.columns, 1)
+        lean = strips.extreme(p, column, classes) == 0
+        means = flash.whole_units(p.unit_means, column, T.columns, C)
+        origin, tilt = read_pairs(p, number, at.LINE, classes, T)
+        height, decay = read_pairs(p, number, at.POWER_LAW, classes, T)
         cos = before_branch(tl.dot(features, tl.trans(means)))
         if lean:
-            gaps = pushes.gaps_of(cos, rows, curves, True)
+            ratio = origin - tilt * cos  # f / E
+            log2_e = height + decay * rough_log2(ratio)
         else:
+            curves = pushes.derive_curves(p, column, classes, offset, T.columns, 1)
             gaps = pushes.gaps_of(cos, rows, curves, False)
-        log2_e = tl.where(strips.is_slot(rows, curves, C), LOWEST, pushes.log2_push(gaps, curves))
-        before, reference = reference, tl.maximum(reference, greatest(log2_e, 1) - HEADROOM)
-        shrink = tl.exp2(before - reference)
-        push = tl.exp2(log2_e - reference[:, None])
-        total = total * shrink + add_up(push * (gaps.y * curves.inv_slope), 1)
+            log2_e, ratio = pushes.log2_push(gaps, curves), gaps.y * curves.inv_slope
+        if flash.is_marked(marks, step):
+            columns = strips.read_columns(p, column, 0, classes, offset, T.columns, 1)
+            log2_e = tl.where(strips.is_slot(rows, columns, C), LOWEST, log2_e)
+        step += 1
+        push, reference, total, pushed = flash.under_reference(log2_e, reference, total, pushed)
+        total = flash.add_weighted(total, push, ratio)
         if p.feature_sums is not None:
-            pushed = tl.dot(push.to(tl.float16), means, pushed * shrink[:, None])
+            pushed = tl.dot(push.to(tl.float16), means, pushed)
 
+    total = add_up(total, 1)
     own = start + tl.arange(0, T.rows)
     sums = parts + part * (MOMENT + 1) * batch + own
     top = pushes.store_total(sums, total, reference, own < batch, batch, C)
@@ -66,3 +81,20 @@ def flash_rows_kernel(p, parts, count, batch, classes, offset, C: tl.constexpr, 
         entries = p.feature_sums + (part * batch + own)[:, None] * C.pitch + columns
         pushed *= tl.where(total == 0, 0.0, 1 / total)[:, None]
         tl.store(entries, pushed, (own < batch)[:, None] & (columns < C.pitch))
+
+
+@device
+def read_pairs(p, number, FIELD: tl.constexpr, classes, T: tl.constexpr):
+    pairs = tl.load(at.class_pairs(p, at.block(number, T.columns), FIELD, classes))
+    return unpaired(pairs[None, :], tl.float32)
+
+
+@device
+def mark_slots(rows, part, count, offset, C: tl.constexpr, T: tl.constexpr):
+    """The marks of the steps in which this part meets a slot of these rows."""
+    marks = tl.full((T.rows,), 0, tl.int32)
+    for j in range(C.slots):
+        k = tl.load(at.integers(rows.record + (at.ROW_FIELDS + at.LABEL * C.slots) + j)) - offset
+        number = k // T.columns
+        marks |= flash.marks_of(number // count, (k >= 0) & (number % count == part))
+    return any_bits(marks)

@@ -6,8 +6,17 @@ from torch import Tensor
 
 from student_ext.backends.interface import Inputs
 from student_ext.triton_kernels import problem as at
-from student_ext.triton_kernels.language import add_up, constant, device, greatest, least, span
+from student_ext.triton_kernels.language import (
+    add_up,
+    constant,
+    device,
+    greatest,
+    least,
+    paired,
+    span,
+)
 from student_ext.triton_kernels.launch import ASSERTING, ceil_div
+from student_ext.triton_kernels.math import pushes
 from student_ext.triton_kernels.math.density import dof_from_raw, log_peak, prior_from_tally
 from student_ext.triton_kernels.math.elementary import LN2, LOWEST, log1p
 from student_ext.triton_kernels.plan import CLASS_BLOCK, SPARE, Plan
@@ -94,6 +103,8 @@ def write_spares(p, number, batch, classes, C: tl.constexpr):
     tl.store(p.unit_means + classes.to(tl.int64) * C.pitch + i, 0.0, i < at.SPARE * C.pitch)
     blank = tl.where(i % C.record == at.TOP, -LOWEST, 0.0)
     tl.store(p.record + batch.to(tl.int64) * C.record + i, blank, i < at.SPARE * C.record)
+    if C.route == "flash":
+        tl.store(at.row_levels(p, classes) + batch + i, LOWEST, i < at.SPARE)
 
 
 @device
@@ -110,16 +121,15 @@ def write_terms(p, vectors, number, classes, C: tl.constexpr):
     if temperature is not None:
         coolness = 1 / tl.load(temperature).to(C.wide)
         peak, power = peak * coolness, power * coolness
-    inv_dof = 1 / n
-    rate = inv_dof * (spec.scale * at.rest_stretch(spec, C))
+    peak = tl.where(real, peak, LOWEST)
+    rate = spec.scale * at.rest_stretch(spec, C) / n
     weight = real.to(C.wide) if class_weight is None else tl.load(class_weight + k, real, 0.0)
     terms, padded = p.terms + at.HEAD + k, at.round_up(classes, at.CLASS_BLOCK)
-    tl.store(terms + at.PEAK * padded, tl.where(real, peak, LOWEST))
+    tl.store(terms + at.PEAK * padded, peak)
     tl.store(terms + at.POWER * padded, power)
     tl.store(terms + at.RATE * padded, rate)
     tl.store(terms + at.PEAK_SLOPE * padded, peak_slope)
     tl.store(terms + at.WEIGHT * padded, weight * tl.exp(-spec.robustness * log_prior))
-    tl.store(terms + at.INV_DOF * padded, inv_dof)
     tl.store(terms + at.SHARE * padded, weight)
     tl.store(terms + at.MEAN_INV_NORM * padded, 0.0, k >= classes)
     if C.route != "general":
@@ -141,13 +151,17 @@ def write_terms(p, vectors, number, classes, C: tl.constexpr):
 def write_curves(p, number, peak, power, rate, classes, C: tl.constexpr):
     """The terms of math/pushes.py."""
     k = at.block(number, at.CLASS_BLOCK)
-    real, slope = k < classes, power * rate
-    height = tl.where(real, (peak + tl.log(slope)) * (1 / LN2), LOWEST)
-    tl.store(at.class_field(p, k, at.HEIGHT, classes), height)
-    tl.store(at.class_field(p, k, at.DECAY, classes), -1 - power)
-    tl.store(at.class_field(p, k, at.INV_SLOPE, classes), tl.where(real, 1 / slope, 0.0))
+    real = k < classes
+    height, decay, inv_slope = pushes.curve_of(peak, power, rate)
     tl.store(at.class_field(p, k, at.MEAN_EXCESS, classes), 0.0, k >= classes)
-    if C.route == "stored":
+    if C.route == "flash":
+        line = pushes.line_of(height, decay, rate, inv_slope, tl.log2(inv_slope))
+        tl.store(at.class_pairs(p, k, at.LINE, classes), paired(line.origin, line.tilt))
+        tl.store(at.class_pairs(p, k, at.POWER_LAW, classes), paired(line.height, decay))
+    else:
+        tl.store(at.class_field(p, k, at.HEIGHT, classes), height)
+        tl.store(at.class_field(p, k, at.DECAY, classes), decay)
+        tl.store(at.class_field(p, k, at.INV_SLOPE, classes), inv_slope)
         opposite = height - (power + 1) * log1p(2 * rate, False) * (1 / LN2)
         tl.store(
             at.block_field(p, number, at.LEAST_PUSH, classes),

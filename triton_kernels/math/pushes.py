@@ -15,13 +15,11 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from student_ext.triton_kernels import problem as at
-from student_ext.triton_kernels.language import constant, device, rough_inverse, rough_log2
+from student_ext.triton_kernels.language import device, rough_inverse, rough_log2
 from student_ext.triton_kernels.math import strip as strips
 from student_ext.triton_kernels.math.density import dof_slope
 from student_ext.triton_kernels.math.elementary import LN2, LOWEST, at_least, log1p
 from student_ext.triton_kernels.math.sums import Sums, empty_sums, store_sums
-
-HEADROOM = constant(14)  # a product's fp16 operand is scaled so that its largest entry is near 2^14
 
 
 class Curves(NamedTuple):
@@ -29,11 +27,22 @@ class Curves(NamedTuple):
 
     label: Any  # among all ranks' classes, in 32 bits
     rate: Any
-    height: Any  # LOWEST past the last class
+    height: Any  # at most LOWEST past the last class
     decay: Any  # -1 - power
     inv_slope: Any
     peak_slope: Any
     excess: Any
+
+
+class Line(NamedTuple):
+    """s y = origin - tilt cos, and log2 E = height + DECAY log2(s y), for some s of each class.
+
+    Each flash kernel picks the s that saves its LEAN code an instruction for each row and class.
+    """
+
+    origin: Any
+    tilt: Any
+    height: Any
 
 
 class Gaps(NamedTuple):
@@ -45,17 +54,51 @@ class Gaps(NamedTuple):
 @device
 def read_curves(p, first, done, classes, offset, SIZE: tl.constexpr, AXIS: tl.constexpr):
     """SIZE classes from `first` + `done` on, along the given axis."""
-    lane, padded = tl.arange(0, SIZE), at.round_up(classes, at.CLASS_BLOCK)
-    terms = p.terms + (at.HEAD + first)
+    lane = tl.arange(0, SIZE)
+    place = (first, done, lane, classes)
     return Curves(
         label=tl.expand_dims((first + offset).to(tl.int32) + done + lane, 1 - AXIS),
-        rate=tl.expand_dims(tl.load(terms + at.RATE * padded + lane + done), 1 - AXIS),
-        height=tl.expand_dims(tl.load(terms + at.HEIGHT * padded + lane + done), 1 - AXIS),
-        decay=tl.expand_dims(tl.load(terms + at.DECAY * padded + lane + done), 1 - AXIS),
-        inv_slope=tl.expand_dims(tl.load(terms + at.INV_SLOPE * padded + lane + done), 1 - AXIS),
-        peak_slope=tl.expand_dims(tl.load(terms + at.PEAK_SLOPE * padded + lane + done), 1 - AXIS),
-        excess=tl.expand_dims(tl.load(terms + at.MEAN_EXCESS * padded + lane + done), 1 - AXIS),
+        rate=strips.class_term(p, place, at.RATE, AXIS),
+        height=strips.class_term(p, place, at.HEIGHT, AXIS),
+        decay=strips.class_term(p, place, at.DECAY, AXIS),
+        inv_slope=strips.class_term(p, place, at.INV_SLOPE, AXIS),
+        peak_slope=strips.class_term(p, place, at.PEAK_SLOPE, AXIS),
+        excess=strips.class_term(p, place, at.MEAN_EXCESS, AXIS),
     )
+
+
+@device
+def curve_of(peak, power, rate):
+    """HEIGHT, DECAY and INV_SLOPE. Past the last class, the power is 0."""
+    slope = tl.where(power == 0, 1.0, power * rate)
+    return peak * (1 / LN2) + rough_log2(slope), -1 - power, rough_inverse(slope)
+
+
+@device
+def derive_curves(p, first, classes, offset, SIZE: tl.constexpr, AXIS: tl.constexpr):
+    """`read_curves` for the route "flash", which does not store them."""
+    found = strips.read_columns(p, first, 0, classes, offset, SIZE, AXIS)
+    height, decay, inv_slope = curve_of(found.peak, found.power, found.rate)
+    excess = strips.class_term(p, (first, 0, tl.arange(0, SIZE), classes), at.MEAN_EXCESS, AXIS)
+    return Curves(found.label, found.rate, height, decay, inv_slope, found.peak_slope, excess)
+
+
+@device
+def line_of(height, decay, rate, s, log2_s):
+    return Line(s + s * rate, s * rate, height - decay * log2_s)
+
+
+@device
+def dof_line(curves, C: tl.constexpr):
+    """A Line, a lift and a unit, such that dof_term = (s y log2(s y) + lift) * unit in LEAN code.
+
+    There log2 s is about -3 / n, and MOST_SLOPE keeps n large enough for the range of fp32.
+    """
+    of_w = curves.rate * C.delta + 0.5
+    log2_s = (curves.peak_slope + of_w) * (-2 / LN2)
+    s = tl.exp2(log2_s)
+    line = line_of(curves.height, curves.decay, curves.rate, s, log2_s)
+    return line, s * of_w * (2 / LN2), rough_inverse(s) * (-LN2 / 2)
 
 
 @device
@@ -75,15 +118,10 @@ def log2_push(gaps, curves):
 
 
 @device
-def dof_term(gaps, curves, C: tl.constexpr, LEAN: tl.constexpr):
+def dof_term(gaps, curves, C: tl.constexpr):
     """y dz/dn over the order. A class's sum of G times this, times INV_SLOPE, is its n's share."""
-    delta_per_dof = curves.rate * C.delta
-    if LEAN:
-        of_w = delta_per_dof + 0.5
-        return gaps.y * ((curves.peak_slope + of_w) + gaps.log2_y * (-LN2 / 2)) - of_w
-    else:
-        w = gaps.u * rough_inverse(gaps.y)
-        return gaps.y * dof_slope(curves.peak_slope, delta_per_dof, gaps.log2_y * LN2, w, True)
+    w = gaps.u * rough_inverse(gaps.y)
+    return gaps.y * dof_slope(curves.peak_slope, curves.rate * C.delta, gaps.log2_y * LN2, w, True)
 
 
 @device
@@ -114,14 +152,3 @@ def row_factors(g, record, rows, wanted, C: tl.constexpr):
     if C.reduction == "none":  # an ignored row's factor is 0, and its upstream may be NaN
         factor *= tl.load(g.upstream + rows, wanted & (tl.load(record + at.COUNTED) != 0), 0.0)
     return factor
-
-
-@device
-def whole_units(matrix, first, SIZE: tl.constexpr, C: tl.constexpr):
-    """SIZE unit rows from `first` on, padded with zeros to a power of two."""
-    columns = tl.arange(0, C.padded)[None, :]
-    entries = matrix + first * C.pitch + (tl.arange(0, SIZE)[:, None] * C.pitch + columns)
-    if C.padded == C.pitch:
-        return tl.load(entries)
-    else:
-        return tl.load(entries, columns < C.pitch, 0.0)

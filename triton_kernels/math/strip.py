@@ -116,18 +116,25 @@ def class_in(rows, FIELD: tl.constexpr):
 
 
 @device
+def class_term(p, place, FIELD: tl.constexpr, AXIS: tl.constexpr):
+    """A field of some classes, along the given axis. A constant `done` costs no address."""
+    first, done, lane, classes = place
+    return tl.expand_dims(tl.load(at.class_field(p, first, FIELD, classes) + lane + done), 1 - AXIS)
+
+
+@device
 def read_columns(p, first, done, classes, offset, SIZE: tl.constexpr, AXIS: tl.constexpr):
     """SIZE classes from `first` + `done` on."""
-    lane, padded = tl.arange(0, SIZE), at.round_up(classes, at.CLASS_BLOCK)
-    terms = p.terms + (at.HEAD + first)
+    lane = tl.arange(0, SIZE)
+    place = (first, done, lane, classes)
     return Columns(
         k=tl.expand_dims(first + done + lane, 1 - AXIS),
         label=tl.expand_dims((first + offset).to(tl.int32) + done + lane, 1 - AXIS),
-        peak=tl.expand_dims(tl.load(terms + at.PEAK * padded + lane + done), 1 - AXIS),
-        power=tl.expand_dims(tl.load(terms + at.POWER * padded + lane + done), 1 - AXIS),
-        rate=tl.expand_dims(tl.load(terms + at.RATE * padded + lane + done), 1 - AXIS),
-        peak_slope=tl.expand_dims(tl.load(terms + at.PEAK_SLOPE * padded + lane + done), 1 - AXIS),
-        weight=tl.expand_dims(tl.load(terms + at.WEIGHT * padded + lane + done), 1 - AXIS),
+        peak=class_term(p, place, at.PEAK, AXIS),
+        power=class_term(p, place, at.POWER, AXIS),
+        rate=class_term(p, place, at.RATE, AXIS),
+        peak_slope=class_term(p, place, at.PEAK_SLOPE, AXIS),
+        weight=class_term(p, place, at.WEIGHT, AXIS),
     )
 
 
@@ -135,8 +142,14 @@ def read_columns(p, first, done, classes, offset, SIZE: tl.constexpr, AXIS: tl.c
 def is_lean(p, column, classes, T: tl.constexpr):
     """Whether the LEAN density serves the tile at `column`, which may lie in two blocks."""
     last = tl.minimum(column + T.columns, classes) - 1
-    in_first = tl.load(at.block_field(p, column // at.CLASS_BLOCK, at.EXTREME, classes))
-    return in_first + tl.load(at.block_field(p, last // at.CLASS_BLOCK, at.EXTREME, classes)) == 0
+    return extreme(p, column, classes) + extreme(p, last, classes) == 0
+
+
+@device
+def extreme(p, k, classes):
+    """EXTREME of the block that has class k."""
+    number = (k.to(tl.uint64) // at.CLASS_BLOCK).to(tl.int64)
+    return tl.load(at.block_field(p, number, at.EXTREME, classes))
 
 
 @device
@@ -153,7 +166,6 @@ def density(
     p, cos, rows, columns, classes, spec, C: tl.constexpr, LEAN: tl.constexpr, SLOPES: tl.constexpr
 ):
     target, rate = spec.smoothing / spec.total, columns.rate
-    # RATE is at hand, and INV_DOF would be one more vector in registers.
     delta_per_dof = rate * (C.delta / (spec.scale * at.rest_stretch(spec, C)))
     if C.target == "dense":
         t = tl.load(p.dense + rows.index * classes + columns.k, columns.k < classes, 0.0)
