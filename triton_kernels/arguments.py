@@ -17,10 +17,8 @@ def check_inputs(outlines: tuple[Any, ...], spec: Spec, sharded: bool) -> None:
         outline and outline[0] for outline in outlines
     )
     mixed = labels is not None and weights is not None
-    if (
-        any(len(shape) != 2 for shape in (features, means, labels if mixed else means))
-        or 0 in means
-    ):
+    matrices = (features, means, labels) if mixed else (features, means)
+    if any(len(shape) != 2 for shape in matrices) or 0 in means:
         raise ValueError("features, means and mixed labels must be matrices, and means not empty")
     (batch, dim), classes = features, means[0]
     double = torch.float64 in (outline[1] for outline in outlines[:3]) and not spec.half

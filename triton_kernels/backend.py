@@ -91,11 +91,11 @@ def backward(
 
 
 def _flash(plan: Plan, p: Problem, g: Gradients) -> Gradients:
-    if p.feature_sums is None:
+    if p.kept is None:
         raise ValueError("the forward pass was told that no backward pass would follow")
     if g.means is not None or g.dof is not None:
         flash_classes(plan, p, g)
-    return g._replace(feature_sums=p.feature_sums)
+    return g._replace(feature_sums=p.kept)
 
 
 def _in_chunks(plan: Plan, p: Problem, g: Gradients) -> Gradients:
@@ -132,14 +132,11 @@ def _plan(inputs: Inputs, spec: Spec, shard: Shard | None, *choices: Hashable) -
 
 
 def _problem(plan: Plan, inputs: Inputs, saved: list[Tensor], spec: Spec) -> Problem:
-    named = zip(list(plan.buffers)[1:], saved, strict=True)
-    buffers = {name: tensor for name, tensor in named if tensor.numel()}
-    buffers["record"] = buffers["record"].view(
-        plan.wide
-    )  # saved as bytes, for it holds integers too
+    record, *others, kept = saved
+    buffers = (record.view(plan.wide), *others, kept if plan.kept else None)
     dense = inputs.weights if inputs.labels is None else None
     numbers = _numbers(spec, plan.total, plan.wide == torch.float64)
-    return Problem(*inputs[:3], dense, inputs.uniforms, numbers, **buffers)
+    return Problem(*inputs[:3], dense, inputs.uniforms, numbers, *buffers)
 
 
 @functools.lru_cache(256)

@@ -1,6 +1,7 @@
 """What all launchers share: the device guard, the compiler's options, and rounding of sizes."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +15,7 @@ from student_ext.triton_kernels.language import INTERPRETED
 UNFUSED = {"enable_fp_fusion": False}
 # Without `debug` Triton drops a kernel's asserts; with that alone, it adds others.
 ASSERTING = {"debug": True, "sanitize_overflow": False}
+per_plan = functools.lru_cache(1024)  # for sizes that follow from a Plan, and so never change
 
 
 def ceil_div(size: int, step: int) -> int:
@@ -28,7 +30,7 @@ def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Triton launches on the current device, and on torch's current stream there."""
     if INTERPRETED.value:
         return _quietly()
-    return contextlib.nullcontext() if device.index is None else torch.cuda.device(device)
+    return contextlib.nullcontext() if device.index is None else torch.cuda.device(device.index)
 
 
 @contextlib.contextmanager

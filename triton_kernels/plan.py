@@ -17,6 +17,7 @@ from typing import Any
 import torch
 import triton.language as tl
 from torch import Tensor
+from triton.runtime import driver
 
 from student_ext.backends import interface
 from student_ext.backends.interface import INTEGERS, Spec
@@ -30,11 +31,6 @@ from student_ext.triton_kernels.tuning import Blocking
 GRAIN, HEAD, SPARE = int(problem.GRAIN), int(problem.HEAD), int(problem.SPARE)
 CLASS_BLOCK = int(problem.CLASS_BLOCK)
 WIDEST_FLASH = 256  # a program holds whole rows of a gradient in its registers
-_DOF_RULES = {
-    interface.DOF_ITSELF: "itself",
-    interface.DOF_SQUARE: "square",
-    interface.DOF_ABS: "abs",
-}
 _WHOLE_BLOCK = 2048  # entries in a block of whole rows
 _MOST = 2**31 - 1024  # classes, slots and places inside one tile have 32 bits; offsets have 64
 _MOST_FLASH_PARTS = 128  # the last launch adds them up one after another
@@ -44,7 +40,7 @@ _once = functools.cache(Config)
 class Plan:
     """No real option is part of it, so a schedule plans nothing anew.
 
-    Up to `buffers` the sizes may be symbolic, and nothing branches on the batch.
+    For `allocate` the sizes may be symbolic, so nothing on its way branches on the batch.
     """
 
     def __init__(
@@ -72,15 +68,15 @@ class Plan:
         if spec.half and tempered and not (self.weighs or jnpl):
             self.route = "flash" if self.dim <= WIDEST_FLASH else "stored"
 
-        self.fit: tuple[float, ...] = ()
+        self.q: tuple[float, ...] = ()
         if spec.link == interface.BOUNDED:
             # Weight in the rest can cancel most of p, and would leave the cubic's error behind.
             rough = spec.half and not self.weighs
-            self.fit = Q64 if self.wide == torch.float64 else Q16 if rough else Q32
-        self.moments = len(self.fit) or 1
+            self.q = Q64 if self.wide == torch.float64 else Q16 if rough else Q32
+        self.moments = len(self.q) or 1
         slot_fields = int(problem.SLOT_FIELDS) * self.slots
         self.record = int(problem.ROW_FIELDS) + slot_fields + self.moments + 1
-        self.buffers, self._compiled = self._buffers(), dict[Any, Any]()
+        self.kept, self._compiled = self._kept(), dict[Any, Any]()
 
     def launch(
         self, kernel: Any, programs: int, blocking: Blocking | None, *given: Any, **options: Any
@@ -93,40 +89,40 @@ class Plan:
         given += (self.batch, self.classes, self.offset, self.config)
         given += (blocking,) if blocking else ()
         if compiled := self._compiled.get(kernel.fn):
-            compiled[programs, 1, 1](*given)
+            stream = driver.active.get_current_stream(self.device.index)
+            code = (compiled.function, compiled.packed_metadata, None, None, None)  # with no hooks
+            compiled.run(programs, 1, 1, stream, *code, *given)
         else:
             options |= blocking.options() if blocking else UNFUSED
             self._compiled[kernel.fn] = kernel[(programs,)](*given, **options)
 
-    def _buffers(self) -> dict[str, tuple[tuple[Any, ...], torch.dtype]]:
-        """The shape and dtype of the loss, and of the fields of Problem that are saved."""
+    @functools.cached_property
+    def buffers(self) -> dict[str, tuple[tuple[Any, ...], torch.dtype]]:
+        """The shape and dtype of the loss, and of the last fields of Problem, which are saved."""
         per_block = int(problem.CLASS_FIELDS) * CLASS_BLOCK + int(problem.BLOCK_FIELDS)
-        levels = self.batch + SPARE if self.route == "flash" else 0
-        terms = HEAD + ceil_div(self.classes, CLASS_BLOCK) * per_block + levels
-        buffers = {
+        per_row = (self.batch + SPARE + self.kept // self.pitch) if self.route == "flash" else 0
+        terms = HEAD + ceil_div(self.classes, CLASS_BLOCK) * per_block + per_row
+        kept = {"flash": self.wide, "stored": torch.bfloat16, "general": self.operand}[self.route]
+        return {
             "loss": (() if self.spec.reduction else (self.batch,), self.wide),
+            # In bytes, since it holds integers too.
             "record": ((self.batch + SPARE, self.record * self.wide.itemsize), torch.uint8),
             "index": ((HEAD + 2 * self.batch * self.slots,), torch.int32),
             "terms": ((terms,), self.wide),
             "unit_features": ((self.batch + SPARE, self.pitch), self.operand),
             "unit_means": ((self.classes + SPARE, self.pitch), self.operand),
-        }
-        if self.route != "flash":
-            dtype = torch.bfloat16 if self.route == "stored" else self.operand
-            return buffers | {"kept": ((self._kept(),), dtype)}
-        rows = self.flash_parts * self.batch if self.spec.keep else 0
-        return buffers | {
-            "feature_sums": ((rows * self.pitch,), self.wide),
-            "feature_tops": ((rows,), self.wide),
+            "kept": ((self.kept,), kept),
         }
 
     def _kept(self) -> Any:
-        """How many entries of the B x K matrix the forward pass keeps: all that it has, or none.
+        """How many entries Problem.kept has. A B x K matrix is kept whole or not at all.
 
         Pushes may take three quarters of the workspace. Gaps take one, since G comes on top.
         """
         if self.spec.term == interface.RANK or not (self.spec.keep or self.weighs):
             return 0
+        if self.route == "flash":
+            return self.flash_parts * self.batch * self.pitch
         grain, quarters = (SPARE, 3) if self.route == "stored" else (GRAIN, 1)
         entries = self.batch * round_up(self.classes, grain)
         room = self.spec.workspace * quarters // (4 * self.operand.itemsize)
@@ -159,37 +155,28 @@ class Plan:
 
     @functools.cached_property
     def config(self) -> Config:
+        """The fields that are not listed here are the plan's attributes of the same name."""
         spec, double = self.spec, self.wide == torch.float64
         padded = 1 << (self.dim - 1).bit_length()
         # A dense target's rows are read in the same blocks, so those must not be narrow.
         columns = min(max(padded, 64), _WHOLE_BLOCK)
         constants = {name: value for name, value in vars(problem).items() if name.isupper()}
+        shared = vars(self).keys() & Config.__annotations__.keys() - {"wide"}
         return _once(
-            route=self.route,
+            **{name: getattr(self, name) for name in sorted(shared)},
             term=interface.TERMS[spec.term],
             bounded=spec.link == interface.BOUNDED,
             tempered=spec.link == interface.TEMPERED,
-            draws=self.draws,
-            dof_rule=_DOF_RULES[spec.dof_rule],
+            dof_rule=spec.dof_rule,
             reduction=REDUCTIONS[spec.reduction],
-            target=self.target,
-            weighs=self.weighs,
-            sharded=self.sharded,
             centred=bool(spec.centred),
             half=bool(spec.half),
             lean=bool(spec.half) and not self.weighs,
             wide=tl.float64 if double else tl.float32,
             precision="ieee" if double else "tf32x3",
-            dim=self.dim,
-            pitch=self.pitch,
             padded=max(padded, 16),
             delta=math.log(self.dim) / 2,
-            q=self.fit,
-            moments=self.moments,
-            given=self.given,
-            slots=self.slots,
             slot_block=1 << (self.slots - 1).bit_length(),
-            record=self.record,
             whole_rows=_WHOLE_BLOCK // columns,
             whole_columns=columns,
             constants=zlib.crc32(repr(constants).encode()),

@@ -25,7 +25,7 @@ class Config:
     bounded: bool  # the link; with neither, it is the softmax
     tempered: bool
     draws: bool  # the last slot is JNPL's drawn class
-    dof_rule: str  # "itself", "square" or "abs"
+    dof_rule: int  # as in Spec
     reduction: str
     target: str  # "plain", "mixed" or "dense"
     weighs: bool  # the rest carries weight, which takes the second sweep
@@ -77,16 +77,13 @@ class Problem(NamedTuple):
     numbers: Any  # Numbers in fp32; for fp64 three of them, which add up to the 64-bit values
     record: Any  # wide [B + SPARE, Config.record]
     index: Any  # int32: the ticket; each slot's label; the slots by class
-    terms: Any  # wide: the totals; CLASS_FIELDS vectors; each block's BLOCK_FIELDS; `row_levels`
+    terms: Any  # wide: the totals; CLASS_FIELDS vectors; each block's BLOCK_FIELDS; flash's rows
     unit_features: Any  # [B + SPARE, pitch]
     unit_means: Any  # [K + SPARE, pitch]
     # On the route "stored" the pushes, [B, K rounded up to SPARE]. On the general one the gaps
-    # cos - 1, [B, K rounded up to GRAIN], in the operands' dtype.
-    kept: Any = None
-    # On the route "flash": [parts, B, pitch], each part's sum of E mu over its sum of f, and
-    # [parts, B], the logarithm of that sum.
-    feature_sums: Any = None
-    feature_tops: Any = None
+    # cos - 1, [B, K rounded up to GRAIN], in the operands' dtype. On the route "flash" each part's
+    # sum of E mu over its sum of f, [parts, B, pitch].
+    kept: Any
 
 
 class Gradients(NamedTuple):
@@ -206,6 +203,12 @@ def block_field(p, number, FIELD: tl.constexpr, classes):
 def row_levels(p, classes):
     """[B + SPARE], on the route "flash": log2 |G / E|, but for the upstream gradient."""
     return block_field(p, round_up(classes, CLASS_BLOCK) // CLASS_BLOCK, 0, classes)
+
+
+@device
+def part_tops(p, batch, classes):
+    """[parts, B], on the route "flash": the logarithm of each part's sum of f."""
+    return row_levels(p, classes) + (batch + SPARE)
 
 
 @device

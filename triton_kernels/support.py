@@ -19,9 +19,7 @@ def why_missing(device_type: str) -> str:
     for device in range(torch.cuda.device_count()):
         major, minor = torch.cuda.get_device_capability(device)
         if major < 8:
-            return (
-                f"the Triton kernels need compute capability 8.0; GPU {device} has {major}.{minor}"
-            )
+            return f"the kernels need compute capability 8.0; GPU {device} has {major}.{minor}"
     return _why_no_launcher()
 
 

@@ -26,9 +26,6 @@ class Blocking:
     def options(self) -> dict[str, Any]:
         return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
 
-    def but(self, **changes: Any) -> "Blocking":
-        return dataclasses.replace(self, **changes)
-
 
 class Chip(NamedTuple):
     processors: int
@@ -52,6 +49,7 @@ def chip_of(device: torch.device) -> Chip:
     return Chip(properties.multi_processor_count, properties.major == 9)
 
 
+_SWEEPS, _TILES = ("sweep", "weigh"), ("tile", "weighted tile")
 # By kernel and bucket. "weighted tile" is `tile` for a loss that has a second sweep. A bucket has
 # fp16 operands unless it names a dtype; "small" serves while large blocks would leave processors
 # idle. Two "large" programs of a sweep or of `tile` fit on an H100's processor, so that one's
@@ -70,7 +68,6 @@ BLOCKINGS: dict[tuple[str, str], Blocking] = {
     ("flash_classes", "wide, other GPUs"): Blocking(32, 64, 256, 4, 3),
     ("store", "large"): Blocking(128, 128, 64, 4, 3),
     ("store", "large, other GPUs"): Blocking(128, 128, 64, 8, 3),
-    ("store", "small"): Blocking(64, 32, 128, 4, 4),
     ("columns", "large"): Blocking(1024, 128, 0, 4, 1, strip=8),
     ("columns", "large, other GPUs"): Blocking(1024, 128, 0, 8, 1, strip=16),
     ("columns", "small"): Blocking(128, 64, 0, 4, 1, strip=16),
@@ -84,10 +81,8 @@ BLOCKINGS: dict[tuple[str, str], Blocking] = {
     ("tile", "large, other GPUs"): Blocking(128, 128, 64, 8, 3, strip=8),
     ("weighted tile", "large, other GPUs"): Blocking(128, 64, 64, 4, 3, strip=16),
     ("products", "large, other GPUs"): Blocking(128, 256, 32, 8, 4, resident=1),
-    ("sweep", "small"): Blocking(64, 32, 128, 4, 4),
-    ("weigh", "small"): Blocking(64, 32, 128, 4, 4),
-    ("tile", "small"): Blocking(32, 64, 64, 4, 3),
-    ("weighted tile", "small"): Blocking(32, 64, 64, 4, 3),
+    **{(kernel, "small"): Blocking(64, 32, 128, 4, 4) for kernel in ("store", *_SWEEPS)},
+    **{(kernel, "small"): Blocking(32, 64, 64, 4, 3) for kernel in _TILES},
     ("products", "small"): Blocking(64, 128, 64, 4, 3, strip=64),
     ("sweep", "dense"): Blocking(64, 64, 64, 4, 3, strip=64),
     ("weigh", "dense"): Blocking(128, 64, 64, 8, 3, strip=8),
@@ -98,10 +93,6 @@ BLOCKINGS: dict[tuple[str, str], Blocking] = {
     ("weighted tile", "fp32"): Blocking(64, 64, 32, 4, 3, strip=16),
     ("products", "fp32"): Blocking(64, 64, 32, 4, 3, strip=64),
     ("best", "fp32"): Blocking(64, 64, 32, 4, 3),
-    ("best", "fp64"): Blocking(32, 32, 32, 4, 2),
-    ("sweep", "fp64"): Blocking(32, 32, 32, 4, 2),
-    ("weigh", "fp64"): Blocking(32, 32, 32, 4, 2),
-    ("tile", "fp64"): Blocking(32, 32, 32, 4, 2),
-    ("weighted tile", "fp64"): Blocking(32, 32, 32, 4, 2),
+    **{(kernel, "fp64"): Blocking(32, 32, 32, 4, 2) for kernel in ("best", *_SWEEPS, *_TILES)},
     ("products", "fp64"): Blocking(32, 64, 32, 4, 2, strip=64),
 }

@@ -153,9 +153,7 @@ def reuse(calls):
 
     def run(function, *arguments, grid, warmup, **options):
         key, compiled = key_of(function, arguments, options), mock.MagicMock()
-        compiled.__getitem__.return_value = lambda *now: pairs.append(
-            (key, key_of(function, now, options))
-        )
+        compiled.run = lambda *now: pairs.append((key, key_of(function, now[9:], options)))
         return compiled
 
     launches(calls[0], compiles=())  # sets the driver

@@ -37,7 +37,7 @@ FARTHEST = constant(40.0)  # log2 y behind a push of 0. It is finite, so that 0 
 
 def sum_columns(plan: Plan, p: Problem, g: Gradients, chunk: Chunk) -> None:
     blocking = plan.blocking("columns")
-    programs = len(g.column_sums) * (chunk.width * GRAIN // blocking.columns)
+    programs = g.column_sums.shape[0] * (chunk.width * GRAIN // blocking.columns)
     if chunk.first == 0 and g.scaled_features is not None:
         programs += ceil_div(plan.batch, plan.config.whole_rows)
     plan.launch(sum_columns_kernel, programs, blocking, p, g, *chunk)

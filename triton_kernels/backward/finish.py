@@ -78,7 +78,7 @@ def unit_gradient(p, g, rows, counted, first, sizes, C: tl.constexpr):
         own = batch * split + rows
         part = tl.load(g.feature_sums + own[:, None] * C.pitch + columns, exists, 0.0)
         if C.route == "flash":
-            top = tl.load(p.feature_tops + own, counted, 0.0)
+            top = tl.load(at.part_tops(p, batch, classes) + own, counted, 0.0)
             part *= tl.exp(top - tl.load(record + at.TOP))[:, None]
         total += part
     if C.route == "general":

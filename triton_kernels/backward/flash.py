@@ -13,6 +13,7 @@ from student_ext.triton_kernels.backward.tile import shared_upstream
 from student_ext.triton_kernels.language import (
     add_up,
     any_bits,
+    before_branch,
     constant,
     device,
     paired,
@@ -28,7 +29,7 @@ from student_ext.triton_kernels.math.elementary import LOWEST
 from student_ext.triton_kernels.plan import Plan
 from student_ext.triton_kernels.problem import Gradients, Problem
 
-STRIP, AT_ONCE = constant(64), constant(512)
+AT_ONCE = constant(512)
 SHORTEST_SPLIT = 2048  # rows. A shorter walk would not repay torch's launches
 
 
@@ -50,17 +51,17 @@ def flash_classes(plan: Plan, p: Problem, g: Gradients) -> None:
 
 @triton.jit(do_not_specialize=["splits", "batch", "classes", "offset"])
 def flash_classes_kernel(p, g, splits, batch, classes, offset, C: tl.constexpr, T: tl.constexpr):
-    program = tl.program_id(0).to(tl.int64)
-    column, split = program // splits * T.columns, program % splits
+    column = (tl.program_id(0) // splits).to(tl.int64) * T.columns
+    split = (tl.program_id(0) % splits).to(tl.int64)
     steps = at.round_up(batch, T.rows) // T.rows
     walk = (column, steps * split // splits, steps * (split + 1) // splits, batch, classes, offset)
-    if strips.extreme(p, column, classes) == 0:
-        pushed, unit, dof_sum = walk_rows(p, g, walk, C, T, True)
-    else:
-        pushed, unit, dof_sum = walk_rows(p, g, walk, C, T, False)
-    k, upstream = at.block(program // splits, T.columns), shared_upstream(p, g, C)
+    pushed, reference, dof_sum = walk_rows(p, g, walk, C, T)
+    column += column >> 62  # as in `lanes`: else what follows would hold registers in the loop
+    unit, dof_unit = units_of(p, reference, column, classes, offset, C, T)
+    k, upstream = column + tl.arange(0, T.columns), shared_upstream(p, g, C)
     held = k < classes
     if g.dof is not None:
+        dof_sum = dof_sum * dof_unit * unit
         tl.store(g.dof + split * classes + k, dof_sum * upstream * raw_slope(p, k, held, C), held)
     if g.means is not None:
         write_means(p, g.means + split * classes * C.dim, k, pushed, unit * upstream, classes, C)
@@ -68,13 +69,13 @@ def flash_classes_kernel(p, g, splits, batch, classes, offset, C: tl.constexpr, 
 
 @device
 def write_means(p, out, k, pushed, unit, classes, C: tl.constexpr):
-    """Through the normalisation. It goes strip by strip, as whole rows would spill registers."""
-    held, pieces = k < classes, strips.cut(pushed, STRIP)
+    """Stores the means' gradient, which goes through the normalisation first."""
+    held, pieces = k < classes, strips.cut(pushed, flash.STRIP)
     WIDTH: tl.constexpr = C.padded // len(pieces)
-    along = tl.full(pieces[0].shape, 0, tl.float32)
+    along = tl.full(k.shape, 0, tl.float32)
     for j in tl.static_range(len(pieces)):
-        along += pieces[j] * unit_strip(p, out, k, j, WIDTH, C)
-    along = add_up(along, 1) * (1 - tl.load(at.class_field(p, k, at.SHORT, classes), held, 0.0))
+        along += add_up(pieces[j] * unit_strip(p, out, k, j, WIDTH, C), 1)
+    along *= 1 - tl.load(at.class_field(p, k, at.SHORT, classes), held, 0.0)
     factor = tl.load(at.class_field(p, k, at.MEAN_INV_NORM, classes)) * unit
     for j in tl.static_range(len(pieces)):
         columns = at.columns_from(j * WIDTH, WIDTH)
@@ -93,12 +94,13 @@ def unit_strip(p, out, k, j, WIDTH: tl.constexpr, C: tl.constexpr):
 
 
 @device
-def walk_rows(p, g, walk, C: tl.constexpr, T: tl.constexpr, LEAN: tl.constexpr):
-    """Each class's sum of G x over a unit, that unit, and its sum of G * dof_term * INV_SLOPE."""
+def walk_rows(p, g, walk, C: tl.constexpr, T: tl.constexpr):
+    """Each class's sum of G x, its reference, and its sum of G * dof_term."""
     column, begin, end, batch, classes, offset = walk
+    lean = strips.extreme(p, column, classes) == 0
     means = flash.whole_units(p.unit_means, column, T.columns, C)
     curves = pushes.derive_curves(p, column, classes, offset, T.columns, 0)
-    line, lift, dof_unit = pushes.dof_line(curves, C)
+    line, lift, _ = pushes.dof_line(curves, C)
     slotted, signed = mark_rows(p, g, walk, C, T)
     reference = tl.full((T.columns,), LOWEST / 2, tl.float32)
     dof_sum = tl.full((T.columns, flash.PARTIAL_SUMS), 0, tl.float32)
@@ -107,18 +109,19 @@ def walk_rows(p, g, walk, C: tl.constexpr, T: tl.constexpr, LEAN: tl.constexpr):
     for step in span(begin, end):
         start, own = tl.cast(step, tl.int64) * T.rows, at.block(step, T.rows)
         features = flash.whole_units(p.unit_features, start, T.rows, C)
-        rows = strips.read_rows(p, start, 0, batch, T.rows, 1, C)
-        level = read_levels(p, g, own, classes, C)[None, :]
-        cos = tl.dot(means, tl.trans(features))
-        if LEAN:
+        level = read_levels(p, g, own, batch, classes, C)[None, :]
+        cos = before_branch(tl.dot(means, tl.trans(features)))
+        if lean:
             y = line.origin - line.tilt * cos
             log2_y = rough_log2(y)
             weight = y * log2_y + lift
         else:
+            rows = strips.read_rows(p, start, 0, batch, T.rows, 1, C)
             gaps = pushes.gaps_of(cos, rows, curves, False)
             log2_y, weight = gaps.log2_y, pushes.dof_term(gaps, curves, C)
         log2_g = level + curves.decay * log2_y  # less the class's height
         if flash.is_marked(slotted, step):
+            rows = strips.read_rows(p, start, 0, batch, T.rows, 1, C)
             log2_g = tl.where(strips.is_slot(rows, curves, C), LOWEST, log2_g)
         grad, reference, dof_sum, pushed = flash.under_reference(log2_g, reference, dof_sum, pushed)
         if flash.is_marked(signed, step):
@@ -127,10 +130,17 @@ def walk_rows(p, g, walk, C: tl.constexpr, T: tl.constexpr, LEAN: tl.constexpr):
             dof_sum = flash.add_weighted(dof_sum, grad, weight)
         if g.means is not None:
             pushed = tl.dot(grad.to(tl.float16), features, pushed)
-    unit = tl.exp2(reference[:, None] + (line.height if LEAN else curves.height))
-    if LEAN:
-        dof_sum *= dof_unit
-    return pushed, add_up(unit, 1), add_up(dof_sum * curves.inv_slope * unit, 1)
+    return pushed, reference, add_up(dof_sum, 1)
+
+
+@device
+def units_of(p, reference, column, classes, offset, C: tl.constexpr, T: tl.constexpr):
+    """What 1 stands for in the sums of `walk_rows`, and a further factor for that of n."""
+    lean = strips.extreme(p, column, classes) == 0
+    curves = pushes.derive_curves(p, column, classes, offset, T.columns, 0)
+    line, _, dof_unit = pushes.dof_line(curves, C)
+    unit = tl.exp2(reference + add_up(tl.where(lean, line.height, curves.height), 1))
+    return unit, add_up(tl.where(lean, dof_unit, 1.0) * curves.inv_slope, 1)
 
 
 @device
@@ -152,13 +162,15 @@ def mark_rows(p, g, walk, C: tl.constexpr, T: tl.constexpr):
 
 @device
 def is_negative(p, g, rows, batch, C: tl.constexpr):
-    return pushes.row_factors(g, p.record + rows * C.record, rows, rows < batch, C) < 0
+    valid = rows.to(tl.int32) < batch  # a comparison in 64 bits would spill registers
+    return pushes.row_factors(g, p.record + rows * C.record, rows, valid, C) < 0
 
 
 @device
-def read_levels(p, g, rows, classes, C: tl.constexpr):
+def read_levels(p, g, rows, batch, classes, C: tl.constexpr):
     """log2 |G / E|. A shared upstream gradient is left out."""
     level = tl.load(at.row_levels(p, classes) + rows)
     if C.reduction == "none":  # an ignored row's upstream may be NaN
-        level += rough_log2(tl.abs(tl.load(g.upstream + rows, level != LOWEST, 1.0)))
+        size = rough_log2(tl.abs(tl.load(g.upstream + rows, rows < batch, 0.0)))
+        level = tl.where(level == LOWEST, LOWEST, level + size)
     return level

@@ -33,8 +33,8 @@ SUMS_AT_ONCE = constant(8)
 
 def products(plan: Plan, p: Problem, g: Gradients, chunk: Chunk) -> None:
     blocking = product_blocking(plan)
-    splits = 0 if g.feature_sums is None else len(g.feature_sums)
-    row_blocks = 0 if g.column_sums is None else len(g.column_sums)
+    splits = 0 if g.feature_sums is None else g.feature_sums.shape[0]
+    row_blocks = 0 if g.column_sums is None else g.column_sums.shape[0]
     across, down = ceil_div(plan.pitch, blocking.columns), ceil_div(plan.batch, blocking.rows)
     programs = splits * down * across
     if row_blocks:

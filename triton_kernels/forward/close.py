@@ -47,7 +47,7 @@ def close(plan: Plan, p: Problem, loss: Tensor, parts: Tensor, dense: Tensor | N
     subtotals = parts.new_empty(3, programs)  # each program's loss, share of the mean, and bound
     if sorts_slots(plan):
         programs += ceil_div(plan.batch * plan.slots, int(ROWS))
-    sums = (parts, len(parts), dense, 0 if dense is None else len(dense))
+    sums = (parts, parts.shape[0], dense, 0 if dense is None else dense.shape[0])
     plan.launch(close_kernel, programs, None, p, loss, subtotals, *sums)
 
 

@@ -29,7 +29,7 @@ from student_ext.triton_kernels.problem import Problem
 
 
 def flash_rows(plan: Plan, p: Problem) -> Tensor:
-    """The parts of the rows' sums. It also fills `p.feature_sums` and `p.feature_tops`."""
+    """The parts of the rows' sums. It also fills `p.kept` and the `part_tops`."""
     blocking, count = plan.blocking("flash_rows"), plan.flash_parts
     parts = p.record.new_empty(count, int(MOMENT) + 1, plan.batch)
     programs = count * ceil_div(plan.batch, blocking.rows)
@@ -68,19 +68,21 @@ def flash_rows_kernel(p, parts, count, batch, classes, offset, C: tl.constexpr, 
         step += 1
         push, reference, total, pushed = flash.under_reference(log2_e, reference, total, pushed)
         total = flash.add_weighted(total, push, ratio)
-        if p.feature_sums is not None:
+        if p.kept is not None:
             pushed = tl.dot(push.to(tl.float16), means, pushed)
 
     total = add_up(total, 1)
     own = start + tl.arange(0, T.rows)
     sums = parts + part * (MOMENT + 1) * batch + own
     top = pushes.store_total(sums, total, reference, own < batch, batch, C)
-    if p.feature_sums is not None:
-        tl.store(p.feature_tops + part * batch + own, top, own < batch)
-        columns = tl.arange(0, C.padded)[None, :]
-        entries = p.feature_sums + (part * batch + own)[:, None] * C.pitch + columns
-        pushed *= tl.where(total == 0, 0.0, 1 / total)[:, None]
-        tl.store(entries, pushed, (own < batch)[:, None] & (columns < C.pitch))
+    if p.kept is not None:
+        tl.store(at.part_tops(p, batch, classes) + part * batch + own, top, own < batch)
+        pieces = strips.cut(pushed * tl.where(total == 0, 0.0, 1 / total)[:, None], flash.STRIP)
+        WIDTH: tl.constexpr = C.padded // len(pieces)
+        for j in tl.static_range(len(pieces)):
+            columns = at.columns_from(j * WIDTH, WIDTH)
+            entries = p.kept + (part * batch + own)[:, None] * C.pitch + columns
+            tl.store(entries, pieces[j], (own < batch)[:, None] & (columns < C.pitch))
 
 
 @device

@@ -4,13 +4,15 @@ A program owns a block of rows and every `count`-th block of classes, and leaves
 rows' sums. Programs that start together share their means.
 """
 
+from dataclasses import replace
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from student_ext.triton_kernels import problem as at
 from student_ext.triton_kernels.language import add_up, constant, device, greatest, span
-from student_ext.triton_kernels.launch import ceil_div
+from student_ext.triton_kernels.launch import ceil_div, per_plan
 from student_ext.triton_kernels.math import strip as strips
 from student_ext.triton_kernels.math.elementary import LOWEST
 from student_ext.triton_kernels.math.sums import (
@@ -39,6 +41,7 @@ def sweep(plan: Plan, p: Problem) -> Tensor:
     return parts
 
 
+@per_plan
 def divided(
     plan: Plan, kernel: str, classes: int, fields: int = 1, waves: int = 4
 ) -> tuple[Blocking, int, int]:
@@ -48,7 +51,7 @@ def divided(
     """
     blocking = plan.blocking(kernel)
     if plan.pitch <= blocking.depth:  # Triton 3.6 would pipeline the loop over tiles, and fail
-        blocking = blocking.but(stages=1)
+        blocking = replace(blocking, stages=1)
     wave, row_blocks = blocking.resident * plan.chip.processors, ceil_div(plan.batch, blocking.rows)
     room = plan.spec.workspace // 8 // (plan.batch * fields * plan.wide.itemsize)
     count = max(min(waves * wave // row_blocks, wave, room, ceil_div(classes, blocking.columns)), 1)

@@ -2,6 +2,7 @@
 
 import triton.language as tl
 
+from student_ext.backends import interface
 from student_ext.loss import tempered
 from student_ext.triton_kernels.language import add_up, constant, device
 from student_ext.triton_kernels.math.elementary import log1p
@@ -9,6 +10,7 @@ from student_ext.triton_kernels.math.elementary import log1p
 STIRLING = constant((1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360))
 SHIFT = constant(8)
 EVEN = constant(tempered.EVEN)
+SQUARE, ABS = constant(interface.DOF_SQUARE), constant(interface.DOF_ABS)
 
 
 @device
@@ -22,9 +24,9 @@ def prior_from_tally(tally, k, wanted, classes, wide: tl.constexpr):
 @device
 def dof_from_raw(r, spec, C: tl.constexpr):
     """n and dn/dr."""
-    if C.dof_rule == "square":
+    if C.dof_rule == SQUARE:
         return r * r + spec.least_dof, 2 * r
-    elif C.dof_rule == "abs":
+    elif C.dof_rule == ABS:
         return tl.abs(r) + spec.least_dof, (r > 0).to(r.dtype) - (r < 0).to(r.dtype)
     else:
         # A GPU cannot raise, so n <= 0 must reach the loss.

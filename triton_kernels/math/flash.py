@@ -17,6 +17,7 @@ from student_ext.triton_kernels.math import strip as strips
 # A raised reference puts the row's highest entry at the first power of 2, and holds to the second.
 RAISED_LEVEL, HIGHEST_LEVEL = constant(7.0), constant(15.0)
 MARKS = constant(32)
+STRIP = constant(32)  # columns of a result that are written at a time. Whole rows would spill
 PARTIAL_SUMS = constant(16)  # for each row of a tile. Threads share them out, and exchange nothing
 
 
@@ -33,7 +34,7 @@ def whole_units(matrix, first, SIZE: tl.constexpr, C: tl.constexpr):
 
 @device
 def marks_of(steps, wanted):
-    return tl.where(wanted, 1 << (steps & (MARKS - 1)).to(tl.int32), 0)
+    return (wanted.to(tl.int64) << (steps & (MARKS - 1))).to(tl.int32)
 
 
 @device

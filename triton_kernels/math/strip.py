@@ -119,7 +119,8 @@ def class_in(rows, FIELD: tl.constexpr):
 def class_term(p, place, FIELD: tl.constexpr, AXIS: tl.constexpr):
     """A field of some classes, along the given axis. A constant `done` costs no address."""
     first, done, lane, classes = place
-    return tl.expand_dims(tl.load(at.class_field(p, first, FIELD, classes) + lane + done), 1 - AXIS)
+    start = p.terms + (at.HEAD + first) + FIELD * at.round_up(classes, at.CLASS_BLOCK)
+    return tl.expand_dims(tl.load(start + lane + done), 1 - AXIS)
 
 
 @device
