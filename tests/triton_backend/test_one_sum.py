@@ -40,7 +40,7 @@ def by_this_route(monkeypatch, dim):
 def steep(monkeypatch):
     """The order of a head with a hundred million classes."""
     for module in (tempered, oracle):
-        monkeypatch.setattr(module, "order", lambda classes: 16.0)
+        monkeypatch.setattr(module, "order", lambda *sizes: 16.0)
     monkeypatch.setattr(passes, "_cached_spec", passes._cached_spec.__wrapped__)
 
 
