@@ -13,14 +13,15 @@ from student_ext.triton_kernels.tuning import Blocking
 # What to try in place of tuning.BLOCKINGS. Some need more than 99 KB.
 CANDIDATES: dict[tuple[str, str], list[Blocking]] = {
     ("flash_rows", "narrow"): [
+        Blocking(64, 64, 128, 4, 2),
+        Blocking(64, 32, 128, 4, 3),
         Blocking(128, 64, 128, 8, 3, resident=1),
-        Blocking(128, 128, 128, 8, 2, resident=1),
     ],
-    ("flash_rows", "wide"): [Blocking(128, 32, 256, 8, 3, resident=1)],
-    ("flash_classes", "narrow"): [Blocking(64, 128, 128, 8, 3), Blocking(128, 128, 128, 8, 2)],
-    ("flash_classes", "wide"): [Blocking(64, 128, 256, 8, 3)],
+    ("flash_rows", "wide"): [Blocking(64, 32, 256, 4, 2), Blocking(128, 32, 256, 8, 3, resident=1)],
+    ("flash_classes", "narrow"): [Blocking(32, 64, 128, 4, 3), Blocking(64, 64, 128, 4, 2)],
+    ("flash_classes", "wide"): [Blocking(32, 64, 256, 4, 2), Blocking(32, 128, 256, 8, 3)],
     ("store", "large"): [
-        Blocking(128, 128, 32, 4, 5, strip=16),
+        Blocking(128, 128, 64, 4, 3, strip=16),
         Blocking(128, 128, 64, 8, 3, strip=16, registers=128),
         Blocking(64, 128, 64, 4, 3, strip=16, registers=168),
     ],
