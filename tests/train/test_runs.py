@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from student_ext import StudentLoss, bases, progress
 from student_ext.calibration import calibration_error
 from student_ext.data import Split
+from student_ext.loss import rivals
 from student_ext.train import load, run
 from student_ext.train.architecture.heads import LinearHead
 from student_ext.train.architecture.network import Network
@@ -345,14 +346,16 @@ def test_sampled_classes_learn_and_a_step_moves_no_other(train, many, tmp_path, 
         step(self, *arguments)
         moved.append(int((means != before).any(1).sum()))
 
-    with mock.patch.object(Optimiser, "step", observed):
+    search = mock.patch.object(rivals, "nearest", wraps=rivals.nearest)
+    with mock.patch.object(Optimiser, "step", observed), search as nearest:
         metrics = train(many, "--negatives 200 --epochs 3 --opt", opt)
+    assert nearest.call_count == 2  # between the epochs
     assert max(moved) == 200 and metrics["test_accuracy"] > 95
     assert len(load(tmp_path / "run").predict(np.load(many)["x_test"][:3])) == 3
 
 
 def test_a_run_with_sampled_classes_resumes_exactly(cli, train, many, tmp_path):
-    flags = "--negatives 100 --epochs 2 --train-size 300 -b 32 --mixup 0.2"
+    flags = "--negatives 200 --epochs 2 --train-size 300 -b 32 --mixup 0.2"
     with mock.patch.object(Trainer, "epoch", interrupted):
         cli("train", many, "--output", tmp_path / "again", "--device cpu", flags, fails=True)
     assert train(many, "--resume", name="again")["loss"] == train(many, flags)["loss"]
