@@ -1,4 +1,4 @@
-// The host's half of ring.cuh.
+// The host's half of ring.cuh and panels.cuh.
 #include <cuda.h>
 
 #include "cuda/common/ring.cuh"

@@ -9,7 +9,8 @@
 // units.
 #pragma once
 
-#include "cuda/common/tensor_cores.cuh"
+#include "cuda/common/barrier.cuh"
+#include "cuda/common/panels.cuh"
 
 #define STUDENT_RING_KERNEL __global__ void __launch_bounds__(kRingThreads, 1)
 // Lets a kernel take the address of its argument, as it must for Panels.
@@ -17,7 +18,6 @@
 
 namespace student::cuda {
 
-constexpr int kHelpers = 2 * kWarp;  // the copiers' threads, or the writers'
 constexpr int kRingThreads = kThreads + 2 * kHelpers;
 constexpr int kMostSlots = 8;
 constexpr int kRingAlignment = 1024;  // the swizzle's period
@@ -28,19 +28,6 @@ constexpr int slabs_of_tile(bool wide, bool hopper) { return !wide ? 1 : hopper 
 
 template <bool kWide>
 constexpr int kTileSlabs = slabs_of_tile(kWide, STUDENT_HOPPER);
-
-// Half-precision matrices of one shape, which follow each other in global memory. Their rows start
-// on 16 bytes, and are filled up with zeros to their pitch.
-struct alignas(64) Panels {
-  uint64_t map[16];  // a CUtensorMap, on Hopper
-  const char* data;
-  int rows, columns, planes;
-
-  static Panels of(const Card& card, const Matrix& matrix, int64_t rows, int64_t planes = 1);
-};
-
-// What the L2 cache is told about a panel.
-enum class Reuse { kLikely, kNone };
 
 // A kernel's rings, in the order in which they lie in its dynamic shared memory.
 struct Rings {
@@ -62,69 +49,6 @@ struct Rings {
   Grid grid(int64_t blocks, int parts = 1) const;
 };
 
-STUDENT_DEVICE uint32_t shared_address(const void* at) {
-  return uint32_t(__cvta_generic_to_shared(at));
-}
-
-template <class Record>
-STUDENT_DEVICE Record& shared_at(uint32_t address) {
-  return *static_cast<Record*>(__cvta_shared_to_generic(address));
-}
-
-// True in one lane. All of the warp's lanes call it.
-STUDENT_DEVICE bool elected() {
-#if __CUDA_ARCH__ >= 900
-  unsigned is;
-  asm volatile("{ .reg .pred p; elect.sync _|p, %1; selp.u32 %0, 1, 0, p; }"
-               : "=r"(is)
-               : "n"(kAllLanes));
-  return is;
-#else
-  return lane() == 0;
-#endif
-}
-
-// Orders the ordinary accesses of shared memory that this thread knows of before the TMA's.
-STUDENT_DEVICE void fence_for_copies() {
-  if (STUDENT_HOPPER) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-
-struct Barrier {
-  uint32_t address;
-
-  STUDENT_DEVICE void expect(int arrivals) const {
-    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
-  }
-
-  STUDENT_DEVICE void arrive() const {
-    asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(address)
-                 : "memory");
-  }
-
-  STUDENT_DEVICE bool has_ended(unsigned parity) const {
-    unsigned ended;
-    asm volatile(
-        "{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-        : "=r"(ended)
-        : "r"(address), "r"(parity)
-        : "memory");
-    return ended;
-  }
-
-  // Until the phase of this parity has ended. Before the first phase, an odd one has.
-  STUDENT_DEVICE void wait(unsigned parity) const {
-#if __CUDA_ARCH__ >= 900
-#define STUDENT_POLL "mbarrier.try_wait.parity.shared.b64 ended, [%0], %1;\n"
-#else
-#define STUDENT_POLL \
-  "mbarrier.test_wait.parity.shared.b64 ended, [%0], %1;\n@!ended nanosleep.u32 20;\n"
-#endif
-    asm volatile("{ .reg .pred ended;\nagain:\n" STUDENT_POLL "@!ended bra again; }" ::"r"(address),
-                 "r"(parity)
-                 : "memory");
-  }
-};
-
 // Which of a note's 64 rows or classes a writer takes.
 STUDENT_DEVICE int writer() { return threadIdx.x % kHelpers; }
 
@@ -138,7 +62,6 @@ class Ring {
   STUDENT_DEVICE Ring(uint32_t barriers, uint32_t start, Rings::Shape shape)
       : barriers_(barriers), start_(start), shape_(shape) {}
 
-  // Thread `slot` of the block does that for its slot.
   STUDENT_DEVICE void open(int slot) const {
     full(slot).expect(kOfNotes || !STUDENT_HOPPER ? kHelpers : 1);
     empty(slot).expect(kOfNotes ? kThreads : kWarps);
@@ -165,8 +88,7 @@ class Ring {
     if (kOfNotes || elected()) empty(slot < 0 ? slot + shape_.slots : slot).arrive();
   }
 
-  // A copier calls copy(panels, row, column, plane, reuse) for each panel of the next slot. A panel
-  // has zeros where its matrix has ended.
+  // `copies` calls panel(panels, row, column, plane, reuse) for each panel of the next slot.
   template <class Copies>
   STUDENT_DEVICE void fill(Copies copies) {
     empty(slot_).wait(parity_ ^ 1);
@@ -174,8 +96,8 @@ class Ring {
     uint32_t to = start;
     copies(
         [&](const Panels& from, int row, int column, int plane = 0, Reuse reuse = Reuse::kLikely) {
-          if (column >= from.columns)
-            row = from.rows, column = 0;  // the same zeros, but far sooner
+          // The same zeros, which the TMA gives several times as fast.
+          if (column >= from.columns) row = from.rows, column = 0;
           start_copy(to, barrier, from, row, column, plane, reuse);
           to += kPanelBytes;
         });
@@ -221,50 +143,6 @@ class Ring {
   STUDENT_DEVICE void advance() {
     if (++slot_ == shape_.slots) slot_ = 0, parity_ ^= 1;
   }
-
-#if STUDENT_HOPPER
-  STUDENT_DEVICE static void start_copy(uint32_t to, uint32_t barrier, const Panels& from, int row,
-                                        int column, int plane, Reuse reuse) {
-#define STUDENT_COPY(hint, policy)                                                   \
-  "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" hint \
-  " [%0], [%1, {%2, %3, %4}], [%5]" policy ";"
-#define STUDENT_INPUTS "r"(to), "l"(from.map), "r"(column), "r"(row), "r"(plane), "r"(barrier)
-    if (reuse == Reuse::kLikely) {
-      asm volatile(STUDENT_COPY("", "")::STUDENT_INPUTS : "memory");
-    } else {
-      uint64_t policy;
-      asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-      asm volatile(STUDENT_COPY(".L2::cache_hint", ", %6")::STUDENT_INPUTS, "l"(policy) : "memory");
-    }
-#undef STUDENT_INPUTS
-  }
-
-  STUDENT_DEVICE static void arrive_after_copies(uint32_t barrier, uint32_t bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
-                 : "memory");
-  }
-#else
-  STUDENT_DEVICE static void start_copy(uint32_t to, uint32_t, const Panels& from, int row,
-                                        int column, int plane, Reuse) {
-    const int line = threadIdx.x % kHelpers / 8, pack = threadIdx.x % 8;
-    const bool any = plane < from.planes && column + 8 * pack < from.columns;
-    const int rows_left = any ? from.rows - row - line : 0;
-    const char* at = from.data +
-                     (int64_t{plane} * from.rows + row + line) * (2 * int64_t{from.columns}) +
-                     2 * column + 16 * pack;
-    to += place_in_panel(line, pack);
-    STUDENT_UNROLL for (int down = 0; down < kPanel;
-                        down += 8, at += 8 * (2 * int64_t{from.columns})) {
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to + down * kLineBytes),
-                   "l"(at), "r"(down < rows_left ? 16 : 0)
-                   : "memory");
-    }
-  }
-
-  STUDENT_DEVICE static void arrive_after_copies(uint32_t barrier, uint32_t) {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
-  }
-#endif
 
   uint32_t barriers_, start_;
   Rings::Shape shape_;

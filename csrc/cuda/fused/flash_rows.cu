@@ -1,7 +1,7 @@
 // The flash design's forward pass. A block takes 128 rows of the batch and a part of the classes,
 // and gives each row's sum of f and its E mu, which is the features' gradient but for the factor c.
-#include "cuda/fused/cosines.cuh"
 #include "cuda/fused/flash.cuh"
+#include "cuda/fused/split.cuh"
 
 namespace student::cuda {
 namespace {

@@ -1,7 +1,7 @@
 // The order of the fused launches, and the memory between them.
 #include "cuda/common/close.cuh"
-#include "cuda/fused/cosines.cuh"
 #include "cuda/fused/flash.cuh"
+#include "cuda/fused/split.cuh"
 
 namespace student::cuda {
 
@@ -86,10 +86,9 @@ void FusedStep::backward_by_flash(Gradients<float> g) {
   const int64_t width =
       std::min(even_width(p_.classes, classes_with_room(g, scratch_bytes_, 0), kBand), p_.classes);
   const int64_t group_bytes = width * (pushes_.pitch + 1) * sizeof(float);
-  const int rows =
-      Split::of(card_, width, p_.batch, 4,
-                std::min(scratch_bytes_ / group_bytes, card_.processors / ceil_div(width, kBand)))
-          .length;
+  const int64_t most_groups =
+      std::min(scratch_bytes_ / group_bytes, card_.processors / ceil_div(width, kBand));
+  const int rows = Split::of(card_, width, p_.batch, 4, most_groups).length;
   begin_groups(g, width, rows);
   for (int64_t first = 0; first < p_.classes; first += width) {
     const Chunk chunk{first, std::min(width, p_.classes - first)};
