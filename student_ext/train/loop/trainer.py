@@ -32,6 +32,7 @@ from .verdicts import Verdicts, judge
 Figures = dict[str, float]
 HELD_OUT = "held_out"
 PROBE = 2000  # training samples behind a temperature
+_STEADY = 0.15  # a change of robustness that hardly moves the logits' scale
 _LOOK = 512  # rows that the head judges at once: each call is also a pass over all means
 
 
@@ -203,16 +204,16 @@ class Trainer:
 
     def _turn_dial(self, epoch: int) -> None:
         """Set the next epoch's robustness, and the head's temperature."""
-        dial = self.dial
+        dial, half = self.dial, self.settings.epochs // 2
         head: Any = self.network.head
         unseen = self.judge("train", dial.unseen) if len(dial.withheld(epoch)) else None
         trained = self.probe(2 * len(dial.unseen))
         trained = trained[~np.isin(trained, dial.unseen)][: len(dial.unseen)]
         temperature = dial.turn(self.judge("train", trained), unseen)
-        # The last fit on unseen rows holds while the robustness does, and under it the confidence
-        # grows with the accuracy. The dial's temperature keeps the confidence where it was.
-        since = self.history[self.settings.epochs // 2 - 1 :]
-        if unseen is not None or any(past["robustness"] != head.robustness for past in since):
+        # Under the last fit on unseen rows, the confidence grows with the accuracy. It holds unless
+        # the robustness has moved since the epoch before it: the logits' scale follows with a lag.
+        since = [past["robustness"] for past in self.history[max(0, half - 2) :]]
+        if unseen is not None or np.ptp([*since, head.robustness]) > _STEADY:
             head.temperature.fill_(temperature)
 
     @torch.no_grad()
