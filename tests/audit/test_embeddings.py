@@ -184,7 +184,7 @@ def test_no_samples_by_classes_array(clusters, monkeypatch):
 
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             result = func(*args, **kwargs or {})
-            sizes = [t.numel() for t in tree_leaves(result) if isinstance(t, torch.Tensor)]
+            sizes = [t.nbytes for t in tree_leaves(result) if isinstance(t, torch.Tensor)]
             self.size = max([self.size, *sizes])
             return result
 
@@ -192,4 +192,4 @@ def test_no_samples_by_classes_array(clusters, monkeypatch):
     x, given, _ = clusters([3] * 2500)
     with Largest() as largest:
         find_label_issues(x, given, epochs=1)
-    assert len(x) < largest.size < len(x) * 2500 / 10
+    assert len(x) < largest.size / torch.float32.itemsize < len(x) * 2500 / 10

@@ -41,6 +41,7 @@ def steep(monkeypatch):
     """The order of a head with a hundred million classes."""
     for module in (tempered, oracle):
         monkeypatch.setattr(module, "order", lambda *sizes: 16.0)
+    monkeypatch.setattr(tempered, "flattening", lambda dim: 1.0)  # the oracle's order includes it
     monkeypatch.setattr(passes, "_cached_spec", passes._cached_spec.__wrapped__)
 
 
