@@ -59,9 +59,14 @@ def lacking(kernels, pattern):
 
 
 def spilling(kernels, ring_bytes):
-    """A ring's workers have too few registers for ptxas never to spill one."""
     frames = [(k.name, int(re.search(r"(\d+) bytes stack frame", k.report)[1])) for k in kernels]
     return [(name, size) for name, size in frames if size > ring_bytes * (name in RINGS)]
+
+
+def xfail_if_spilling(kernels):
+    """The target is no spill. The rings' kernels miss it, and must not get worse."""
+    if found := spilling(kernels, ring_bytes=0):
+        pytest.xfail(f"these kernels spill: {found}")
 
 
 @pytest.mark.long
@@ -80,6 +85,7 @@ def test_the_code_for_an_h100(tmp_path):
     assert having(kernels, r"\s(atom|red)\.") == {"close", "whole_rows", "fold", "fused_sweep"}
     assert not having(kernels, r"\s(atom|red)\.(?!\S*(add|max)\.u32)")
     assert "prepare" not in lacking(kernels, r"call\S*\s+__assertfail")  # under NDEBUG too
+    xfail_if_spilling(kernels)
 
 
 @pytest.mark.long
@@ -89,6 +95,7 @@ def test_the_code_for_an_a100(tmp_path):
     kernels = compiled("80", sources, tmp_path)
     assert not spilling(kernels, ring_bytes=64)
     assert having(kernels, r"\smma\.sync") == having(kernels, r"cp\.async") == RINGS
+    xfail_if_spilling(kernels)
 
 
 @pytest.mark.long
@@ -99,6 +106,8 @@ def test_the_instructions_of_a_large_step():
     counts = [text for title, text in found.items() if title.startswith("instructions an element")]
     kept, flash = (float(text.split()[0]) for text in counts)
     assert 10 < kept <= 34 and 10 < flash <= 28, found
+    if kept > 28:
+        pytest.xfail(f"the kept design takes {kept} instructions, and the target is 28")
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a usable GPU")
