@@ -53,18 +53,13 @@ struct Rings {
 STUDENT_DEVICE int writer() { return threadIdx.x % kHelpers; }
 
 // One thread's way round a ring. Every worker takes and gives back every slot, in order.
-//
-// For notes every thread arrives, as compute-sanitizer's racecheck would not know that a warp's
-// lanes run in step. For panels one lane of each warp does.
-template <bool kOfNotes>
 class Ring {
  public:
   STUDENT_DEVICE Ring(uint32_t barriers, uint32_t start, Rings::Shape shape)
       : barriers_(barriers), start_(start), shape_(shape) {}
 
-  STUDENT_DEVICE void open(int slot) const {
-    full(slot).expect(kOfNotes || !STUDENT_HOPPER ? kHelpers : 1);
-    empty(slot).expect(kOfNotes ? kThreads : kWarps);
+  STUDENT_DEVICE void open(int slot, int fillers) const {
+    full(slot).expect(fillers), empty(slot).expect(kWarps);
   }
 
   // Whether the next slot, or a `later` one, is full. The answer takes long while the tensor cores
@@ -84,8 +79,7 @@ class Ring {
   // from a panel must have been used by then, or else `fence_for_copies` must come first.
   STUDENT_DEVICE void give_back(int later = 0) const {
     const int slot = slot_ - 1 - later;
-    __syncwarp();
-    if (kOfNotes || elected()) empty(slot < 0 ? slot + shape_.slots : slot).arrive();
+    empty(slot < 0 ? slot + shape_.slots : slot).arrive_as_warp();
   }
 
   // `copies` calls panel(panels, row, column, plane, reuse) for each panel of the next slot.
@@ -110,7 +104,7 @@ class Ring {
   STUDENT_DEVICE void write(const Own& own) {
     empty(slot_).wait(parity_ ^ 1);
     shared_at<Note>(address()).store(writer(), own);
-    full(slot_).arrive();
+    full(slot_).arrive_as_warp();
     advance();
   }
 
@@ -151,8 +145,7 @@ class Ring {
 };
 
 struct Feed {
-  Ring<false> held, stages;
-  Ring<true> held_notes, notes;
+  Ring held, stages, held_notes, notes;
 };
 
 // All threads of the block call it, and it calls their role with a Feed. No role may synchronise
@@ -175,8 +168,10 @@ STUDENT_DEVICE void run_roles(const Rings& rings, Copy copy, Write write, Work w
             {first + kBytes, stages, rings.stages},
             {first + 2 * kBytes, held_notes, rings.held_notes},
             {first + 3 * kBytes, notes, rings.notes}};
+  constexpr int kCopiers = STUDENT_HOPPER ? 1 : kHelpers, kWriters = kHelpers / kWarp;
   if (const int slot = threadIdx.x; slot < kMostSlots) {
-    feed.held.open(slot), feed.stages.open(slot), feed.held_notes.open(slot), feed.notes.open(slot);
+    feed.held.open(slot, kCopiers), feed.stages.open(slot, kCopiers);
+    feed.held_notes.open(slot, kWriters), feed.notes.open(slot, kWriters);
     fence_for_copies();
   }
   __syncthreads();
