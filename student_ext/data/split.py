@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from bisect import bisect
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 _SHOWN = 12  # classes in a summary
+_NOT_UTF8 = re.compile("[\ud800-\udfff]")  # Python's stand-ins for such bytes in a file's name
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,9 +73,9 @@ class Split:
     def subset(self, indices: ArrayLike) -> Split:
         """The samples at these positions, or under this boolean mask."""
         index = np.asarray(indices)
+        if index.dtype == bool and index.shape == (len(self),) and index.all():
+            return self  # a copy of every sample could fill the memory
         rows = np.arange(len(self))[index if index.size else index.astype(np.int64)]
-        if index.dtype == bool and index.all():  # a copy of every sample could fill the memory
-            return self
         each = {key: v for key, v in vars(self).items() if isinstance(v, np.ndarray)}
         taken: dict[str, Any] = {key: values.take(rows, 0) for key, values in each.items()}
         return replace(self, **taken)
@@ -160,11 +162,17 @@ def strings(items: Iterable[str]) -> np.ndarray:
     A list costs about 60 bytes an item on top of the text, and a forked DataLoader worker copies
     every page whose reference counts it touches.
     """
-    items = list(map(str, items))
-    try:
-        return np.array(items, np.dtypes.StringDType())
-    except UnicodeEncodeError:  # file names need not be valid UTF-8
-        return np.array(items, object)
+    items, odd = map(str, items), []
+
+    def packable() -> Iterator[str]:
+        for item in items:
+            if not item.isascii() and _NOT_UTF8.search(item):
+                odd.append(item)
+                break
+            yield item
+
+    packed = np.fromiter(packable(), np.dtypes.StringDType())
+    return np.array([*packed, *odd, *items], object) if odd else packed
 
 
 def named_files(source: Source, paths: Iterable[str], names: ArrayLike) -> Split:

@@ -266,10 +266,11 @@ def test_paths_take_little_memory(tmp_path):
     (tmp_path / "info/train_filelist_google.txt").write_text("".join(lines))
     tracemalloc.start()
     data = load(tmp_path)
+    held, peak = tracemalloc.get_traced_memory()
     blocks = len(tracemalloc.take_snapshot().traces)
-    held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert held / count < 70  # 31 bytes of path, an offset and a label
+    assert peak < 1.5 * held  # a list of the paths would take more than the result does
     assert (
         blocks < count / 4
     )  # no object a sample, whose reference count a forked worker would write

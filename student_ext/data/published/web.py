@@ -1,6 +1,8 @@
 """The sets that were crawled from the web, whose labels are in lists or in the files' names."""
 
 import re
+from array import array
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +12,7 @@ from ..errors import InputError
 from ..files import contents
 from ..layouts.folders import load_classes
 from ..layouts.rows import load_rows
-from ..split import Source, Split, named_files
+from ..split import Source, Split, named_files, strings
 
 MINI_CLASSES = 50
 _ANIMAL_NAME = re.compile(r"\d+_")
@@ -22,28 +24,27 @@ def load_webvision(root: Path, mini: bool, imagenet: Path | None) -> dict[str, S
     # Where info/ has train_filelist_all.txt too, it repeats the other two.
     lists = [info / f"train_filelist_{source}.txt" for source in ("google", "flickr")]
     lists = lists[:1] if mini else [path for path in lists if path.exists()]
-    paths, labels = _numbered(*lists or [info / "train_filelist_all.txt"])
+    splits = {"train": _numbered(root, *lists or [info / "train_filelist_all.txt"])}
     hint = "" if mini else "; the 50-class subset (webvision-mini) needs only google/"
-    for path in paths[:1] + paths[-1:]:  # one of Google's, and one of Flickr's
+    paths = splits["train"].ids
+    for path in (*paths[:1], *paths[-1:]):  # one of Google's, and one of Flickr's
         _folder(info, [root / path.partition("/")[0]], hint)
-    parts = {"train": (root, paths, labels)}
     if (listing := info / "val_filelist.txt").exists():
         folders = [root / name for name in ("val_images_256", "val_images", "val")]
-        parts["test"] = (_folder(listing, folders), *_numbered(listing))
+        splits["test"] = _numbered(_folder(listing, folders), listing)
 
     lines = _lines(info / "synsets.txt") if (info / "synsets.txt").exists() else []
     synsets = [line.partition(",")[0].strip() for line in lines]  # such as "n01440764 tench"
     most = MINI_CLASSES if mini else np.inf
-    count = 1 + max((n for *_, numbers in parts.values() for n in numbers if n < most), default=0)
+    count = 1 + max(s.labels.max(initial=0, where=s.labels < most) for s in splits.values())
     classes = synsets[: MINI_CLASSES if mini else None] or [str(label) for label in range(count)]
     if len(classes) < count:
         raise InputError(f"{info}: the lists use label {count - 1}, which synsets.txt lacks")
-    splits = {}
-    for name, (folder, paths, labels) in parts.items():
-        source = Source(folder, kind, classes=classes)
-        split = named_files(source, paths, np.array(classes, object).take(labels, mode="clip"))
-        splits[name] = split.subset(np.less(labels, count))
-        source.left_out["rows of other classes"] = len(split) - len(splits[name])
+    for name, split in splits.items():
+        kept, source = split.subset(split.labels < count), Source(split.root, kind, classes=classes)
+        source.left_out["rows of other classes"] = len(split) - len(kept)
+        names = np.array(classes, object)[kept.labels]
+        splits[name] = replace(kept, labels=names, sources=(source,))
     if imagenet is None and (root / "imagenet" / "val").is_dir():
         imagenet = root / "imagenet"
     return splits | ({"imagenet": _imagenet(imagenet, synsets, classes)} if imagenet else {})
@@ -96,10 +97,10 @@ def load_clothing1m(root: Path) -> dict[str, Split]:
     lists, known, splits = clothing1m_lists(root), {}, {}
     source = Source(root, "clothing1m", classes=_lines(lists / "category_names_eng.txt"))
     for kind in ("noisy", "clean"):
-        paths, labels = _numbered(lists / f"{kind}_label_kv.txt")
-        if max(labels) >= len(source.classes):
-            raise InputError(f"{lists}: category_names_eng.txt lacks the label {max(labels)}")
-        known[kind] = {path: source.classes[n] for path, n in zip(paths, labels, strict=True)}
+        listed = _numbered(root, lists / f"{kind}_label_kv.txt")
+        if (last := listed.labels.max(initial=0)) >= len(source.classes):
+            raise InputError(f"{lists}: category_names_eng.txt lacks the label {last}")
+        known[kind] = {p: source.classes[n] for p, n in zip(listed.ids, listed.labels, strict=True)}
     unused = {*known["noisy"], *known["clean"]}
     for name, kind in (("train", "noisy"), ("test", "clean"), ("val", "clean")):
         keys = _lines(listing := lists / f"{kind}_{name}_key_list.txt")
@@ -156,15 +157,18 @@ def _lines(path: Path) -> list[str]:
     return list(filter(None, map(str.strip, path.read_text("utf-8-sig", "replace").splitlines())))
 
 
-def _numbered(*lists: Path) -> tuple[list[str], list[int]]:
+def _numbered(root: Path, *lists: Path) -> Split:
     """The paths and the class numbers in published lists, which are too long to read as tables."""
-    paths, labels = [], []
-    for path in lists:
-        with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
-            for number, cells in enumerate((line.rsplit(None, 1) for line in file), 1):
-                if len(cells) == 2 and cells[1].isdecimal():
-                    paths.append(cells[0])
-                    labels.append(int(cells[1]))
-                elif cells:
-                    raise InputError(f"{path}, line {number}: expected a path and a class number")
-    return paths, labels
+    numbers = array("q")
+
+    def paths() -> Iterator[str]:
+        for path in lists:
+            with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
+                for line, cells in enumerate((text.rsplit(None, 1) for text in file), 1):
+                    if len(cells) == 2 and cells[1].isdecimal():
+                        numbers.append(int(cells[1]))
+                        yield cells[0]
+                    elif cells:
+                        raise InputError(f"{path}, line {line}: expected a path and a class number")
+
+    return Split(strings(paths()), np.asarray(numbers), root=root)
