@@ -13,7 +13,7 @@ from .labels.assembly import assembled
 from .labels.classes import gaps
 from .layouts import folders, npz, rows, tables
 from .options import COLUMN_OPTIONS, NO_OPTIONS, Options
-from .published import cifar_n, vision, web
+from .published import vision, web
 from .split import Data, Split, choices, strings
 
 DATASETS = (
@@ -57,27 +57,28 @@ def load(
         kind = "classes"
     if classes and gaps(classes):
         columns["unlabelled"] = columns.get("unlabelled") or "\0"  # no label is this
-    noisy = {"label_column": labels} if labels and not kind.startswith("cifar") else {}
-    for key, name in (columns | noisy).items():
+    # Other labels are a file for CIFAR, and a column anywhere else. The test data keeps its own.
+    cifar = kind.startswith("cifar")
+    own = {**columns, "label_column": labels} if labels and not cifar else columns
+    for key, name in own.items():
         if name and key.endswith("_column") and kind not in ("list", "shards"):
             raise InputError(f"column {name!r}: only tables and shards have columns, not {kind}")
 
     readers: dict[str, Callable[[], dict[str, Split]]] = {
         "folder": lambda: folders.load_folders(source),
         "classes": lambda: {"train": folders.load_classes(source)},
-        "list": lambda: rows.load_rows(source, columns | noisy),
-        "shards": lambda: rows.load_rows(source, columns | noisy),
+        "list": lambda: rows.load_rows(source, own),
+        "shards": lambda: rows.load_rows(source, own),
         "npz": lambda: npz.load_npz(source, columns.get("unlabelled")),
         "animal10n": lambda: web.load_animal10n(source),
         "clothing1m": lambda: web.load_clothing1m(source),
         "food101n": lambda: web.load_food101n(source, test),
         "webvision": lambda: web.load_webvision(source, False, test),
         "webvision-mini": lambda: web.load_webvision(source, True, test),
+        **dict.fromkeys(vision.DATASETS, lambda: vision.load_set(source, kind, download, labels)),
     }
-    splits = readers[kind]() if kind in readers else vision.load_torchvision(source, kind, download)
+    splits = readers[kind]()
     train = splits["train"]
-    if labels and not noisy:
-        splits["train"] = cifar_n.with_labels(train, labels)
     if test and not kind.startswith(("webvision", "food101n")):  # these have read it themselves
         replaced = len(splits.get("test", ()))
         train.sources[0].left_out["test rows that --test-data replaces"] = replaced
