@@ -77,6 +77,21 @@ def test_encodings_are_detected(tmp_path, text, encoding):
     assert load(tmp_path / "t.csv").train.texts[0] == text
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("A film első fele gyönyörű volt, de a vége előtt már unatkoztam", "cp1250"),
+        ("Bu filmi çok beğendim, oyuncuların hepsi başarılıydı", "cp1254"),
+        ("Это очень хороший фильм и хорошие актёры", "cp1251"),
+        ("não é possível, coração", "cp1252"),
+    ],
+)
+def test_a_few_rows_among_plain_ones_tell_the_encoding(tmp_path, text, encoding):
+    rows = pd.DataFrame({"text": ["a plain row"] * 2000 + [text] * 2, "label": ["a", "b"] * 1001})
+    rows.to_csv(tmp_path / "t.csv", encoding=encoding)
+    assert load(tmp_path / "t.csv").train.texts[-1] == text
+
+
 def test_a_named_encoding_outranks_detection(tmp_path):
     ROWS.to_csv(path := tmp_path / "t.csv", encoding="mac-roman")
     assert pairs(load(path, encoding="mac-roman")) == ROWS.values.tolist()

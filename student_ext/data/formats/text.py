@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+import chardet
 import pandas as pd
 
 from ..errors import InputError
@@ -15,6 +16,7 @@ from ..split import Source
 # Unicode, and the code pages in which Windows saves text.
 _ENCODINGS = ["utf_16", "utf_32", "gb18030", "cp874", "cp932", "cp949", "cp950"]
 _ENCODINGS += [f"cp{number}" for number in range(1250, 1258)]
+_LEAD = 0.02  # in confidence, for the commonest code page, where a few words fit several
 # The first line is a whole object, and either more follows or its first value is no column.
 _JSON_LINES = re.compile(r'\s*\{(.*\}\s*\n\s*\S|\s*"[^"]*"\s*:\s*[^\s[{].*\}\s*\Z)')
 
@@ -34,19 +36,16 @@ def read_text(path: Path, encoding: str | None) -> tuple[str, str]:
 
 
 def _encoding(blob: bytes) -> str:
-    from charset_normalizer import from_bytes
-
     # UTF-8 with a few damaged bytes must be refused, as any other encoding would garble the rest.
     text = blob.decode(errors="ignore")
     if len(blob) - len(text.encode()) <= len(text) - len(text.encode("ascii", "ignore")):
         return "utf-8"
-    # The library breaks a tie by name, which would give Western text the letters of cp1250.
-    ranks = [
-        (round(match.chaos, 1), -round(match.coherence, 1), name != "cp1252", name)
-        for match in from_bytes(blob, cp_isolation=_ENCODINGS)
-        for name in match.could_be_from_charset
-    ]
-    return min(ranks)[-1] if ranks else "utf-8"
+    if not blob.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
+        # Lines of plain ASCII would drown out the few that tell the code pages apart.
+        blob = b"\n".join(line for line in blob.split(b"\n") if not line.isascii())
+    guesses = chardet.detect_all(blob, ignore_threshold=True, include_encodings=_ENCODINGS)
+    best = max(guesses, key=lambda g: g["confidence"] + _LEAD * (g["encoding"] == "Windows-1252"))
+    return best["encoding"] or "utf-8"
 
 
 def read_json(path: Path, text: str, encoding: str) -> tuple[Source, Any]:
