@@ -33,6 +33,15 @@ PyMethodDef functions[] = {
        return PyUnicode_FromString(student::cuda::why_unusable().c_str());
      },
      METH_NOARGS, nullptr},
+    {"most_flash_dim",
+     [](PyObject*, PyObject* device) -> PyObject* {
+       try {
+         return PyLong_FromLong(student::cuda::most_flash_dim(int(PyLong_AsLong(device))));
+       } catch (const std::exception& error) {
+         return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
+       }
+     },
+     METH_O, nullptr},
 #endif
     {}};
 

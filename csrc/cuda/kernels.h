@@ -25,6 +25,9 @@ std::string why_unusable();
 // Whether the driver has taken the code for sm_90a on the current device. In common/ring.cu.
 bool runs_hopper_code();
 
+// The widest features that the flash design serves on this card. In fused/step.cu.
+int most_flash_dim(int device);
+
 // The current device.
 struct Card {
   explicit Card(int device);

@@ -126,7 +126,7 @@ def _new_plan(
         fused = operand == torch.float16 and one_sum  # FusedStep::serves in csrc/cuda/fused/step.h
         wanted = _round_up(classes, 64) // 2 if fused else classes  # a float holds two of E
         kept = torch.sym_min(_round_up(wanted, _native.PITCH), room * _native.PITCH)
-        if fused and dim <= _most_flash_dim(gpu):
+        if fused and dim <= _native.most_flash_dim(gpu):  # [B, D] floats, and not E
             kept = _round_up(dim, _native.PITCH)
 
     end, dtypes = kept_at + batch * kept * product.itemsize, precision.FLOATS.index
@@ -136,11 +136,6 @@ def _new_plan(
 
 
 _known_plan = functools.lru_cache(maxsize=256)(_new_plan)
-
-
-def _most_flash_dim(gpu: int | None) -> int:
-    """Up to here a step keeps [B, D] floats and not E: can_flash in csrc/cuda/fused/flash.cuh."""
-    return 256 if torch.cuda.get_device_capability(gpu) == (9, 0) else 128
 
 
 def allocate(inputs: Inputs, spec: Spec) -> list[Tensor]:

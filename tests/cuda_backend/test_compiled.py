@@ -99,17 +99,13 @@ def test_the_code_for_an_a100(tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(
-    "most",
-    [pytest.param(28, marks=pytest.mark.xfail(strict=True, reason="the target is missed")), 34],
-)
 @on_mock_gpu
-def test_the_instructions_of_a_large_step(most):
+def test_the_instructions_of_a_large_step():
     pytest.importorskip("triton")  # for its disassembler
     found = Figures(cuda).instructions()
     counts = [text for title, text in found.items() if title.startswith("instructions an element")]
     kept, flash = (float(text.split()[0]) for text in counts)
-    assert 10 < kept <= most and 10 < flash <= 28, found
+    assert 10 < kept <= 28 and 10 < flash <= 28, found
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a usable GPU")

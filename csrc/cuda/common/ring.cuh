@@ -65,22 +65,21 @@ class Ring {
   // Whether the next slot, or a `later` one, is full. The answer takes long while the tensor cores
   // are reading shared memory, so it pays to ask early, and to pass it to `take`.
   STUDENT_DEVICE bool peek(int later = 0) const {
-    const bool wraps = slot_ + later >= shape_.slots;
-    return full(slot_ + later - (wraps ? shape_.slots : 0)).has_ended(parity_ ^ wraps);
+    Ring ahead = *this;
+    STUDENT_UNROLL for (int j = 0; j < later; ++j) ahead.advance();
+    return full(ahead.slot_).has_ended(ahead.parity_);
   }
 
   STUDENT_DEVICE uint32_t take(bool is_full = false) {
     const uint32_t taken = address();
     if (!is_full) full(slot_).wait(parity_);
+    taken_[1] = taken_[0], taken_[0] = slot_;
     return advance(), taken;
   }
 
-  // Releases a slot, after which the warp has taken `later` others. The results of its loads
-  // from a panel must have been used by then, or else `fence_for_copies` must come first.
-  STUDENT_DEVICE void give_back(int later = 0) const {
-    const int slot = slot_ - 1 - later;
-    empty(slot < 0 ? slot + shape_.slots : slot).arrive_as_warp();
-  }
+  // Releases the last slot taken, or if `later` is 1, the one before. The results of the warp's
+  // loads from a panel must have been used by then, or else `fence_for_copies` must come first.
+  STUDENT_DEVICE void give_back(int later = 0) const { empty(taken_[later]).arrive_as_warp(); }
 
   // `copies` calls panel(panels, row, column, plane, reuse) for each panel of the next slot.
   template <class Copies>
@@ -140,7 +139,7 @@ class Ring {
 
   uint32_t barriers_, start_;
   Rings::Shape shape_;
-  int slot_ = 0;
+  int slot_ = 0, taken_[2] = {0, 0};
   unsigned parity_ = 0;
 };
 

@@ -59,31 +59,40 @@ using Pairs = uint32_t[Slab::kCells];
 #define STUDENT_ROWS(r) STUDENT_UNROLL for (int r = 0; r < Slab::kRows; ++r)
 #define STUDENT_CELLS(c) STUDENT_UNROLL for (int c = 0; c < Slab::kCells; ++c)
 
-// Four 8 x 8 matrices of the 16 x 16 at (side, depth). This lane gives the address of one line of
-// one of them; `far` and `late` say which half of the side and of the depth that one takes.
+// For four 8 x 8 matrices of the 16 x 16 at (side, 0), each lane gives the place of one line of one
+// of them. `far` and `late` say which half of the side and of the depth that one takes.
 template <bool kDeep>
-STUDENT_DEVICE void load_matrices(uint32_t* to, uint32_t panel, unsigned side, int depth,
-                                  unsigned far, unsigned late) {
+STUDENT_DEVICE uint32_t line_of_lane(unsigned side, unsigned far, unsigned late) {
+  if constexpr (kDeep) return place_in_panel(far * 8 + lane() % 8, late) + side * kLineBytes;
+  return place_in_panel(late * 8 + lane() % 8, far) ^ side * 2;
+}
+
+// Loads those matrices, from `depth` on.
+template <bool kDeep>
+STUDENT_DEVICE void load_matrices(uint32_t* to, uint32_t panel, uint32_t line, int depth) {
   if constexpr (kDeep) {
-    const uint32_t own = place_in_panel(far * 8 + lane() % 8, late) ^ depth * 2;
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "r"(panel + own + side * kLineBytes)
+                 : "r"(panel + (line ^ depth * 2))
                  : "memory");
   } else {
-    const uint32_t own = place_in_panel(late * 8 + lane() % 8, far) ^ side * 2;
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "r"(panel + own + depth * kLineBytes)
+                 : "r"(panel + line + depth * kLineBytes)
                  : "memory");
   }
 }
 
+// The lane's line for the warp's 16 rows of a left panel.
 template <bool kDeep>
-STUDENT_DEVICE void load_pairs(Pairs& pairs, uint32_t panel) {
+STUDENT_DEVICE uint32_t left_line() {
+  return line_of_lane<kDeep>(warp() % 4 * 16, lane() / 8 % 2, lane() / 16);
+}
+
+template <bool kDeep>
+STUDENT_DEVICE void load_pairs(Pairs& pairs, uint32_t panel, uint32_t line = left_line<kDeep>()) {
   STUDENT_UNROLL for (int depth = 0; depth < kPanel; depth += 16) {
-    load_matrices<kDeep>(pairs + depth / 4, panel, warp() % 4 * 16, depth, lane() / 8 % 2,
-                         lane() / 16);
+    load_matrices<kDeep>(pairs + depth / 4, panel, line, depth);
   }
 }
 
@@ -217,8 +226,8 @@ STUDENT_DEVICE void add_terms(Slab (&slabs)[kSlabs], const Pairs& pairs, uint32_
     uint32_t y[4];
     STUDENT_UNROLL for (int j = 0; j < 8 * kSlabs; ++j) {
       if (j % 2 == 0) {
-        load_matrices<kDeep>(y, b + j / 8 * kPanelBytes, j % 8 * 8, depth, lane() / 16,
-                             lane() / 8 % 2);
+        const uint32_t line = line_of_lane<kDeep>(j % 8 * 8, lane() / 16, lane() / 8 % 2);
+        load_matrices<kDeep>(y, b + j / 8 * kPanelBytes, line, depth);
       }
       float* s = slabs[j / 8].sums + j % 8 * 4;
       if constexpr (kOperand == Dtype::kF16) {

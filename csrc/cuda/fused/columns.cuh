@@ -9,13 +9,20 @@
 namespace student::cuda {
 
 // The note about 64 rows of the batch.
-struct alignas(16) RowFactors {
-  float c[kPanel], shift[kPanel];
-  Flag shifted;
+struct RowFactors {
+  struct alignas(16) Two {
+    float c[2], lg2_c[2];
+  };
+  Two twos[kPanel / 2];
+  float shift[kPanel];
+  Flag careful;
 
+  // A row beyond the batch has a c of -0, since its E is 0 and has no logarithm.
   STUDENT_DEVICE void store(unsigned thread, RowFactor row) {
-    c[thread] = row.c, shift[thread] = row.shift;
-    shifted.store(thread, row.shift != 0);
+    Two& two = twos[thread / 2];
+    two.c[thread % 2] = row.c, two.lg2_c[thread % 2] = __log2f(row.c);
+    shift[thread] = row.shift;
+    careful.store(thread, row.shift != 0 || signbit(row.c));
   }
 };
 
@@ -58,25 +65,39 @@ class ColumnSums {
       const ColumnNote::Entry& own = note.of_row(r);
       offset_[r] = own.offset, slope_[r] = own.slope, series_[r] = needs_series(own.inv_dof);
     }
+    // Under a flat density, Kept::kNothing would count for something.
+    careful_ = any_lane(series_[0] | series_[1] | (fmaxf(slope_[0], slope_[1]) > 0.25f));
   }
 
-  // The thread's cells of a panel of E', and their rows' c.
+  // The thread's cells of a panel of E', and their rows' factors.
   struct Step {
     Pairs kept;
-    float c[Slab::kCells];
-    bool shifted;
+    RowFactors::Two twos[Slab::kCells / 2];
+    bool careful;
   };
 
   STUDENT_DEVICE Step load(uint32_t panel, const RowFactors& rows) const {
     Step step;
-    load_pairs<false>(step.kept, panel);
-    STUDENT_CELLS(c) step.c[c] = rows.c[Slab::column(c, place_)];
-    return step.shifted = rows.shifted.is_set(), step;
+    load_pairs<false>(step.kept, panel, line_);
+    STUDENT_CELLS(c) step.twos[c / 2] = rows.twos[Slab::column(c, 0) / 2 + place_];
+    return step.careful = rows.careful.is_set(), step;
   }
 
   STUDENT_DEVICE void add(const Step& step, const RowFactors& rows) {
-    any_lane(series_[0] | series_[1] | step.shifted) ? add<true>(step, rows)
-                                                     : add<false>(step, rows);
+    const auto for_cells = [&](auto add_cell) {
+      STUDENT_CELLS(c) {
+        STUDENT_ROWS(r) add_cell(r, c, bfloat_of(step.kept[c / 2 * 2 + r], c % 2));
+      }
+    };
+    if (any_lane(careful_ | step.careful)) {
+      for_cells([&](int r, int c, float e) {
+        add_with_care(r, e, step.twos[c / 2].c[c % 2], rows.shift[Slab::column(c, place_)]);
+      });
+    } else {
+      for_cells([&](int r, int c, float e) {
+        add_quickly(r, e, step.twos[c / 2].c[c % 2], step.twos[c / 2].lg2_c[c % 2]);
+      });
+    }
   }
 
   struct Totals {
@@ -87,7 +108,11 @@ class ColumnSums {
   STUDENT_DEVICE Totals totals(const Problem<float>& p, int r, const ColumnNote::Entry& own) const {
     const float plain = across_row(plain_[r]);
     float of_u = across_row(first_[r]), of_excess = across_row(second_[r]);
-    if (!series_[r]) of_u -= plain, of_excess = kLn2 * of_excess - of_u;
+    if (!series_[r]) {
+      const float unit = exp2f(own.offset), of_v = unit * of_u;
+      const float of_v_lg2_v = own.offset * of_v - own.slope * unit * of_excess;
+      of_u = of_v - plain, of_excess = kLn2 * of_v_lg2_v - of_u;
+    }
 
     // d(loss)/dz is G v / gain, and v times the slope of z in n is linear in the three.
     const float dof =
@@ -96,31 +121,32 @@ class ColumnSums {
   }
 
  private:
-  template <bool kCareful>
-  STUDENT_DEVICE void add(const Step& step, const RowFactors& rows) {
-    STUDENT_CELLS(c) {
-      STUDENT_ROWS(r) {
-        const float e = bfloat_of(step.kept[c / 2 * 2 + r], c % 2);
-        const float lg2_e = __log2f(e) + (kCareful ? rows.shift[Slab::column(c, place_)] : -0.0f);
-        const float lg2_v = fminf(offset_[r] - slope_[r] * lg2_e, 64);  // E may be 0
-        const float g = step.c[c] * e, x = lg2_v * kLn2;
-        plain_[r] += g;
-        if (kCareful && series_[r]) {
-          first_[r] += g * x * (1 + x * (1.0f / 2 + x * (1.0f / 6 + x * (1.0f / 24))));
-          second_[r] += g * x * x * (1.0f / 2 + x * (1.0f / 3 + x * (1.0f / 8)));
-        } else {
-          const float g_v = g * exp2f(lg2_v);
-          first_[r] += g_v, second_[r] += g_v * lg2_v;
-        }
-      }
+  STUDENT_DEVICE void add_quickly(int r, float e, float c, float lg2_c) {
+    const float lg2_e = __log2f(e), g_w = exp2f((1 - slope_[r]) * lg2_e + lg2_c);
+    plain_[r] += c * e, first_[r] += g_w, second_[r] += g_w * lg2_e;
+  }
+
+  STUDENT_DEVICE void add_with_care(int r, float e, float c, float shift) {
+    const float g = e <= Kept::kNothing ? 0 : c * e;
+    const float lg2_e = __log2f(fmaxf(e, Kept::kNothing)) + shift;
+    const float lg2_w = fminf(-slope_[r] * lg2_e, 64);
+    plain_[r] += g;
+    if (series_[r]) {
+      const float x = (offset_[r] + lg2_w) * kLn2;
+      first_[r] += g * x * (1 + x * (1.0f / 2 + x * (1.0f / 6 + x * (1.0f / 24))));
+      second_[r] += g * x * x * (1.0f / 2 + x * (1.0f / 3 + x * (1.0f / 8)));
+    } else {
+      const float g_w = g * exp2f(lg2_w);
+      first_[r] += g_w, second_[r] += g_w * lg2_e;
     }
   }
 
   const int place_ = remembered(Slab::place());
+  const uint32_t line_ = remembered(left_line<false>());
   float offset_[2], slope_[2];
-  bool series_[2];
-  // The sums of G, G v and G v lg2(v). A class with a large n, where those would cancel, has the
-  // sums of G, G (v - 1) and G (v ln(v) - v + 1).
+  bool series_[2], careful_;
+  // With w = v / 2^offset, the sums of G, G w and G w lg2(E). A class with a large n, where those
+  // would cancel, has the sums of G, G (v - 1) and G (v ln(v) - v + 1).
   float plain_[2] = {0, 0}, first_[2] = {0, 0}, second_[2] = {0, 0};
 };
 

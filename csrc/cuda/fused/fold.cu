@@ -76,7 +76,7 @@ STUDENT_DEVICE Sums<float> fold_row(const Problem<float>& p, const Fold& fold, i
                                       MeanNorm<float>{p.inv_norm[k], p.deficit[k]});
     nearest.z = density(p.terms(k), nearest.distance, 1.0f).z;
     if (lane() == 0 && k < fold.kept.classes) {
-      *fold.kept.at(int(i), k / Kept::kPlane, Kept::order(k % Kept::kPlane)) = 0;
+      *fold.kept.at(int(i), k / Kept::kPlane, Kept::order(k % Kept::kPlane)) = Kept::kNothingBits;
     }
   }
   if (fold.pushes.data) merge_pushes(p, fold, i, whole, nearest_e);

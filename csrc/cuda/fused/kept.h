@@ -10,6 +10,9 @@ namespace student::cuda {
 
 struct Kept {
   static constexpr int kPlane = 64;  // classes
+  // The least normal number stands for an E of 0, so that every E has a logarithm.
+  static constexpr float kNothing = 0x1p-126f;
+  static constexpr uint16_t kNothingBits = 0x80;
 
   uint16_t* data;
   unsigned batch;

@@ -154,7 +154,7 @@ struct MeanTiles {
   STUDENT_DEVICE void write(Feed& feed, const Problem<float>& p, const Gradients<float>& g,
                             const Chunk& chunk, const Backward<float>& backward) const {
     const float from_tile = TileScale<float>(p, g, backward).from_tile;
-    const auto load = [&](int i) { return i < x.kept.rows ? x.factors[i] : RowFactor{0, 0}; };
+    const auto load = [&](int i) { return i < x.kept.rows ? x.factors[i] : RowFactor{-0.0f, 0}; };
     SlotFinder slots;
     for_runs([&](Run run) {
 #pragma unroll 1

@@ -10,7 +10,8 @@ namespace student::cuda {
 // Up to this cosine, half-precision operands give a class's density and direction well enough.
 constexpr float kCloseCosine = 0.7f;
 
-// The note about a slab's classes: their curves, with kLevelBias in them.
+// The note about a slab's classes: their curves. The exact ones have kLevelBias in them, and the
+// quick ones the bias that the kernel asks for.
 struct Curves {
   QuickCurve quick[kPanel];
   Curve exact[kPanel];
@@ -18,18 +19,22 @@ struct Curves {
 
   struct Class {
     ClassTerms<float> terms;
-    float scale;
+    float scale, bias;
+    float reach;  // how far from 0 a quick lg2(E) may lie
   };
 
-  STUDENT_DEVICE static Class load(const Problem<float>& p, int k, int end) {
-    return {terms_before(p, k, end), p.spec.scale};
+  STUDENT_DEVICE static Class load(const Problem<float>& p, int k, int end, float bias = kLevelBias,
+                                   float reach = INFINITY) {
+    return {terms_before(p, k, end), p.spec.scale, bias, reach};
   }
 
   STUDENT_DEVICE void store(unsigned thread, Class own) {
-    own.terms.peak += kLevelBias * kLn2;
-    const Curve curve = exact[thread] = Curve::of(own.scale, own.terms);
-    quick[thread] = QuickCurve::of(curve);
-    careful.store(thread, needs_care(own.terms.inv_dof));
+    Curve curve = Curve::of(own.scale, own.terms), biased = curve;
+    curve.peak += kLevelBias, biased.peak += own.bias;
+    exact[thread] = curve, quick[thread] = QuickCurve::of(biased);
+    const float lowest = biased.peak - curve.drop * __log2f(1 + 2 * curve.rate);
+    const bool wide = biased.peak > own.reach || (lowest < -own.reach && lowest != -INFINITY);
+    careful.store(thread, needs_care(own.terms.inv_dof) || wide);
   }
 
   template <bool kCareful>

@@ -8,6 +8,15 @@ namespace student::cuda {
 // Each of a row's slots may take a [B, D] matrix beside the workspace.
 constexpr int kMostWaitingSlots = 3;
 
+int most_flash_dim(int device) {
+  int current = 0;
+  check(cudaGetDevice(&current));
+  check(cudaSetDevice(device));
+  const bool hopper = runs_hopper_code();
+  check(cudaSetDevice(current));
+  return widest_flash(hopper);
+}
+
 bool FusedStep::serves(const Problem<float>& p, int device) {
   const Term term = p.spec.term;
   const bool one_sum = !p.bounded() && !p.weighs() && term != Term::kAPL && term != Term::kJNPL &&
@@ -24,7 +33,7 @@ FusedStep::FusedStep(const Problem<float>& p, int device, void* stream, Runtime&
   backward_.fused = true;
   // Problem::kept has room for this many floats in each row.
   const int64_t floats = p.kept_classes, dim = p.unit_features.pitch;
-  if (floats >= dim && can_flash(card_, p.dim)) {
+  if (floats >= dim && p.dim <= widest_flash(card_.hopper)) {
     pushes_ = {p.kept, Dtype::kF32, dim};
   } else {
     const int64_t room = 2 * floats / Kept::kPlane * Kept::kPlane;

@@ -13,6 +13,9 @@ namespace {
 // room in the float range for smaller E below, and for the row's factor c above.
 constexpr int kLeastLevel = -50, kMostLevel = 80;
 
+// The quick curves give E over 2^guess, and serve classes for which that is a normal number.
+constexpr float kReach = 120;
+
 enum class Round : int { kFirst, kSecond, kAgain };  // the last is for the backward pass
 
 struct Sweep {
@@ -33,17 +36,21 @@ STUDENT_DEVICE float shift_of(const Problem<float>& p, const Sweep& sweep, int i
 // What a thread has seen of its two rows.
 struct Rows {
   Exceptions exceptions;
-  float shift[2], sum[2] = {0, 0}, highest[2] = {0, 0};  // `shift` and `highest` with kLevelBias
+  float shift[2], sum[2] = {0, 0};  // `shift` with kLevelBias
+  bool shifted;                     // whether any row of the warp has left the guess
+  // The highest lg2(E) of the careful cells, with kLevelBias, and the highest E of the others.
+  float highest[2] = {0, 0}, most[2] = {0, 0};
+  uint16_t* to;  // the thread's place in the next slab's plane
+  int rows_left;
 
-  // Slab::row(0) in the batch, and Slab::place().
-  const int i = remembered(Cosines::top() + Slab::row(0)), place = remembered(Slab::place());
+  const int place = remembered(Slab::place());
 
-  // Takes in the slab whose first class is `left` of the sweep's.
+  // Takes in the next slab, whose first class is `left` of the sweep's.
   STUDENT_DEVICE void add(const Problem<float>& p, const Sweep& sweep, int left, Slab& cosines,
                           const Curves& curves) {
-    const Marks marks = exceptions.find(p, curves, cosines, Cosines::top(), sweep.first + left);
-    uint16_t* to = sweep.kept.at(i, left / kPanel, 8 * place);
-    const int rows_left = left < sweep.kept.classes ? int(p.batch) - i : 0;
+    Marks marks = exceptions.find(p, curves, cosines, Cosines::top(), sweep.first + left);
+    marks.careful |= shifted;
+    const int rows_kept = left < sweep.kept.classes ? rows_left : 0;
     float more[2] = {0, 0};  // added to the long sum one by one, small terms would be lost
     marks.choose([&](auto with_care, auto with_slots) {
       STUDENT_UNROLL for (int first = 0; first < Slab::kCells; first += 8) {
@@ -58,20 +65,34 @@ struct Rows {
               Cell cell =
                   curves.cell<with_care.value>(cosines.at(r, c + j), Slab::column(c + j, place));
               if (with_slots.value) cell = cell.unless(marks.hidden[r], c + j);
-              highest[r] = larger_positive(highest[r], cell.lg2);
-              e[j] = exp2f(cell.lg2 - shift[r]);
+              e[j] = exponentiate<with_care.value>(r, cell.lg2);
               more[r] += e[j] * cell.weight;
+              if (with_slots.value) e[j] = at_least(e[j], Kept::kNothing);
             }
             pairs[r][c / 2 % 4] = pair_of<Dtype::kBF16>(e[0], e[1]);
           }
         }
         STUDENT_ROWS(r) {
           const auto [x, y, z, w] = pairs[r];
-          store_if(8 * r < rows_left, to + 8 * r * kPanel + 4 * first, uint4{x, y, z, w});
+          store_if(8 * r < rows_kept, to + 8 * r * kPanel + 4 * first, uint4{x, y, z, w});
         }
       }
     });
     STUDENT_ROWS(r) sum[r] += more[r];
+    to += uint64_t{sweep.kept.batch} * Kept::kPlane;
+  }
+
+  template <bool kCareful>
+  STUDENT_DEVICE float exponentiate(int r, float lg2) {
+    const float e = exp2f(kCareful ? lg2 - shift[r] : lg2);
+    if (kCareful) highest[r] = larger_positive(highest[r], lg2);
+    if (!kCareful) most[r] = larger_positive(most[r], e);
+    return e;
+  }
+
+  // Of all the row's cells. All of a warp's lanes call it.
+  STUDENT_DEVICE float highest_of(int r) const {
+    return across_row(larger_positive(highest[r], __log2f(most[r]) + shift[r]), Max{});
   }
 };
 
@@ -87,21 +108,26 @@ STUDENT_RING_KERNEL fused_sweep_kernel(STUDENT_ARGUMENT Cosines cosines, Problem
     if (whole_warp(guessed)) return;  // every warp has looked at all of the block's rows
   }
   const auto load = [&](int k) {
-    return Curves::load(p, sweep.first + k, sweep.first + cosines.means.rows);
+    return Curves::load(p, sweep.first + k, sweep.first + cosines.means.rows, -sweep.guess, kReach);
   };
   cosines.run<kWide, Curves>(load, [&](auto for_slabs) {
-    Rows rows{{p, top, sweep.first + Cosines::part() * cosines.split.length}};
+    const int begin = Cosines::part() * cosines.split.length, first_row = top + Slab::row(0);
+    Rows rows{{p, top, sweep.first + begin}};
+    rows.to = sweep.kept.at(first_row, begin / kPanel, 8 * rows.place);
+    rows.rows_left = remembered(int(p.batch) - first_row);
     STUDENT_ROWS(r) {
       const bool guesses = sweep.round == Round::kFirst;
       rows.shift[r] = kLevelBias + (guesses ? sweep.guess : shift_of(p, sweep, top + Slab::row(r)));
     }
+    const float guessed = kLevelBias + sweep.guess;
+    rows.shifted = any_lane(rows.shift[0] != guessed || rows.shift[1] != guessed);
     for_slabs([&](int left, Slab& slab, const Curves& curves) {
       rows.add(p, sweep, left, slab, curves);
     });
     if (sweep.round == Round::kAgain) return;
     STUDENT_ROWS(r) {
       const int64_t i = top + Slab::row(r);
-      const float sum = across_row(rows.sum[r]), highest = across_row(rows.highest[r], Max{});
+      const float sum = across_row(rows.sum[r]), highest = rows.highest_of(r);
       if (i >= p.batch || Slab::place() != 0) continue;
       sweep.parts[Cosines::part() * p.batch + i] = {sum, rows.shift[r] - kLevelBias,
                                                     rows.exceptions.nearest[r]};

@@ -35,7 +35,7 @@ void end_phase_if_due(SharedBarrier& barrier) {
 
 void arrive(Warp& w, SharedBarrier& barrier) {
   if (++barrier.arrived > barrier.expected) fail("race: an arrival too many at an mbarrier");
-  if (w.active == w.live) w.synchronise_lanes();
+  if (std::has_single_bit(w.live)) w.synchronise_lanes();
   hear(barrier.arriving, w.known);
   end_phase_if_due(barrier);
 }
