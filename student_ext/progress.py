@@ -47,6 +47,11 @@ class Log:
                 file.write(self._unwritten)
             self._unwritten = ""
 
+    def break_silence(self, text: str, on_console: bool = True) -> None:
+        """Say it only if nothing has been said for a while."""
+        if time.monotonic() - self._last > _SILENCE:
+            self.say(text, on_console)
+
     @contextmanager
     def steps(
         self, done: int, total: int, wording: str = "epoch {:.2f}/{}"
@@ -64,9 +69,9 @@ class Log:
                 text = wording.format(now, total)
                 if live:
                     bar.update(task, completed=now, description=text)
-                if time.monotonic() - self._last > _SILENCE:
+                if now > done:
                     left = (time.monotonic() - started) * (total - now) / (now - done)
-                    self.say(f"{text}, {timedelta(seconds=round(left))} left", on_console=not live)
+                    self.break_silence(f"{text}, {timedelta(seconds=round(left))} left", not live)
 
             yield on_step
 

@@ -45,6 +45,7 @@ class Options:
     use_prior: bool = False
     robustness: float | None = None
     steep: bool = False  # a tempered head from format version 2, which keeps its density
+    softness: float = 0.0  # from 0 to 1. `train` raises it where samples are few
 
     def __post_init__(self) -> None:
         if isinstance(self.base, type):
@@ -105,8 +106,10 @@ def _defaults(options: Options, classes: int, dim: int) -> Constants:
     if options.steep:  # its z spans more, which a lower order makes up for
         sharpness = max(2.0, math.log(classes) / 1.7)
         return constants._replace(order=0.6 * tempered.order(classes), sharpness=sharpness)
+    softer = 1 - (1 - tempered.SOFT_ORDER) * options.softness
     return constants._replace(
-        order=tempered.order(classes) * tempered.flattening(dim),
+        order=tempered.order(classes) * tempered.flattening(dim) * softer,
+        margin=tempered.SOFT_MARGIN * options.softness,
         sharpness=tempered.sharpness(classes, dim),
         least_dof=tempered.LEAST_DOF,
         shortest=tempered.SHORTEST,

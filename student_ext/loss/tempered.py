@@ -9,6 +9,8 @@ LEAST_DOF = 0.5  # a flatter density than the authors', so that hard samples sti
 SHORTEST = 0.02  # a shorter mean is divided by this length, and so acts as a linear layer's row
 USUAL = 0.35  # the robustness. A higher one slows a network that underfits
 NARROWEST_CENTRED = 8  # centring costs a dimension, which narrower features cannot spare
+# The softest loss has this factor on a, and this margin. Both keep well-fitted samples pulling.
+SOFT_ORDER, SOFT_MARGIN = 0.45, 0.3
 
 # The share of the prior that is spread evenly. It caps the weight of a class that was never seen.
 EVEN = 0.01

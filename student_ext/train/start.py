@@ -71,6 +71,7 @@ def start(settings: Settings, data: Data | None, output: Path, world: World, wor
 
     log.keep_in(output / rundir.LOG)
     trainer = _trainer(settings, data, preprocessing, encoder, world, workers, log)
+    trainer.log = log
     if resumed:
         checkpoint.restore(output, state, trainer)
     if world.main:

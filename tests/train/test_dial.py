@@ -8,21 +8,26 @@ import pytest
 import torch
 
 from student_ext import StudentLoss
-from student_ext.data import Split
+from student_ext.data import Split, noise
+from student_ext.data import load as load_data
 from student_ext.train import load
+from student_ext.train.defaults import resolve
 from student_ext.train.inputs.feed import Feed
+from student_ext.train.inputs.preprocessing import Preprocessing
+from student_ext.train.loop import pretrained
 from student_ext.train.loop.selection import Selection
 from student_ext.train.loop.trainer import Trainer
 from student_ext.train.settings import Settings
+from student_ext.train.world import World
 
 QUICK = "--epochs 4 -b 256 --lr 0.01"
 
 
-def clusters(path, spread, shares=(0.1,) * 10, size=3000):
+def clusters(path, spread, shares=(0.1,) * 10, size=3000, dim=16):
     """Training vectors, and 1,000 to test on, around one centre for each class."""
     rng = np.random.default_rng(1)  # not the seed of --noise
     y = rng.choice(len(shares), size + 1000, p=shares)
-    x = rng.normal(size=(len(shares), 16))[y] + spread * rng.normal(size=(len(y), 16))
+    x = rng.normal(size=(len(shares), dim))[y] + spread * rng.normal(size=(len(y), dim))
     np.savez(path, x_train=x[:size], y_train=y[:size], x_test=x[size:], y_test=y[size:])
     return path
 
@@ -58,6 +63,22 @@ def test_the_last_fitted_temperature_stays_while_the_robustness_does(train, tmp_
 def test_few_samples_get_the_highest_robustness_from_the_start(train, blobs, tmp_path):
     train(blobs, "--epochs 2")
     assert robustness(tmp_path / "run") == [0.9, 0.9]
+
+
+def test_a_frozen_run_on_few_samples_gains_from_its_softer_loss(tmp_path):
+    clean = load_data(clusters(tmp_path / "few.npz", 3, (0.2,) * 5, size=400, dim=128))
+    noisy, world = noise.apply("symmetric:0.5", clean, 0), World(torch.device("cpu"))
+    feed, test = Feed(noisy.train, Preprocessing((128,)), world.device), clean.tests["test"]
+
+    def accuracy(**given):
+        settings = resolve(Settings(encoder="any", amp=False, **given), noisy)
+        trainer = pretrained.rehearse(settings, feed, 5, np.zeros(400, bool), world, float)
+        with torch.no_grad():
+            features = trainer.network.eval().features(torch.from_numpy(test.array))
+        return 100 * np.mean(trainer.network.head.topk(features)[1][:, 0].numpy() == test.labels)
+
+    soft, sharp = accuracy(), max(accuracy(robustness=q) for q in (0.6, 0.9))
+    assert soft > sharp + 2
 
 
 def test_a_background_class_is_not_traded_for_the_rare_ones(train, tmp_path):

@@ -23,6 +23,7 @@ from .verdicts import Verdicts
 _FEWEST, _MOST, _SHARE = 200, 2000, 0.1  # how many samples stay unseen, and their share
 # A model that guesses its way through the hard samples fits about half of the right labels.
 _UNDERFIT, _FIT = 0.5, 0.85
+_STEADY = 0.15  # a change of robustness that hardly moves the logits' scale
 _STORED = ("robustness", "right_share", "confidence")
 
 
@@ -37,6 +38,15 @@ def highest(classes: int, most_common: float) -> float:
     return float(np.interp(most_common, (0.5, 1), (even, 0)))
 
 
+def softness(classes: int) -> float:
+    """For a frozen encoder and few samples: 1 up to 10 classes, and 0 from 20.
+
+    A sharp loss places the boundaries by the few samples next to them, whose labels are the least
+    sure. Under a soft one all of a class's samples pull, but many classes cannot be told apart.
+    """
+    return float(np.interp(math.log(classes), np.log((10, 20)), (1, 0)))
+
+
 class Dial:
     """Holds the robustness of the next epoch. None leaves it to the head.
 
@@ -48,7 +58,7 @@ class Dial:
         self, settings: Settings, labels: np.ndarray, classes: int, held: np.ndarray
     ) -> None:
         self.robustness: float | None = settings.robustness
-        self.right_share = 1.0
+        self.softness, self.right_share = 0.0, 1.0
         self.confidence = 1.0  # on trained rows, at the temperature that last suited unseen ones
         self.classes, self.epochs = classes, settings.epochs
         # What always answering the most common label would score.
@@ -58,7 +68,8 @@ class Dial:
         if not settings.tempered or settings.robustness is not None:
             return
         if _SHARE * len(labels) < _FEWEST:  # any network learns so few samples by heart
-            self.robustness = self.highest
+            self.softness = softness(classes) if settings.frozen else 0.0
+            self.robustness = self.highest * (1 - self.softness / 3)
         elif settings.epochs > 1:
             if held.sum() < _FEWEST:
                 share = min(_SHARE, _MOST / len(labels))
@@ -74,10 +85,11 @@ class Dial:
         interval = 2 ** max(0, epoch.bit_length() - 3)
         return len(self.unseen) > 0 and (epoch % interval == 0 or epoch == self.epochs)
 
-    def turn(self, trained: Verdicts, unseen: Verdicts | None) -> float:
+    def turn(self, trained: Verdicts, unseen: Verdicts | None, past: list[float]) -> float | None:
         """Set the robustness from verdicts against the given labels, and return a temperature.
 
-        All ranks have the same verdicts, and so agree.
+        `past` has the robustness of each epoch so far. None keeps the head's temperature. All ranks
+        have the same verdicts, and so agree.
         """
         if unseen is not None:
             self.right_share = right_share(unseen, self.chance, errors=2)
@@ -85,7 +97,10 @@ class Dial:
             self.confidence = float(confidence(trained.best, self.classes, fitted).mean())
         fit = (trained.right.mean() - self.chance) / (self.right_share - self.chance)
         self.robustness = float(np.interp(fit, (_UNDERFIT, _FIT), (0, self.highest)))
-        # The logits' scale drifts with the robustness, so a fitted temperature would go stale.
+        # Under the last fit on unseen rows, the confidence grows with the accuracy. It holds unless
+        # the robustness has moved since the epoch before it: the logits' scale follows with a lag.
+        if unseen is None and np.ptp(past[max(0, self.epochs // 2 - 2) :]) <= _STEADY:
+            return None
         return temperature_for(self.confidence, trained, self.classes)
 
     def state_dict(self) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from torch import Tensor
 from student_ext import regularizers
 from student_ext.audit import LabelScores
 from student_ext.data import InputError
+from student_ext.progress import Log
 from student_ext.train.architecture.heads import IGNORE
 from student_ext.train.architecture.network import Network
 from student_ext.train.defaults import probe_size
@@ -32,7 +33,6 @@ from .verdicts import Verdicts, judge
 Figures = dict[str, float]
 HELD_OUT = "held_out"
 PROBE = 2000  # training samples behind a temperature
-_STEADY = 0.15  # a change of robustness that hardly moves the logits' scale
 _LOOK = 512  # rows that the head judges at once: each call is also a pass over all means
 
 
@@ -61,6 +61,7 @@ class Trainer:
         self.term = find_term(settings.semi_term) if settings.semi else None
         self.history: list[Figures] = []
         self.verdicts: dict[str, Verdicts] = {}  # of the latest test
+        self.log = Log(shown=False)  # a run puts its own here
 
     def epoch(self, on_step: Callable[[float], None]) -> Figures:
         """Train one more epoch. After each step, `on_step` gets the epochs done."""
@@ -137,6 +138,7 @@ class Trainer:
         head.form = form
         if form == "tempered":
             head.counts, head.robustness = counts, self.dial.robustness
+            head.softness = self.dial.softness
 
     def _views(
         self, rows: np.ndarray, steps: int, size: int, seed: int
@@ -167,6 +169,7 @@ class Trainer:
         parts, group = self.world.parts(rows, size), -(-_LOOK // size)
         batches = feed.batches([part for part in parts if len(part)])
         for first in range(0, len(parts), group):
+            self.log.break_silence(f"scoring the {split} samples: {first / len(parts):.0%}")
             seen, found = [rows[:0]], [torch.zeros(0, network.dim, device=network.device)]
             for part in filter(len, parts[first : first + group]):
                 x, readable = next(batches)
@@ -204,16 +207,13 @@ class Trainer:
 
     def _turn_dial(self, epoch: int) -> None:
         """Set the next epoch's robustness, and the head's temperature."""
-        dial, half = self.dial, self.settings.epochs // 2
+        dial = self.dial
         head: Any = self.network.head
         unseen = self.judge("train", dial.unseen) if len(dial.withheld(epoch)) else None
         trained = self.probe(2 * len(dial.unseen))
         trained = trained[~np.isin(trained, dial.unseen)][: len(dial.unseen)]
-        temperature = dial.turn(self.judge("train", trained), unseen)
-        # Under the last fit on unseen rows, the confidence grows with the accuracy. It holds unless
-        # the robustness has moved since the epoch before it: the logits' scale follows with a lag.
-        since = [past["robustness"] for past in self.history[max(0, half - 2) :]]
-        if unseen is not None or np.ptp([*since, head.robustness]) > _STEADY:
+        past = [*(figures["robustness"] for figures in self.history), head.robustness]
+        if temperature := dial.turn(self.judge("train", trained), unseen, past):
             head.temperature.fill_(temperature)
 
     @torch.no_grad()
