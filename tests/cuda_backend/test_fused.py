@@ -79,6 +79,14 @@ def test_negative_weights(engine, dim):
     check_fused(engine, make_case(20, 70, dim).cast(HALF), weight=torch.randn(70), reduction="sum")
 
 
+@pytest.mark.parametrize("least", [-1, 0])
+@on_cuda
+def test_row_factors_that_have_no_logarithm(engine, least):
+    """The rows fill a panel, so only their factors can ask for the careful column sums."""
+    case, weight = make_case(64, 70, KEPT, ignored=2).cast(HALF), torch.randn(70).clamp(min=least)
+    check_fused(engine, case, weight=weight, reduction="none")
+
+
 @both_gpus
 @pytest.mark.parametrize(("workspace", "sweeps"), [(1, 5), (220_000, 3), (1 << 28, 2)])
 @on_cuda

@@ -17,7 +17,7 @@ from tests.ptx import device
 
 pytestmark = pytest.mark.long
 both_designs = pytest.mark.parametrize("dim", DIMS.values(), ids=DIMS)
-HALF = torch.bfloat16
+HALF, PANEL = torch.bfloat16, 64
 
 
 def differentiate(case, backend, order, prior, options):
@@ -41,6 +41,11 @@ def check_against_eager(case, order, prior=None, **options):
     assert max(found.values()) <= TOLERANCE[HALF], found
     assert_fused(launches, case.means.shape[1])
     return got, want
+
+
+def with_twins(means, distance):
+    """Fresh noise would repeat the means, which have the same seed."""
+    return torch.cat([means, oracle.unit(means) + distance * oracle.unit(means.roll(1, 0))])
 
 
 @both_designs
@@ -74,11 +79,11 @@ def test_features_next_to_their_own_mean(engine, dim):
 
 
 @both_designs
+@pytest.mark.parametrize("distance", [0.0, 0.3])
 @on_cuda
-def test_a_class_that_is_close_but_not_the_nearest(engine, dim):
+def test_a_class_that_is_close_but_not_the_nearest(engine, dim, distance):
     case = make_case(8, 200, dim, spread=0.3, wrong=1.0).but(dof=torch.full((200,), 0.5))
-    twins = oracle.unit(case.means[:100]) + 0.3 * torch.randn(100, dim) / dim**0.5
-    check_against_eager(case.but(means=torch.cat([case.means[:100], twins])), 11.0)
+    check_against_eager(case.but(means=with_twins(case.means[:100], distance)), 11.0)
 
 
 @both_designs
@@ -91,6 +96,47 @@ def test_every_rare_or_far_class_keeps_its_digits(engine, dim, order):
     sizes = want.means.norm(dim=1)
     assert sizes.min() < 1e-6 * sizes.max()
     assert max(map(error, got.means, want.means)) < TOLERANCE[HALF]
+
+
+def whole_panel(classes=200, **options):
+    """With fewer rows, the kept design never takes its quick column sums."""
+    return make_case(PANEL, classes, DIMS["kept"], **options)
+
+
+@pytest.mark.parametrize(("order", "n"), [(1.0, 0.1), (4.0, 0.1), (4.0, 15.9), (0.01, 0.5)])
+@on_cuda
+def test_the_gradient_of_n_in_a_whole_panel(engine, order, n):
+    """At the lowest order, the least E would count almost as much as any other."""
+    case = whole_panel(wrong=0.7, spread=0.5)
+    got, want = check_against_eager(case.but(dof=n * (1 - case.dof / 10)), order)
+    unlabelled = case.target.bincount(minlength=200) == 0
+    assert error(got.dof[unlabelled], want.dof[unlabelled]) < TOLERANCE[HALF]
+
+
+@pytest.mark.parametrize("prior", [1e-24, 1e-37])
+@on_cuda
+def test_rows_far_below_the_guess(engine, prior):
+    """The quick curves reach the first of these, but do not know the rows' own shifts."""
+    case = whole_panel(spread=3.0).but(dof=torch.full((200,), 0.5))
+    check_against_eager(case, 4.0, torch.full((200,), prior), robustness=0.0)
+
+
+@pytest.mark.parametrize("workspace", [1, 1 << 28])
+@on_cuda
+def test_classes_whose_e_underflows(engine, workspace):
+    """Their slabs have no slot and no nearest class, so nothing else asks for care."""
+    case = whole_panel(spread=3.0)
+    case = case.but(dof=torch.full((200,), 0.1), target=case.target % PANEL)
+    prior = torch.full((200,), 1e-6).index_fill(0, torch.arange(100, 200, 30), 1e-37)
+    check_against_eager(case, 8.0, prior, robustness=0.0, workspace=workspace)
+
+
+@on_cuda
+def test_a_class_whose_e_overflows_but_is_not_the_nearest(engine):
+    case = make_case(4, PANEL, DIMS["kept"], spread=0.02, wrong=1.0)
+    case = case.but(means=with_twins(case.means, 0.2), dof=torch.full((2 * PANEL,), 0.1))
+    with device.using(processors=1):
+        check_against_eager(case, 24.0, robustness=0.0)
 
 
 @on_cuda
