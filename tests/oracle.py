@@ -37,7 +37,7 @@ def order(classes, dim=1):
 
 
 def memorises(classes, dim):
-    return max(1 - abs(math.log2(classes / 10)), 0) * min(max(math.log(384 / dim, 1.5), 0), 1)
+    return max(1 - abs(math.log2(classes / 10)), 0) * min(max(math.log(384 / dim, 384 / 224), 0), 1)
 
 
 def surprise(classes):
@@ -156,7 +156,7 @@ def loss(x, means, n, target, uniforms=None, **options):
         get("base", "ce"),
         get("robustness", min(0.35, 2.5 / order(classes)) + 0.6 * memorises(*means.shape)),
     )
-    center = get("center_weight", 0 if form == "tempered" else 0.05)
+    center = get("center_weight", 0.12 * memorises(*means.shape) * q if form == "tempered" else 0.05)
     base = named(base, classes, form) if isinstance(base, str) else base
     w = torch.ones(classes).double() if get("weight") is None else get("weight").double()
     t, counted = dense(target, classes, get("ignore_index", -100))

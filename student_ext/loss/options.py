@@ -110,6 +110,7 @@ def _defaults(options: Options, classes: int, dim: int) -> Constants:
     return constants._replace(
         order=tempered.order(classes) * tempered.flattening(dim) * softer,
         margin=tempered.SOFT_MARGIN * options.softness,
+        center_weight=tempered.center_weight(classes, dim, q),
         sharpness=tempered.sharpness(classes, dim),
         least_dof=tempered.LEAST_DOF,
         shortest=tempered.SHORTEST,

@@ -41,6 +41,15 @@ def robustness(classes: int, dim: int) -> float:
     return usual_robustness(classes) + 0.6 * _memorises(classes, dim)
 
 
+def center_weight(classes: int, dim: int, robustness: float) -> float:
+    """The default lambda, a pull that q does not mute.
+
+    Before the features tell them apart, a rare class's samples look like wrong labels of a common
+    one. With a high q and no such pull, that class would never be learnt.
+    """
+    return 0.12 * _memorises(classes, dim) * robustness
+
+
 def sharpness(classes: int, dim: int) -> float:
     """What multiplies z in predictions. A high q makes the training logits too sure."""
     return max(5.0, math.log(classes)) * (1 - 0.5 * _memorises(classes, dim))
@@ -53,7 +62,7 @@ def _memorises(classes: int, dim: int) -> float:
     high q holds rare classes back, so it is not for wide features, which are mostly a short
     fine-tune's, nor for a handful of classes, where one often has most of the samples.
     """
-    return _ramp(classes, 5, 10) * _ramp(classes, 20, 10) * _ramp(dim, 384, 256)
+    return _ramp(classes, 5, 10) * _ramp(classes, 20, 10) * _ramp(dim, 384, 224)
 
 
 def prior(tally: Tensor, of: Tensor | slice) -> Tensor:
