@@ -33,7 +33,7 @@ def distances(x, means, form):
 
 def order(classes, dim=1):
     a = 4.25 * (math.log(classes) - math.log(500)) ** 0.5 if classes > 500 * math.e else 4.25
-    return a * 8 / math.log2(dim) if dim > 256 else a
+    return a * (8 / math.log2(dim)) ** (4 / 3) if dim > 256 else a
 
 
 def memorises(classes, dim):

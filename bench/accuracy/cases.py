@@ -55,6 +55,8 @@ CASES: dict[str, Case] = TABLE | {
     "2000-noisy-sgd": _glyphs(2000, 0.4, 16, by_sgd=True),
     "cifar10n-tail-sgd": _embeddings("cifar10n", balanced=True, noisy=True, by_sgd=True, tail=50),
     "cifar100n-tail": _embeddings("cifar100n", balanced=True, noisy=True, tail=20),
+    "majority-50": ("cifar10n_features.npz", partial(vectors.majority, share=0.5)),
+    "majority-90": ("cifar10n_features.npz", partial(vectors.majority, share=0.9)),
     "agnews-noisy": _embeddings("agnews", noisy=True),
     "trec-noisy": _embeddings("trec", noisy=True),
     "retrieval-clean": ("omniglot.npz", partial(pictures.retrieval, wrong=0)),

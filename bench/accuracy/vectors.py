@@ -82,3 +82,12 @@ def background(file: Path) -> Problem:
         classes=4,
         score=accuracy_under(torch.tensor([57.0, 1, 1, 1])),
     )
+
+
+def majority(file: Path, share: float) -> Problem:
+    """Clean CIFAR-10, in which cats make this share of the samples."""
+    problem = embeddings(file)
+    (x, y), shares = problem.train, torch.full((10,), (1 - share) / 9 / share)
+    shares[3] = 1
+    taken = torch.multinomial(shares[y], 10_000, replacement=True)
+    return problem._replace(train=(x[taken], y[taken]), score=accuracy_under(shares))

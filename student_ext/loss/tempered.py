@@ -27,8 +27,8 @@ def order(classes: int) -> float:
 
 
 def flattening(dim: int) -> float:
-    """A factor on a. The density steepens as ln D, so wide features would memorise wrong labels."""
-    return math.log(256) / math.log(max(256, dim))
+    """A factor on a. The density steepens as ln D, and wide features memorise more easily too."""
+    return (math.log(256) / math.log(max(256, dim))) ** (4 / 3)
 
 
 def usual_robustness(classes: int) -> float:

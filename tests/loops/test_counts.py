@@ -60,6 +60,28 @@ def recall(head, x, y):
     return (head.topk(x)[1][:, 0] == y).float().mean()
 
 
+def test_the_high_default_robustness_keeps_rare_classes_without_counts():
+    torch.manual_seed(0)
+    y = torch.multinomial(torch.tensor([9.0] + [1] * 9), 6000, True)
+    x = 3 * torch.eye(10, 16)[y] * (y > 0)[:, None] + torch.randn(6000, 16)
+
+    def rare_recall(**options):
+        torch.manual_seed(0)
+        body = torch.nn.Sequential(
+            torch.nn.Linear(16, 64), torch.nn.ReLU(), torch.nn.Linear(64, 64)
+        )
+        head = StudentLoss(10, 64, **options)
+        optimizer = torch.optim.Adam([*body.parameters(), *head.parameters()], 2e-3, fused=True)
+        for rows in torch.randint(4000, (500, 64)):
+            optimizer.zero_grad()
+            head(body(x[rows]), y[rows]).backward()
+            optimizer.step()
+        right = head.topk(body(x[4000:]))[1][:, 0] == y[4000:]
+        return right[y[4000:] > 0].float().mean()
+
+    assert rare_recall() > 0.65 and rare_recall(center_weight=0) < 0.5
+
+
 def test_given_counts_keep_rare_classes_under_sgd():
     sizes, centers = torch.tensor([400] * 4 + [8] * 4), torch.randn(8, 16)
     y = torch.arange(8).repeat_interleave(sizes)
