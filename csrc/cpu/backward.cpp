@@ -1,3 +1,5 @@
+#include <numeric>
+
 #include "cpu/kernels.h"
 #include "cpu/pages.h"
 #include "cpu/plain_strip.h"
@@ -9,13 +11,43 @@ namespace {
 // A task of the tile is one strip of this many rows. Fixed, so that sums have one order.
 constexpr int64_t kGroup = 64;
 
+// Pulls in the order of their classes. Those of a chunk's column c run from starts[c] to
+// starts[c + 1].
+template <class T>
+struct PullsByClass {
+  std::vector<int64_t> starts;
+  std::vector<const Pull<T>*> pulls;
+};
+
+// A counting sort of the pulls that fall in the chunk. It keeps the order within a class.
+template <class T>
+PullsByClass<T> sort_by_class(const Chunk& chunk, const std::vector<Pull<T>>& slots,
+                              const std::vector<Pull<T>>& nearest) {
+  const auto for_each = [&](auto use) {
+    for (const auto* pulls : {&slots, &nearest}) {
+      for (const Pull<T>& pull : *pulls) {
+        const int64_t column = pull.column - chunk.first;
+        if (column >= 0 && column < chunk.width) use(column, pull);
+      }
+    }
+  };
+  // A column's start lies one place ahead until its pulls have moved it on.
+  PullsByClass<T> sorted{std::vector<int64_t>(chunk.width + 2)};
+  for_each([&](int64_t column, const Pull<T>&) { ++sorted.starts[column + 2]; });
+  std::partial_sum(sorted.starts.begin(), sorted.starts.end(), sorted.starts.begin());
+  sorted.pulls.resize(sorted.starts.back());
+  for_each([&](int64_t column, const Pull<T>& pull) {
+    sorted.pulls[sorted.starts[column + 1]++] = &pull;
+  });
+  return sorted;
+}
+
 // Gradients of the chunk's means [begin, end): through the normalisation, plus their pulls.
 template <class T>
 void write_means(const Problem<T>& p, const Gradients<T>& g, const Chunk& chunk,
-                 const std::vector<Pull<T>>& by_class, int64_t begin, int64_t end) {
+                 const PullsByClass<T>& by_class, int64_t begin, int64_t end) {
   RowBuffer<T> parts(g.mean_part, p.dim), out(g.means, p.dim);
   RowBuffer<T> means(p.means, p.dim), features(p.features, p.dim);
-  auto pull = std::lower_bound(by_class.begin(), by_class.end(), Pull<T>{chunk.first + begin, 0});
   for (int64_t column = begin; column < end; ++column) {
     const int64_t k = chunk.first + column;
     const T *part = parts.read(column), *mean = means.read(k), inv_norm = p.inv_norm[k];
@@ -26,7 +58,8 @@ void write_means(const Problem<T>& p, const Gradients<T>& g, const Chunk& chunk,
       grad[c] = factor * (part[c] - along * (mean[c] * inv_norm));
     }
 
-    for (; pull != by_class.end() && pull->column == k; ++pull) {
+    for (int64_t at = by_class.starts[column]; at < by_class.starts[column + 1]; ++at) {
+      const Pull<T>* pull = by_class.pulls[at];
       const T *x = features.read(pull->row), centre = p.row[pull->row].centre;
       const T x_norm = p.row[pull->row].inv_norm;
       const T strength = pull->strength * p.spec.scale * inv_norm;
@@ -155,18 +188,10 @@ void CpuKernels<T>::collect(const Problem<T>& p, const Gradients<T>& g, const Ch
     });
   }
   if (g.means.data) {
-    by_class_.clear();
-    by_class_.reserve(slots_.size());
-    for (const auto* pulls : {&slots_, &nearest_}) {
-      for (const Pull<T>& pull : *pulls) {
-        const int64_t column = pull.column - chunk.first;
-        if (column >= 0 && column < chunk.width) by_class_.push_back(pull);
-      }
-    }
-    std::sort(by_class_.begin(), by_class_.end());
+    const PullsByClass<T> by_class = sort_by_class(chunk, slots_, nearest_);
     const int64_t rows_each = 1 + p.batch * p.slots / p.total;
     parallel<T>(chunk.width, rows_each * (10 + p.dim / 2), [&](int64_t begin, int64_t end) {
-      write_means(p, g, chunk, by_class_, begin, end);
+      write_means(p, g, chunk, by_class, begin, end);
     });
   }
   if (g.dof) {

@@ -26,10 +26,6 @@ struct Pull {
   int64_t column, row;  // the class, among those held here; -1 for no pull
   T strength;           // d(loss)/dd, with the upstream gradient
   T distance;
-
-  bool operator<(const Pull& other) const {
-    return column != other.column ? column < other.column : row < other.row;
-  }
 };
 
 template <class T>
@@ -56,11 +52,10 @@ class CpuKernels final : public Kernels<T> {
  private:
   void begin_backward(const Problem<T>& p, const Gradients<T>& g);
 
-  std::vector<T> dof_parts_;       // [row groups, chunk]
-  std::vector<T> slot_dof_;        // [B, S]: the slots' gradient of n
-  std::vector<Pull<T>> slots_;     // [B, S]
-  std::vector<Pull<T>> nearest_;   // [B, strips of the chunk]; with bf16 products only
-  std::vector<Pull<T>> by_class_;  // those of both that fall in the chunk, sorted
+  std::vector<T> dof_parts_;      // [row groups, chunk]
+  std::vector<T> slot_dof_;       // [B, S]: the slots' gradient of n
+  std::vector<Pull<T>> slots_;    // [B, S]
+  std::vector<Pull<T>> nearest_;  // [B, strips of the chunk]; with bf16 products only
 };
 
 }  // namespace student::cpu
