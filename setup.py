@@ -50,6 +50,8 @@ def compiler_flags() -> list[str]:
     flags += " -fno-wrapv"  # under Python's -fwrapv, a loop over a[c + l] gathers and scatters
     if "__clang__" in ask(*compiler(), "-dM", "-E", "-x", "c++", os.devnull):
         flags += " -Wno-pass-failed"  # a loop that stays scalar is no concern of the user's
+        # Clang flattens one level of calls only, and the rest would not get the wider vectors.
+        flags += " -mllvm -inline-threshold=20000"
     else:
         flags += " -fschedule-insns -fsched-pressure"  # interleaves independent chains
     return [*flags.split(), "-fvisibility=hidden"]
