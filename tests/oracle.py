@@ -32,7 +32,7 @@ def distances(x, means, form):
 
 
 def order(classes, dim=1):
-    a = 4.25 * (math.log(classes) - math.log(500)) ** 0.5 if classes > 500 * math.e else 4.25
+    a = 4.25 + 0.9 * (math.log(classes) - math.log(1000)) if classes > 1000 else 4.25
     return a * (8 / math.log2(dim)) ** (4 / 3) if dim > 256 else a
 
 
@@ -41,7 +41,7 @@ def memorises(classes, dim):
 
 
 def surprise(classes):
-    q = min(0.35, 2.5 / order(classes))
+    q = min(0.35, 1.6 / order(classes))
     return max(1, (1 - classes**-q) / q)
 
 
@@ -154,7 +154,7 @@ def loss(x, means, n, target, uniforms=None, **options):
     form, smoothing = get("form", "tempered"), get("label_smoothing", 0.0)
     base, q = (
         get("base", "ce"),
-        get("robustness", min(0.35, 2.5 / order(classes)) + 0.6 * memorises(*means.shape)),
+        get("robustness", min(0.35, 1.6 / order(classes)) + 0.6 * memorises(*means.shape)),
     )
     center = get("center_weight", 0.12 * memorises(*means.shape) * q if form == "tempered" else 0.05)
     base = named(base, classes, form) if isinstance(base, str) else base

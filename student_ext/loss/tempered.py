@@ -19,11 +19,11 @@ TINY = 1e-13
 
 
 def order(classes: int) -> float:
-    """a. It follows the largest of K random cosines, which grows as the root of ln K.
+    """a. It grows with ln K, as the nearest of K classes comes nearer.
 
     With less, the far classes would fill the sum and look-alikes get no push.
     """
-    return 4.25 * math.sqrt(max(1, math.log(classes / 500)))
+    return 4.25 + 0.9 * max(0, math.log(classes / 1000))
 
 
 def flattening(dim: int) -> float:
@@ -33,7 +33,7 @@ def flattening(dim: int) -> float:
 
 def usual_robustness(classes: int) -> float:
     """A row's weight follows its label's density to the power a q, so q falls as a grows."""
-    return min(USUAL, 2.5 / order(classes))
+    return min(USUAL, 1.6 / order(classes))
 
 
 def robustness(classes: int, dim: int) -> float:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from student_ext.loss.tempered import USUAL, usual_robustness
+from student_ext.loss.tempered import order
 from student_ext.train.inputs import holdout
 from student_ext.train.settings import Settings
 
@@ -34,7 +34,7 @@ def highest(classes: int, most_common: float) -> float:
     a higher q to mute wrong labels as well. A high q also weighs all classes alike, which costs
     accuracy where one class has most samples. So q fades as the share `most_common` passes a half.
     """
-    even = max(0.5 * usual_robustness(classes) / USUAL, 0.9 / max(1, math.log10(classes)))
+    even = max(min(0.5, 3.05 / order(classes)), 0.9 / max(1, math.log10(classes)))
     return float(np.interp(most_common, (0.5, 1), (even, 0)))
 
 
