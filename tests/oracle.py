@@ -156,7 +156,9 @@ def loss(x, means, n, target, uniforms=None, **options):
         get("base", "ce"),
         get("robustness", min(0.35, 1.6 / order(classes)) + 0.6 * memorises(*means.shape)),
     )
-    center = get("center_weight", 0.12 * memorises(*means.shape) * q if form == "tempered" else 0.05)
+    center = get(
+        "center_weight", 0.12 * memorises(*means.shape) * q if form == "tempered" else 0.05
+    )
     base = named(base, classes, form) if isinstance(base, str) else base
     w = torch.ones(classes).double() if get("weight") is None else get("weight").double()
     t, counted = dense(target, classes, get("ignore_index", -100))
