@@ -120,7 +120,7 @@ def test_a_fine_tunes_small_steps_turn_a_new_head():
 
 def test_the_default_robustness_follows_the_size_and_can_be_assigned():
     heads = [StudentLoss(*size, device="meta") for size in [(10, 128), (10, 768), (10**6, 128)]]
-    assert [round(head.robustness, 2) for head in heads] == [0.95, 0.35, 0.21]
+    assert [round(head.robustness, 2) for head in heads] == [0.95, 0.35, 0.15]
     heads[0].robustness = 0
     assert (heads[0].robustness, heads[0].center_weight, heads[0].margin) == (0, 0, 0)
     with pytest.raises(ValueError, match=r"robustness must lie in \[0, 1\]"):
