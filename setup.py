@@ -51,7 +51,7 @@ def compiler_flags() -> list[str]:
     if "__clang__" in ask(*compiler(), "-dM", "-E", "-x", "c++", os.devnull):
         flags += " -Wno-pass-failed"  # a loop that stays scalar is no concern of the user's
         # Clang flattens one level of calls only, and the rest would not get the wider vectors.
-        flags += " -mllvm -inline-threshold=20000"
+        flags += " -mllvm -inline-threshold=5000"
     else:
         flags += " -fschedule-insns -fsched-pressure"  # interleaves independent chains
     return [*flags.split(), "-fvisibility=hidden"]
