@@ -47,10 +47,10 @@ class Log:
                 file.write(self._unwritten)
             self._unwritten = ""
 
-    def break_silence(self, text: str, on_console: bool = True) -> None:
-        """Say it only if nothing has been said for a while."""
-        if time.monotonic() - self._last > _SILENCE:
-            self.say(text, on_console)
+    @property
+    def is_overdue(self) -> bool:
+        """Whether nothing has been said for a while."""
+        return time.monotonic() - self._last > _SILENCE
 
     @contextmanager
     def steps(
@@ -69,9 +69,9 @@ class Log:
                 text = wording.format(now, total)
                 if live:
                     bar.update(task, completed=now, description=text)
-                if now > done:
+                if self.is_overdue:
                     left = (time.monotonic() - started) * (total - now) / (now - done)
-                    self.break_silence(f"{text}, {timedelta(seconds=round(left))} left", not live)
+                    self.say(f"{text}, {timedelta(seconds=round(left))} left", on_console=not live)
 
             yield on_step
 

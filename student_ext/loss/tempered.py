@@ -62,7 +62,7 @@ def _memorises(classes: int, dim: int) -> float:
     high q holds rare classes back, so it is not for wide features, which are mostly a short
     fine-tune's, nor for a handful of classes, where one often has most of the samples.
     """
-    return _ramp(classes, 5, 10) * _ramp(classes, 20, 10) * _ramp(dim, 384, 224)
+    return ramp(classes, 5, 10) * ramp(classes, 20, 10) * ramp(dim, 384, 224)
 
 
 def prior(tally: Tensor, of: Tensor | slice) -> Tensor:
@@ -86,7 +86,7 @@ def temper(log_posterior: Tensor, robustness: float) -> Tensor:
     return -one_minus_exp((robustness + TINY) * log_posterior) / (robustness + TINY)
 
 
-def _ramp(size: int, zero_at: int, one_at: int) -> float:
+def ramp(size: int, zero_at: int, one_at: int) -> float:
     return min(max(math.log(size / zero_at) / math.log(one_at / zero_at), 0.0), 1.0)
 
 

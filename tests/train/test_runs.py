@@ -191,8 +191,9 @@ def test_accuracy_by_class_and_progress_are_in_files(train, blobs, tmp_path, mon
     assert pd.read_csv(tmp_path / "run/classes.csv").accuracy.tolist() == pytest.approx(wanted)
     assert metrics["worst_class_accuracy"] == pytest.approx(wanted.min())
     log = (tmp_path / "run/train.log").read_text()
-    for text in ("260 train", "epoch 0.33/1", "scoring the test", "epoch 1/1  loss", "worst first"):
+    for text in ("260 train, 100 test", "epoch 0.33/1", "epoch 1/1  loss", "worst first"):
         assert text in log
+    assert "scoring the test" in log
 
 
 def test_python_takes_every_flag_as_a_key(blobs, tmp_path):

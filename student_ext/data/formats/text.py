@@ -7,7 +7,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-import chardet
 import pandas as pd
 
 from ..errors import InputError
@@ -40,6 +39,8 @@ def _encoding(blob: bytes) -> str:
     text = blob.decode(errors="ignore")
     if len(blob) - len(text.encode()) <= len(text) - len(text.encode("ascii", "ignore")):
         return "utf-8"
+    import chardet  # most tables are UTF-8, and need not wait for it
+
     if not blob.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
         # Lines of plain ASCII would drown out the few that tell the code pages apart.
         blob = b"\n".join(line for line in blob.split(b"\n") if not line.isascii())

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from student_ext.loss.tempered import order
+from student_ext.loss.tempered import order, ramp
 from student_ext.train.inputs import holdout
 from student_ext.train.settings import Settings
 
@@ -44,7 +44,7 @@ def softness(classes: int) -> float:
     A sharp loss places the boundaries by the few samples next to them, whose labels are the least
     sure. Under a soft one all of a class's samples pull, but many classes cannot be told apart.
     """
-    return float(np.interp(math.log(classes), np.log((10, 20)), (1, 0)))
+    return ramp(classes, zero_at=20, one_at=10)
 
 
 class Dial:

@@ -169,7 +169,8 @@ class Trainer:
         parts, group = self.world.parts(rows, size), -(-_LOOK // size)
         batches = feed.batches([part for part in parts if len(part)])
         for first in range(0, len(parts), group):
-            self.log.break_silence(f"scoring the {split} samples: {first / len(parts):.0%}")
+            if self.log.is_overdue:
+                self.log.say(f"scoring the {split} samples: {first / len(parts):.0%}")
             seen, found = [rows[:0]], [torch.zeros(0, network.dim, device=network.device)]
             for part in filter(len, parts[first : first + group]):
                 x, readable = next(batches)
