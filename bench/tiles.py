@@ -7,7 +7,7 @@ import torch
 
 from bench.contenders import Contender, Entry, Target, student
 from bench.problem import Problem, Setting, Shape
-from student_ext.triton_kernels import backend, plan, tuning
+from student_ext.triton_kernels import backend, config, plan, tuning
 from student_ext.triton_kernels.tuning import Blocking
 
 # What to try in place of tuning.BLOCKINGS. Some need more than 99 KB.
@@ -51,7 +51,7 @@ def contenders(shape: Shape, setting: Setting) -> dict[str, Contender]:
 
 def _is_used(key: tuple[str, str], shape: Shape, setting: Setting) -> bool:
     """Whether a step of the default form in half precision takes this entry."""
-    chip, flash = tuning.chip_of(torch.device(setting.device)), shape.dim <= plan.WIDEST_FLASH
+    chip, flash = tuning.chip_of(torch.device(setting.device)), shape.dim <= config.WIDEST_FLASH
     bucket = chip.flash_bucket(shape.dim) if flash else chip.bucket(shape.batch, shape.classes)
     return setting.autocast and key[1] == bucket
 

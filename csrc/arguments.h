@@ -6,7 +6,7 @@
 #include <optional>
 #include <string>
 
-#include "numbers.h"
+#include "footprint.h"
 #include "torch_runtime.h"
 
 namespace student {
@@ -85,8 +85,8 @@ class Checker {
 
 // Calls `use` with a zero of the type that sums are kept in, for a tensor of that type.
 template <class Use>
-void with_accumulator(const Tensor& wide, Use use) {
-  dtype_of(wide) == Dtype::kF64 ? use(0.0) : use(0.0f);
+auto with_accumulator(const Tensor& wide, Use use) {
+  return dtype_of(wide) == Dtype::kF64 ? use(0.0) : use(0.0f);
 }
 
 // Inputs in student_ext/backends/interface.py, and the numbers.
@@ -106,13 +106,15 @@ inline Numbers numbers_in(const Tensor& packed) {
 }
 
 template <class T>
-Problem<T> problem_of(const Call& call, const Checker& check) {
-  Problem<T> p = problem_from<T>(call.numbers);
+Problem<T> problem_of(const Call& call, const Checker& check, Place place) {
+  Problem<T> p = problem_from<T>(call.numbers, place.is_gpu);
   p.features = check.matrix("features", call.features, kAnySize, kAnySize);
   p.means = check.matrix("means", call.means, kAnySize, p.features.pitch);
   p.batch = call.features.size(0);
   p.classes = call.means.size(0);
-  p.dim = call.means.size(1);
+  p.dim = p.means.pitch;
+  p.offset = call.numbers.offset;
+  p.total = call.numbers.total ? call.numbers.total : p.classes;
   require(p.classes > 0 && p.dim > 0, "means", "is empty");
   require(p.offset >= 0 && p.offset + p.classes <= p.total, "means", "has too many rows");
   p.dof = check.array<T>("dof", call.dof, {p.classes});
@@ -143,27 +145,13 @@ T* like_loss(const char* name, const Tensor& tensor, const Problem<T>& p, const 
   return check.array<T>(name, tensor, {});
 }
 
-// Lays the problem out in the buffer that Python saves between the two passes.
-template <class T>
-void attach_saved(Problem<T>& p, const Tensor& saved, const Numbers& n, const Checker& check) {
-  uint8_t* data = check.array<uint8_t>("the saved buffer", saved, {n.end});
+// The memory of the buffer that Python saves between the two passes.
+inline void* saved_memory(const Tensor& saved, int64_t bytes, const Checker& check) {
+  uint8_t* data = check.array<uint8_t>("the saved buffer", saved, {bytes});
   // A hook on saved tensors could move it, and a GPU reads it in packs of 16 bytes.
   const bool aligned = reinterpret_cast<uintptr_t>(data) % 16 == 0;
   require(aligned || !saved.is_cuda(), "a saved tensor", "is not aligned to 16 bytes");
-
-  const Dtype operand = Dtype(n.operand);
-  const bool copied = operand != kDtype<T> || p.means.dtype != kDtype<T>;
-  const int64_t rows = p.batch + copied * padded_for(operand, p.classes);
-  p.unit_features = {data + n.units_at, operand, padded_for(operand, p.dim)};
-  const int64_t units_end = n.units_at + rows * p.unit_features.pitch * size_of(operand);
-  require(units_end <= n.kept_at && n.kept_at <= n.end, "the saved buffer", "is too small");
-  p.operand_means = copied ? p.unit_features.from_row(p.batch) : p.means;
-
-  p.product = Dtype(n.product);
-  p.kept = data + n.kept_at;
-  const int64_t kept = (n.end - n.kept_at) / size_of(p.product);
-  p.kept_classes = p.batch ? kept / p.batch / kPitch * kPitch : 0;
-  lay_out(p, Carver(data, n.units_at), saved.is_cuda() ? kCudaSpareRows : 0);
+  return data;
 }
 
 }  // namespace student

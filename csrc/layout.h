@@ -1,4 +1,4 @@
-// Where the O(B + K) vectors lie in the state buffer, which Python allocates and saves.
+// Where the O(B + K) vectors lie in the buffer that is saved between the two passes.
 #pragma once
 
 #include <algorithm>
@@ -16,16 +16,14 @@ constexpr int64_t kPitch = 16;      // the rows of a tile are a multiple of this
 // each, and about as many as a large card runs at once.
 constexpr int64_t kCudaSpareRows = 4096;
 
-// Python sizes the buffer with these. It starts with the message.
+// What `lay_out` takes at most, in bytes.
 template <class T>
-struct Bytes {
+struct StateBytes {
   static constexpr int64_t part = sizeof(Sums<T>) + sizeof(DenseSums<T>);  // x (B + spare rows)
-  static constexpr int64_t found = sizeof(Found<T>);                       // x B S
-  static constexpr int64_t message_fixed = 3 * kAlignment;
-  static constexpr int64_t row = sizeof(Row<T>);       // x B
-  static constexpr int64_t slot = sizeof(Slot<T>);     // x B S
-  static constexpr int64_t per_class = 7 * sizeof(T);  // x K
-  static constexpr int64_t fixed = 11 * kAlignment;
+  static constexpr int64_t row = sizeof(Row<T>);                           // x B
+  static constexpr int64_t slot = sizeof(Found<T>) + sizeof(Slot<T>);      // x B S
+  static constexpr int64_t per_class = 7 * sizeof(T);                      // x K
+  static constexpr int64_t fixed = 14 * kAlignment;
 };
 
 class Carver {
@@ -33,10 +31,10 @@ class Carver {
   Carver(void* data, int64_t bytes) : data_(static_cast<char*>(data)), bytes_(bytes) {}
 
   template <class Record>
-  Record* take(int64_t count) {
-    const int64_t start = round_up(used_, kAlignment);
+  Record* take(int64_t count, int64_t alignment = kAlignment) {
+    const int64_t start = round_up(used_, alignment);
     used_ = start + count * sizeof(Record);
-    if (used_ > bytes_) throw std::invalid_argument("the state buffer is too small");
+    if (used_ > bytes_) throw std::invalid_argument("the saved buffer is too small");
     return reinterpret_cast<Record*>(data_ + start);
   }
 
@@ -53,7 +51,7 @@ Message<T> carve_message(const Problem<T>& p, Carver& carver) {
 
 // Completes a problem whose spec, sizes and inputs are set, as a problem of one rank.
 template <class T>
-void lay_out(Problem<T>& p, Carver state, int64_t spare_rows) {
+void lay_out(Problem<T>& p, Carver& state, int64_t spare_rows) {
   p.slots = p.given + p.draws();
   p.delta = T(std::log(double(p.dim)) / 2);
   // From `total`, not `classes`: all ranks must agree.
@@ -70,6 +68,12 @@ void lay_out(Problem<T>& p, Carver state, int64_t spare_rows) {
        {&p.inv_norm, &p.deficit, &p.peak, &p.power, &p.inv_dof, &p.peak_slope, &p.lift}) {
     *vector = state.take<T>(p.classes);
   }
+}
+
+// How many bytes at the buffer's start go to the other ranks. Stacked messages stay aligned.
+template <class T>
+int64_t message_bytes(const Problem<T>& p) {
+  return reinterpret_cast<const char*>(p.totals) - reinterpret_cast<const char*>(p.own.sums);
 }
 
 // Makes the later stages read the gathered messages [ranks, stride bytes] instead of their own.

@@ -1,23 +1,38 @@
-// student_ext._native. Importing it registers the ops; it also tells Python how to size buffers.
+// student_ext._native. Importing it registers the ops; it also tells Python their buffer's size.
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
-#include "layout.h"
-#include "numbers.h"
-#ifdef STUDENT_WITH_CUDA
-#include "cuda/kernels.h"
-#endif
+#include "footprint.h"
 
 namespace {
 
-template <class T>
-PyObject* bytes_of() {
-  using Bytes = student::Bytes<T>;
+using namespace student;
+
+// Takes the packed Numbers, D, the Dtypes of the means and the sums, whether the target is dense,
+// whether the tensors are on a GPU, and its index. Returns the first eight fields of Footprint.
+PyObject* footprint(PyObject*, PyObject* arguments) try {
+  const char* packed;
+  Py_ssize_t size, dim;
+  int means, wide, dense, on_gpu, index;
+  if (!PyArg_ParseTuple(arguments, "y#niippi", &packed, &size, &dim, &means, &wide, &dense, &on_gpu,
+                        &index)) {
+    return nullptr;
+  }
+  Numbers numbers{};
+  memcpy(&numbers, packed, std::min(size_t(size), sizeof numbers));
+  const auto of = [&](auto zero) {
+    auto p = problem_from<decltype(zero)>(numbers, on_gpu);
+    p.dim = dim;
+    p.means.dtype = Dtype(means);
+    p.dense.data = dense ? &zero : nullptr;  // only its presence counts
+    return footprint_of(p, numbers, {bool(on_gpu), index});
+  };
+  const Footprint f = Dtype(wide) == Dtype::kF64 ? of(0.0) : of(0.0f);
   using Long = long long;
-  return Py_BuildValue("{sLsLsLsLsLsLsL}", "part", Long{Bytes::part}, "found", Long{Bytes::found},
-                       "padding", Long{Bytes::message_fixed}, "row", Long{Bytes::row}, "slot",
-                       Long{Bytes::slot}, "class", Long{Bytes::per_class}, "fixed",
-                       Long{Bytes::fixed});
+  return Py_BuildValue("LLLLLLLL", Long{f.fixed}, Long{f.row}, Long{f.label}, Long{f.per_class},
+                       Long{f.step}, Long{f.cell}, Long{f.room}, Long{f.less});
+} catch (const std::exception& error) {
+  return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
 }
 
 bool add(PyObject* module, const char* name, PyObject* value) {
@@ -27,21 +42,11 @@ bool add(PyObject* module, const char* name, PyObject* value) {
 }
 
 PyMethodDef functions[] = {
+    {"footprint", footprint, METH_VARARGS, nullptr},
 #ifdef STUDENT_WITH_CUDA
     {"why_cuda_is_unusable",
-     [](PyObject*, PyObject*) {
-       return PyUnicode_FromString(student::cuda::why_unusable().c_str());
-     },
+     [](PyObject*, PyObject*) { return PyUnicode_FromString(cuda::why_unusable().c_str()); },
      METH_NOARGS, nullptr},
-    {"most_flash_dim",
-     [](PyObject*, PyObject* device) -> PyObject* {
-       try {
-         return PyLong_FromLong(student::cuda::most_flash_dim(int(PyLong_AsLong(device))));
-       } catch (const std::exception& error) {
-         return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
-       }
-     },
-     METH_O, nullptr},
 #endif
     {}};
 
@@ -50,13 +55,9 @@ PyMethodDef functions[] = {
 PyMODINIT_FUNC PyInit__native() {
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", nullptr, -1, functions};
   PyObject* module = PyModule_Create(&definition);
-  if (module && add(module, "FLOAT", bytes_of<float>()) &&
-      add(module, "DOUBLE", bytes_of<double>()) &&
-      add(module, "TERMS", PyUnicode_FromString(student::kTermNames)) &&
-      add(module, "NUMBERS", PyUnicode_FromString(student::kSpecNames)) &&
-      add(module, "NUMBERS_FORMAT", PyUnicode_FromString(student::kNumbersFormat)) &&
-      add(module, "PITCH", PyLong_FromLongLong(student::kPitch)) &&
-      add(module, "CUDA_SPARE_ROWS", PyLong_FromLongLong(student::kCudaSpareRows))) {
+  if (module && add(module, "TERMS", PyUnicode_FromString(kTermNames)) &&
+      add(module, "NUMBERS", PyUnicode_FromString(kSpecNames)) &&
+      add(module, "NUMBERS_FORMAT", PyUnicode_FromString(kNumbersFormat))) {
     return module;
   }
   Py_XDECREF(module);

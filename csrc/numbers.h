@@ -10,23 +10,23 @@ struct Numbers {
   int64_t term, link, dof_rule, reduction, ignore_index, half, keep, workspace, centred;
   double a, b, scale, margin, center_weight, smoothing, order, robustness, least_dof, shortest;
 
-  int64_t offset, total;     // as in Problem
-  int64_t scratch;           // as in Pipeline
-  int64_t operand, product;  // the Dtype of the products' operands, and of their results
-  // The saved buffer starts with the state. These are the bytes at which its other parts start.
-  int64_t units_at, kept_at, end;
+  int64_t offset, total;  // as in Problem, or zeros if the classes are not sharded
 };
 
 // native.py checks these names, and packs by this format of Python's struct module.
 constexpr char kSpecNames[] =
     "term link dof_rule reduction ignore_index half keep workspace centred "
     "a b scale margin center_weight smoothing order robustness least_dof shortest";
-constexpr char kNumbersFormat[] = "9q10d8q";
+constexpr char kNumbersFormat[] = "9q10d2q";
 
-// A problem with its spec and its place among the classes, and no tensors yet.
+// A problem with its spec and the dtypes of its products, and no tensors yet.
 template <class T>
-Problem<T> problem_from(const Numbers& n) {
+Problem<T> problem_from(const Numbers& n, bool on_gpu) {
   Problem<T> p{};
+  // Unit vectors need fp16's digits more than bf16's range, but a CPU multiplies only bf16 quickly.
+  // Its product cannot return a wider dtype either.
+  p.unit_features.dtype = !n.half ? kDtype<T> : on_gpu ? Dtype::kF16 : Dtype::kBF16;
+  p.product = on_gpu ? kDtype<T> : p.unit_features.dtype;
   p.spec.term = Term(n.term);
   p.spec.link = Link(n.link);
   p.spec.dof_rule = DofRule(n.dof_rule);
@@ -43,8 +43,6 @@ Problem<T> problem_from(const Numbers& n) {
   p.spec.robustness = T(n.robustness);
   p.spec.least_dof = T(n.least_dof);
   p.spec.shortest = T(n.shortest);
-  p.offset = n.offset;
-  p.total = n.total;
   return p;
 }
 

@@ -1,43 +1,56 @@
-// The ops. student_ext/backends/native.py calls them, and allocates what outlives a call.
+// The ops of the loss, which student_ext/backends/native.py calls.
 #include <torch/csrc/stable/accelerator.h>
 #include <torch/csrc/stable/library.h>
 
 #include "arguments.h"
 #include "cpu/kernels.h"
-#ifdef STUDENT_WITH_CUDA
-#include "cuda/fused/step.h"
-#endif
 
 namespace student {
 namespace {
 
-// Calls use(problem, checker, pipeline) with the call's accumulator and its device's kernels.
+// Returns use(problem, checker, pipeline) with the call's accumulator and its device's kernels.
+// It allocates `saved` if that is absent.
 template <class Use>
-void run(const Call& call, const Tensor& saved, Use use) {
-  with_accumulator(call.dof, [&](auto zero) {
+auto run(const Call& call, MaybeTensor& saved, Use use) {
+  return with_accumulator(call.dof, [&](auto zero) {
     using T = decltype(zero);
+    const Place place{call.features.is_cuda(), call.features.get_device_index()};
+#ifdef STUDENT_WITH_CUDA
+    std::optional<torch::stable::accelerator::DeviceGuard> guard;
+    if (place.is_gpu) guard.emplace(place.index);
+#endif
     const Checker check(call.features);
-    Problem<T> p = problem_of<T>(call, check);
-    attach_saved(p, saved, call.numbers, check);
+    Problem<T> p = problem_of<T>(call, check, place);
+    const Footprint footprint = footprint_of(p, call.numbers, place);
+    const int64_t bytes = footprint.bytes(p.batch, p.classes, p.given);
+    if (!saved) saved = blank({bytes}, aoti_torch_dtype_uint8(), call.features);
+    attach_saved(p, footprint, saved_memory(*saved, bytes, check), place);
+
     TorchRuntime runtime(call.features);
+    const int64_t scratch = scratch_bytes(call.numbers, place);
     const auto with = [&](Kernels<T>&& kernels) {
-      use(p, check, Pipeline<T>(p, kernels, runtime, call.numbers.scratch));
+      return use(p, check, Pipeline<T>(p, kernels, runtime, scratch));
     };
 #ifdef STUDENT_WITH_CUDA
-    if (call.features.is_cuda()) {
-      const int device = call.features.get_device_index();
-      const torch::stable::accelerator::DeviceGuard guard(device);
+    if (place.is_gpu) {
       void* stream = reinterpret_cast<void*>(call.stream);
       if constexpr (sizeof(T) == 4) {
-        if (cuda::FusedStep::serves(p, device)) {
-          return use(p, check, cuda::FusedStep(p, device, stream, runtime, call.numbers.scratch));
+        if (cuda::FusedStep::serves(p, place.index)) {
+          return use(p, check, cuda::FusedStep(p, place.index, stream, runtime, scratch));
         }
       }
-      return with(cuda::CudaKernels<T>(device, stream, runtime));
+      return with(cuda::CudaKernels<T>(place.index, stream, runtime));
     }
 #endif
-    with(cpu::CpuKernels<T>());
+    return with(cpu::CpuKernels<T>());
   });
+}
+
+template <class T>
+Tensor new_loss(Problem<T>& p, const Tensor& wide) {
+  Tensor loss = p.spec.reduction == Reduction::kNone ? blank({p.batch}, wide) : blank({}, wide);
+  p.loss = static_cast<T*>(loss.data_ptr());
+  return loss;
 }
 
 #define STUDENT_PARAMETERS                                                                  \
@@ -50,44 +63,71 @@ void run(const Call& call, const Tensor& saved, Use use) {
         numbers_in(numbers), stream                                              \
   }
 
-void forward(STUDENT_PARAMETERS, Tensor loss, Tensor saved, int64_t stages, MaybeTensor peers) {
-  run(STUDENT_CALL, saved, [&](auto& p, auto& check, auto pipeline) {
+// Returns the loss, the saved buffer, the stage that comes next or 0, and the bytes of the message.
+// A shard stops after its first stage, and goes on through `resume`.
+std::tuple<Tensor, Tensor, int64_t, int64_t> forward(STUDENT_PARAMETERS) {
+  const Call call = STUDENT_CALL;
+  MaybeTensor saved;
+  return run(call, saved, [&](auto& p, auto&, auto pipeline) {
+    const Tensor loss = new_loss(p, dof);
+    const int64_t next = !call.numbers.total ? 0 : p.weighs() ? kWeigh : kClose;
+    pipeline.forward(next ? kSweep : kSweep | kWeigh | kClose);
+    return std::tuple(loss, *saved, next, message_bytes(p));
+  });
+}
+
+// Runs one stage on all ranks' messages, and returns the next one or 0.
+int64_t resume(STUDENT_PARAMETERS, Tensor loss, Tensor buffer, int64_t stage, Tensor peers) {
+  MaybeTensor saved = buffer;
+  return run(STUDENT_CALL, saved, [&](auto& p, auto& check, auto pipeline) {
     p.loss = like_loss("loss", loss, p, check);
-    if (peers) {
-      void* messages = check.template array<uint8_t>("peers", peers, {kAnySize, kAnySize});
-      require(peers->size(0) > 0, "peers", "is empty");
-      attach_peers(p, messages, int(peers->size(0)), peers->size(1));
-    }
-    pipeline.forward(int(stages));
+    void* messages = check.template array<uint8_t>("peers", peers, {kAnySize, message_bytes(p)});
+    require(peers.size(0) > 0, "peers", "is empty");
+    attach_peers(p, messages, int(peers.size(0)), peers.size(1));
+    pipeline.forward(int(stage));
+    return stage == kWeigh ? kClose : 0;
   });
 }
 
-void best(STUDENT_PARAMETERS, Tensor log_sum, Tensor saved, Tensor temperature, Tensor z,
-          Tensor classes) {
-  run(STUDENT_CALL, saved, [&](auto& p, auto& check, auto pipeline) {
+// Returns the fields of Best in student_ext/loss/logits.py.
+std::tuple<Tensor, Tensor, Tensor> best(STUDENT_PARAMETERS, Tensor temperature, int64_t k) {
+  MaybeTensor saved;
+  return run(STUDENT_CALL, saved, [&](auto& p, auto& check, auto pipeline) {
     using T = decltype(p.delta);
-    p.loss = like_loss("log_sum", log_sum, p, check);
-    p.best.temperature = check.template array<T>("temperature", temperature, {});
-    p.best.z = check.template array<T>("z", z, {p.batch, kAnySize});
-    p.best.count = int(z.size(1));
-    p.best.classes = check.template array<int64_t>("classes", classes, {p.batch, p.best.count});
+    const Tensor log_sum = new_loss(p, dof), z = blank({p.batch, k}, dof);
+    const Tensor classes = blank({p.batch, k}, aoti_torch_dtype_int64(), dof);
+    p.best = {int(k), check.template array<T>("temperature", temperature, {}),
+              static_cast<T*>(z.data_ptr()), static_cast<int64_t*>(classes.data_ptr())};
     pipeline.forward(kSweep | kWeigh | kClose);
+    return std::tuple(z, classes, log_sum);
   });
 }
 
-void backward(STUDENT_PARAMETERS, Tensor upstream, Tensor saved, MaybeTensor features_grad,
-              MaybeTensor means_grad, MaybeTensor dof_grad) {
-  run(STUDENT_CALL, saved, [&](auto& p, auto& check, auto pipeline) {
+// Returns the gradients that are needed.
+std::tuple<MaybeTensor, MaybeTensor, MaybeTensor> backward(STUDENT_PARAMETERS, Tensor upstream,
+                                                           Tensor buffer, bool of_features,
+                                                           bool of_means, bool of_dof) {
+  MaybeTensor saved = buffer;
+  return run(STUDENT_CALL, saved, [&](auto& p, auto& check, auto pipeline) {
     using T = decltype(p.delta);
-    pipeline.backward({like_loss("the gradient", upstream, p, check),
-                       check.matrix("features_grad", features_grad, p.batch, p.dim),
-                       check.matrix("means_grad", means_grad, p.classes, p.dim),
-                       check.template array<T>("dof_grad", dof_grad, {p.classes})});
+    MaybeTensor grads[3];
+    const auto make = [&](int which, Shape shape, const Tensor& like) {
+      Tensor& grad = grads[which].emplace(blank(shape, like));
+      if (p.batch == 0) torch::stable::zero_(grad);
+      return Matrix{grad.data_ptr(), dtype_of(like), p.dim};
+    };
+    Gradients<T> g{like_loss("the gradient", upstream, p, check)};
+    if (of_features) g.features = make(0, {p.batch, p.dim}, features);
+    if (of_means) g.means = make(1, {p.classes, p.dim}, means);
+    if (of_dof) g.dof = static_cast<T*>(make(2, {p.classes}, dof).data);
+    if (p.batch > 0) pipeline.backward(g);
+    return std::tuple(grads[0], grads[1], grads[2]);
   });
 }
 
 void implement(torch::stable::detail::StableLibrary& m) {
   m.impl("forward", TORCH_BOX(&forward));
+  m.impl("resume", TORCH_BOX(&resume));
   m.impl("best", TORCH_BOX(&best));
   m.impl("backward", TORCH_BOX(&backward));
 }
@@ -98,15 +138,15 @@ void implement(torch::stable::detail::StableLibrary& m) {
   "Tensor features, Tensor means, Tensor dof, Tensor? labels, Tensor? weights, "               \
   "Tensor? class_weight, Tensor? uniforms, Tensor? prior, Tensor? tally, Tensor numbers, int " \
   "stream"
-#define STUDENT_OUTPUTS "Tensor(a!) loss, Tensor(b!) saved"
 
 STABLE_TORCH_LIBRARY(student_ext_native, m) {
-  m.def("forward(" STUDENT_INPUTS ", " STUDENT_OUTPUTS ", int stages, Tensor? peers) -> ()");
-  m.def("best(" STUDENT_INPUTS ", " STUDENT_OUTPUTS
-        ", Tensor temperature, Tensor(c!) z, Tensor(d!) classes) -> ()");
+  m.def("forward(" STUDENT_INPUTS ") -> (Tensor, Tensor, int, int)");
+  m.def("resume(" STUDENT_INPUTS
+        ", Tensor(a!) loss, Tensor(b!) saved, int stage, Tensor peers) -> int");
+  m.def("best(" STUDENT_INPUTS ", Tensor temperature, int k) -> (Tensor, Tensor, Tensor)");
   m.def("backward(" STUDENT_INPUTS
-        ", Tensor upstream, Tensor saved, Tensor(a!)? features_grad, "
-        "Tensor(b!)? means_grad, Tensor(c!)? dof_grad) -> ()");
+        ", Tensor upstream, Tensor saved, bool of_features, bool of_means, bool of_dof) -> "
+        "(Tensor?, Tensor?, Tensor?)");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(student_ext_native, CPU, m) { implement(m); }

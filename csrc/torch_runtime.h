@@ -39,6 +39,13 @@ inline Tensor blank(std::initializer_list<int64_t> sizes, int32_t dtype, const T
   return Tensor(handle);
 }
 
+// In the dtype of `like`.
+inline Tensor blank(std::initializer_list<int64_t> sizes, const Tensor& like) {
+  int32_t dtype;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(like.get(), &dtype));
+  return blank(sizes, dtype, like);
+}
+
 class TorchRuntime final : public Runtime {
  public:
   explicit TorchRuntime(const Tensor& like) : like_(like), device_(like.device()) {}

@@ -29,6 +29,11 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag  # some releases' public call is also true in compile
 
 
+def is_watched() -> bool:
+    """Whether any tracer or transform is at work."""
+    return is_traced() or needs_plain_operations() or is_exporting()
+
+
 def is_batched(grad: Tensor) -> bool:
     return in_functorch() or torch._C._functorch.is_legacy_batchedtensor(grad)
 

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 
 from student_ext import MixedTarget, bases, student_loss
+from student_ext.backends.interface import for_kernels
+from student_ext.backends.passes import inputs_of
 from tests import oracle
 
 FORMS = ("bounded", "paper", "tempered")
@@ -57,6 +59,12 @@ def move(value, device):
     if isinstance(value, MixedTarget):
         return MixedTarget(*(part.to(device) for part in value))
     return value.to(device) if isinstance(value, torch.Tensor) else value
+
+
+def describe(passes, target):
+    """What a backend is given for this loss."""
+    spec = passes.spec()
+    return inputs_of(passes.features, passes.classes, target, spec, passes.shard), for_kernels(spec)
 
 
 def make_case(rows=9, classes=21, dim=24, target="plain", spread=0.8, wrong=0.3, ignored=0, seed=0):

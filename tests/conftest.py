@@ -32,6 +32,14 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def no_plans():
+    """Some tests replace what a plan depends on, such as the choice of backend."""
+    from student_ext.head import call
+
+    call._PLANS.clear()
+
+
 @pytest.fixture
 def shared_data():
     """Real data and the authors' reference values, which are not part of a clone."""
@@ -67,10 +75,10 @@ def _engine(name, monkeypatch):
     entry = "student_loss" if backend == "eager" else "forward"
     real = getattr(owner, entry)
 
-    def counted(*arguments):
+    def counted(*arguments, **keywords):
         if not torch.compiler.is_compiling():
             engine.calls.append(entry)
-        return real(*arguments)
+        return real(*arguments, **keywords)
 
     monkeypatch.setattr(owner, entry, counted)
     return engine

@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from student_ext.backends import interface
-from student_ext.backends.interface import Inputs, Spec
+from student_ext.backends.interface import JNPL, Inputs, Outlines, Spec
 from student_ext.loss.precision import FLOATS
 
 
-def check_inputs(outlines: tuple[Any, ...], spec: Spec, sharded: bool) -> None:
+def check_inputs(outlines: Outlines, spec: Spec, sharded: bool) -> None:
     """`outlines` are those of Inputs."""
     features, means, _, labels, weights, class_weight, _, prior, tally = (
         outline and outline[0] for outline in outlines
@@ -32,7 +31,7 @@ def check_inputs(outlines: tuple[Any, ...], spec: Spec, sharded: bool) -> None:
         None if dense else (slots, (torch.int64,)),
         ((batch, classes), FLOATS) if dense else (slots, wide) if mixed else None,
         None if class_weight is None else ((classes,), wide),
-        ((batch, 2), (torch.float32,)) if spec.term == interface.JNPL else None,
+        ((batch, 2), (torch.float32,)) if spec.term == JNPL else None,
         None if prior is None else ((classes,), wide),
         None if tally is None else ((classes + 1,), (torch.float64,)),
     )

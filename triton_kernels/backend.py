@@ -1,22 +1,23 @@
-"""The Triton backend: the order of a step's launches. plan.py says which route a call takes.
+"""The Triton backend: the order of a step's launches, on each of three routes.
 
 route     forward, between `prepare` and `close`    backward, before `finish`
 flash     flash_rows                                flash_classes
 stored    find_references, store_pushes             each chunk: sum_columns, products
 general   sweep, [settle, weigh]                    each chunk: tile, products
+
+The first two are for a loss with one sum a row, and math/pushes.py has their algebra.
 """
 
-import functools
 from collections.abc import Hashable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from student_ext.backends import interface
-from student_ext.backends.interface import INTEGERS, Inputs, Needs, Shard, Spec, outlines
+from student_ext.backends.interface import Inputs, Needs, Shard, Spec, outlines
 from student_ext.loss.checks import checked_labels
+from student_ext.loss.logits import Best
 from student_ext.triton_kernels import arguments
 from student_ext.triton_kernels.backward.chunks import chunked
 from student_ext.triton_kernels.backward.columns import sum_columns
@@ -40,7 +41,7 @@ from student_ext.triton_kernels.support import why_missing as why_missing
 
 
 def allocate(inputs: Inputs, spec: Spec) -> list[Tensor]:
-    return Plan(outlines(inputs), spec).allocate(inputs.dof)
+    return Plan(outlines(inputs), spec, None).allocate(inputs.dof)
 
 
 def forward(inputs: Inputs, spec: Spec, shard: Shard | None) -> list[Tensor]:
@@ -51,7 +52,7 @@ def forward(inputs: Inputs, spec: Spec, shard: Shard | None) -> list[Tensor]:
     if inputs.labels is not None and inputs.labels.is_cpu:
         checked_labels(inputs.labels, plan.total, spec.ignore_index)
 
-    p, dense = _problem(plan, inputs, saved, spec), None
+    p, dense = _problem(plan, inputs, saved), None
     with on_device(plan.device):
         prepare(plan, p, inputs)
         if plan.route == "flash":
@@ -76,14 +77,12 @@ def backward(
     plan = _plan(inputs, spec, shard, tuple(needs), arguments.alignments((grad, *saved)))
     wanted = [(shape, (dtype,)) for shape, dtype in plan.buffers.values()]
     arguments.require(plan.buffers, outlines((grad, *saved)), wanted, plan.device)
-    make = torch.empty_like if plan.batch else torch.zeros_like
-    features, means, dof = (
-        make(x) if need else None for x, need in zip(inputs[:3], needs, strict=True)
-    )
+    like: Any = torch.empty_like if plan.batch else torch.zeros_like
+    features, means, dof = (like(inputs[i]) if needs[i] else None for i in range(3))
     if not plan.batch:
         return features, means, dof
 
-    p, g = _problem(plan, inputs, saved, spec), Gradients(grad, features, means, dof)
+    p, g = _problem(plan, inputs, saved), Gradients(grad, features, means, dof)
     with on_device(plan.device):
         g = _flash(plan, p, g) if plan.route == "flash" else _in_chunks(plan, p, g)
         finish(plan, p, g)
@@ -114,37 +113,23 @@ def _in_chunks(plan: Plan, p: Problem, g: Gradients) -> Gradients:
     return g
 
 
-def best(
-    inputs: Inputs, spec: Spec, temperature: Tensor, k: int
-) -> tuple[Tensor, Tensor, Tensor] | None:
+def best(inputs: Inputs, spec: Spec, temperature: Tensor, k: int) -> Best | None:
     if k > MOST_BEST or inputs.features.shape[0] == 0:
         return None
     plan = _plan(inputs, spec, None, k, temperature.dtype)
-    p = _problem(plan, inputs, plan.allocate(inputs.dof)[1:], spec)
+    p = _problem(plan, inputs, plan.allocate(inputs.dof)[1:])
     with on_device(plan.device):
         prepare(plan, p, inputs, temperature)
-        return find_best(plan, p, k)
+        return Best(*find_best(plan, p, k))
 
 
 def _plan(inputs: Inputs, spec: Spec, shard: Shard | None, *choices: Hashable) -> Plan:
-    call = (outlines(inputs), spec[:INTEGERS], spec.smoothing > 0, shard and shard[:2])
-    return planned(*call, (arguments.alignments(inputs), *choices))
+    place, aligned = shard and shard[:2], arguments.alignments(inputs)
+    return planned(outlines(inputs), spec, place, aligned, *choices)
 
 
-def _problem(plan: Plan, inputs: Inputs, saved: list[Tensor], spec: Spec) -> Problem:
+def _problem(plan: Plan, inputs: Inputs, saved: list[Tensor]) -> Problem:
     record, *others, kept = saved
     buffers = (record.view(plan.wide), *others, kept if plan.kept else None)
     dense = inputs.weights if inputs.labels is None else None
-    numbers = _numbers(spec, plan.total, plan.wide == torch.float64)
-    return Problem(*inputs[:3], dense, inputs.uniforms, numbers, *buffers)
-
-
-@functools.lru_cache(256)
-def _numbers(spec: Spec, total: int, double: bool) -> tuple[Any, ...]:
-    """Triton passes a float as fp32, and three of those hold all the bits of an fp64."""
-    pieces, rest = [], np.array((*spec[INTEGERS:], total), dtype=np.float64)
-    for _ in range(3 if double else 1):
-        piece = rest.astype(np.float32)
-        pieces.append(tuple(piece.tolist()))
-        rest = rest - piece
-    return tuple(pieces)
+    return Problem(*inputs[:3], dense, inputs.uniforms, plan.numbers, *buffers)

@@ -1,9 +1,6 @@
 """What all launchers share: the device guard, the compiler's options, and rounding of sizes."""
 
-import contextlib
 import functools
-import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -26,16 +23,8 @@ def round_up(size: int, step: int) -> int:
     return ceil_div(size, step) * step
 
 
-def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+def on_device(device: torch.device) -> Any:
     """Triton launches on the current device, and on torch's current stream there."""
-    if INTERPRETED.value:
-        return _quietly()
-    return contextlib.nullcontext() if device.index is None else torch.cuda.device(device.index)
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """The interpreter's numpy would warn of overflow in lanes that are masked afterwards."""
-    with np.errstate(all="ignore"), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "All-NaN", RuntimeWarning)
-        yield
+    if INTERPRETED.value:  # its numpy would warn of overflow in lanes that are masked afterwards
+        return np.errstate(all="ignore")
+    return torch.cuda.device(-1 if device.index is None else device.index)

@@ -1,81 +1,43 @@
-"""What a call's kernels and buffers depend on. Inputs of one outline are planned once.
-
-A call takes one of three routes. The first two are for the tempered form in half precision, when
-the loss depends on the labels' probabilities alone; math/pushes.py has their algebra.
-
-    "flash"     Up to 256 dimensions. Nothing of size B x K is stored.
-    "stored"    The pushes are stored, and the backward pass is two products on them.
-    "general"   The backward pass evaluates the density again.
-"""
+"""The sizes of a call's buffers and blocks. Inputs of one outline are planned once."""
 
 import functools
-import math
-import zlib
 from collections.abc import Hashable
 from typing import Any
 
+import numpy as np
 import torch
-import triton.language as tl
 from torch import Tensor
 from triton.runtime import driver
 
-from student_ext.backends import interface
-from student_ext.backends.interface import INTEGERS, Spec
-from student_ext.loss.options import REDUCTIONS
+from student_ext.backends.interface import BEST, INTEGERS, RANK, Outlines, Spec
 from student_ext.triton_kernels import arguments, problem, tuning
+from student_ext.triton_kernels.config import Config
 from student_ext.triton_kernels.launch import UNFUSED, ceil_div, round_up
-from student_ext.triton_kernels.math.elementary import Q16, Q32, Q64
-from student_ext.triton_kernels.problem import Config
 from student_ext.triton_kernels.tuning import Blocking
 
 GRAIN, HEAD, SPARE = int(problem.GRAIN), int(problem.HEAD), int(problem.SPARE)
 CLASS_BLOCK = int(problem.CLASS_BLOCK)
-WIDEST_FLASH = 256  # a program holds whole rows of a gradient in its registers
-_WHOLE_BLOCK = 2048  # entries in a block of whole rows
 _MOST = 2**31 - 1024  # classes, slots and places inside one tile have 32 bits; offsets have 64
 _MOST_FLASH_PARTS = 128  # the last launch adds them up one after another
-_once = functools.cache(Config)
 
 
 class Plan:
-    """No real option is part of it, so a schedule plans nothing anew.
+    """For `allocate` the sizes may be symbolic, so nothing on its way branches on the batch."""
 
-    For `allocate` the sizes may be symbolic, so nothing on its way branches on the batch.
-    """
-
-    def __init__(
-        self, outlines: tuple[Any, ...], spec: Spec, shard: tuple[int, int] | None = None
-    ) -> None:
+    def __init__(self, outlines: Outlines, spec: Spec, shard: tuple[int, int] | None) -> None:
         """`outlines` are those of Inputs, and `shard` is its offset and total."""
         features, means, (_, self.wide, self.device), labels, weights, *_ = outlines
         (self.batch, self.dim), self.classes = features[0], means[0][0]
-        self.spec, self.sharded, self.chip = spec, shard is not None, tuning.chip_of(self.device)
+        self.spec, self.chip = spec, tuning.chip_of(self.device)
         self.offset: int = shard[0] if shard else 0
         self.total: int = shard[1] if shard else self.classes
-        self.pitch, self.operand = round_up(self.dim, 8), torch.float16 if spec.half else self.wide
-
-        self.target, self.given = "plain", 1
-        if labels is None:
-            self.target = "dense"
-        elif weights is not None and spec.term != interface.BEST:
-            self.target, self.given = "mixed", labels[0][1]
-        jnpl, tempered = spec.term == interface.JNPL, spec.link == interface.TEMPERED
-        self.draws = bool(jnpl and not tempered)
-        self.slots = self.given + self.draws
-        on_all = spec.term in (interface.CONFIDENCE, interface.RANK)
-        self.weighs = bool(self.target == "dense" or spec.smoothing > 0 or on_all)
-        self.route = "general"
-        if spec.half and tempered and not (self.weighs or jnpl):
-            self.route = "flash" if self.dim <= WIDEST_FLASH else "stored"
-
-        self.q: tuple[float, ...] = ()
-        if spec.link == interface.BOUNDED:
-            # Weight in the rest can cancel most of p, and would leave the cubic's error behind.
-            rough = spec.half and not self.weighs
-            self.q = Q64 if self.wide == torch.float64 else Q16 if rough else Q32
-        self.moments = len(self.q) or 1
-        slot_fields = int(problem.SLOT_FIELDS) * self.slots
-        self.record = int(problem.ROW_FIELDS) + slot_fields + self.moments + 1
+        self.operand = torch.float16 if spec.half else self.wide
+        target, given = "dense" if labels is None else "plain", 1
+        if labels is not None and weights is not None and spec.term != BEST:
+            target, given = "mixed", int(labels[0][1])
+        double = self.wide == torch.float64
+        self.config = c = Config(spec, int(self.dim), target, given, double, shard is not None)
+        self.route, self.weighs, self.slots, self.pitch = c.route, c.weighs, c.slots, c.pitch
         self.kept, self._compiled = self._kept(), dict[Any, Any]()
 
     def launch(
@@ -97,6 +59,15 @@ class Plan:
             self._compiled[kernel.fn] = kernel[(programs,)](*given, **options)
 
     @functools.cached_property
+    def numbers(self) -> tuple[Any, ...]:
+        """Triton passes a float as fp32, and three of those hold all the bits of an fp64."""
+        pieces, rest = [], np.array((*self.spec[INTEGERS:], self.total), dtype=np.float64)
+        for _ in range(3 if self.wide == torch.float64 else 1):
+            pieces.append(tuple(rest.astype(np.float32).tolist()))
+            rest = rest - pieces[-1]
+        return tuple(pieces)
+
+    @functools.cached_property
     def buffers(self) -> dict[str, tuple[tuple[Any, ...], torch.dtype]]:
         """The shape and dtype of the loss, and of the last fields of Problem, which are saved."""
         per_block = int(problem.CLASS_FIELDS) * CLASS_BLOCK + int(problem.BLOCK_FIELDS)
@@ -106,7 +77,7 @@ class Plan:
         return {
             "loss": (() if self.spec.reduction else (self.batch,), self.wide),
             # In bytes, since it holds integers too.
-            "record": ((self.batch + SPARE, self.record * self.wide.itemsize), torch.uint8),
+            "record": ((self.batch + SPARE, self.config.record * self.wide.itemsize), torch.uint8),
             "index": ((HEAD + 2 * self.batch * self.slots,), torch.int32),
             "terms": ((terms,), self.wide),
             "unit_features": ((self.batch + SPARE, self.pitch), self.operand),
@@ -119,7 +90,7 @@ class Plan:
 
         Pushes may take three quarters of the workspace. Gaps take one, since G comes on top.
         """
-        if self.spec.term == interface.RANK or not (self.spec.keep or self.weighs):
+        if self.spec.term == RANK or not (self.spec.keep or self.weighs):
             return 0
         if self.route == "flash":
             return self.flash_parts * self.batch * self.pitch
@@ -142,7 +113,7 @@ class Plan:
 
     def blocking(self, kernel: str) -> Blocking:
         """The setting of the narrowest bucket that the table has for this call."""
-        dense = self.target == "dense"
+        dense = self.config.target == "dense"
         if self.route == "flash":
             bucket = special = self.chip.flash_bucket(self.dim)
         elif self.spec.half:
@@ -153,51 +124,12 @@ class Plan:
             special = f"{bucket}, dense" if dense else bucket
         return tuning.BLOCKINGS.get((kernel, special)) or tuning.BLOCKINGS[kernel, bucket]
 
-    @functools.cached_property
-    def config(self) -> Config:
-        """The fields that are not listed here are the plan's attributes of the same name."""
-        spec, double = self.spec, self.wide == torch.float64
-        padded = 1 << (self.dim - 1).bit_length()
-        # A dense target's rows are read in the same blocks, so those must not be narrow.
-        columns = min(max(padded, 64), _WHOLE_BLOCK)
-        constants = {name: value for name, value in vars(problem).items() if name.isupper()}
-        shared = vars(self).keys() & Config.__annotations__.keys() - {"wide"}
-        return _once(
-            **{name: getattr(self, name) for name in sorted(shared)},
-            term=interface.TERMS[spec.term],
-            bounded=spec.link == interface.BOUNDED,
-            tempered=spec.link == interface.TEMPERED,
-            dof_rule=spec.dof_rule,
-            reduction=REDUCTIONS[spec.reduction],
-            centred=bool(spec.centred),
-            half=bool(spec.half),
-            lean=bool(spec.half) and not self.weighs,
-            wide=tl.float64 if double else tl.float32,
-            precision="ieee" if double else "tf32x3",
-            padded=max(padded, 16),
-            delta=math.log(self.dim) / 2,
-            slot_block=1 << (self.slots - 1).bit_length(),
-            whole_rows=_WHOLE_BLOCK // columns,
-            whole_columns=columns,
-            constants=zlib.crc32(repr(constants).encode()),
-        )
-
 
 @functools.lru_cache(512)
-def planned(
-    outlines: tuple[Any, ...],
-    integers: tuple[int, ...],
-    smooths: bool,
-    shard: tuple[int, int] | None,
-    variant: Hashable,
-) -> Plan:
-    """The plan of a checked pass. `integers` are those of its Spec.
-
-    `variant` is all else that picks the compiled kernels, such as the tensors' alignment.
-    """
-    spec = Spec._make(integers + (0.0,) * (len(Spec._fields) - INTEGERS))
+def planned(outlines: Outlines, spec: Spec, shard: tuple[int, int] | None, *_: Hashable) -> Plan:
+    """The last arguments are all else that picks the compiled kernels, such as alignments."""
     arguments.check_inputs(outlines, spec, shard is not None)
-    plan = Plan(outlines, spec._replace(smoothing=float(smooths)), shard)
+    plan = Plan(outlines, spec, shard)
     if max(plan.total, plan.batch * plan.slots, plan.pitch * 256) > _MOST:
         raise ValueError(
             f"backend 'triton' takes up to {_MOST} classes and labels and {_MOST // 256} "

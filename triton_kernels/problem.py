@@ -8,62 +8,16 @@ SPARE rows follow the records and both matrices of unit rows, so that a tile rea
 mask. They hold zeros, but for a TOP that makes f = 0.
 """
 
-from dataclasses import dataclass
+from collections import namedtuple
 from typing import Any, NamedTuple
 
 import triton.language as tl
 
+from student_ext.backends.interface import INTEGERS, Spec
 from student_ext.triton_kernels.language import constant, device
 
-
-@dataclass(frozen=True, eq=False)
-class Config:
-    """What the kernels are compiled for. Each exists once, so a launch hashes it by identity."""
-
-    route: str  # see plan.py
-    term: str  # a name in interface.TERMS
-    bounded: bool  # the link; with neither, it is the softmax
-    tempered: bool
-    draws: bool  # the last slot is JNPL's drawn class
-    dof_rule: int  # as in Spec
-    reduction: str
-    target: str  # "plain", "mixed" or "dense"
-    weighs: bool  # the rest carries weight, which takes the second sweep
-    sharded: bool
-    centred: bool  # each row of features loses its own average
-    half: bool  # the operands are fp16
-    lean: bool  # tiles with no extreme n take a shorter epilogue
-    wide: tl.dtype  # of every sum
-    precision: str  # tl.dot's, for wide operands
-    dim: int
-    pitch: int  # of the unit rows
-    padded: int  # D, rounded up to a power of two that a product takes
-    delta: float  # L / 2
-    q: tuple[float, ...]  # the fit of exp
-    moments: int  # how many sums of powers of f a row has
-    given: int  # T labels a row
-    slots: int  # S
-    slot_block: int  # S, rounded up to a power of two
-    record: int  # numbers in a row's record
-    whole_rows: int  # the block of the kernels that read whole rows
-    whole_columns: int
-    constants: int  # a digest of those below: Triton's cache on disk does not see `at.NAME`
-
-
-class Numbers(NamedTuple):
-    """The real options. They are run-time values, so that changing one compiles nothing."""
-
-    a: Any
-    b: Any
-    scale: Any
-    margin: Any
-    center_weight: Any
-    smoothing: Any
-    order: Any
-    robustness: Any
-    least_dof: Any
-    shortest: Any
-    total: Any  # K over all ranks
+# The real options, and K over all ranks. They are run-time values, so a change compiles nothing.
+Numbers = namedtuple("Numbers", (*Spec._fields[INTEGERS:], "total"))  # type: ignore[misc]
 
 
 class Problem(NamedTuple):
@@ -153,10 +107,7 @@ def read_numbers(p, C: tl.constexpr):
         for piece in tl.static_range(1, len(p.numbers)):
             value += tl.full((), p.numbers[piece][j], C.wide)
         values += (value,)
-    a, b, scale, margin, center_weight, smoothing, order, q, least_dof, shortest, total = values
-    return Numbers(
-        a, b, scale, margin, center_weight, smoothing, order, q, least_dof, shortest, total
-    )
+    return Numbers(*values)
 
 
 @device

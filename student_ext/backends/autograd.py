@@ -1,7 +1,7 @@
 """The autograd function of every fused call that nothing traces, plain or sharded."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,12 +10,17 @@ from student_ext import torch_private
 from student_ext.backends import choice
 from student_ext.backends.interface import SAVED, Inputs, Shard, Spec, outline, readable
 
-Eager = Callable[[Inputs], Tensor] | None  # the same loss, for what kernels cannot do
+
+class Call(NamedTuple):
+    backend: str
+    spec: Spec
+    shard: Shard | None
+    eager: Callable[[Inputs], Tensor] | None  # the same loss, for what kernels cannot do
 
 
-def run(backend: str, inputs: Inputs, spec: Spec, shard: Shard | None, eager: Eager) -> Tensor:
+def run(call: Call, inputs: Inputs) -> Tensor:
     tensors = readable(*inputs)
-    return _Fused.apply(tensors, (backend, spec, shard, eager), *tensors[:3])
+    return _Fused.apply(call, tensors, *tensors[:3])
 
 
 def refusal(backend: str) -> RuntimeError:
@@ -27,7 +32,7 @@ def refusal(backend: str) -> RuntimeError:
 
 class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Sequence[Any], call: tuple[Any, ...], *leaves: Tensor) -> Tensor:
+    def forward(ctx: Any, call: Call, inputs: Sequence[Any], *leaves: Tensor) -> Tensor:
         backend, spec, shard, _ = ctx.call = call
         loss, *saved = choice.kernels(backend).forward(Inputs(*inputs), spec, shard)
         ctx.save_for_backward(*inputs[:SAVED], *saved)

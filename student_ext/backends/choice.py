@@ -13,15 +13,12 @@ from student_ext.backends.interface import Kernels
 from student_ext.loss import bases
 from student_ext.loss.options import Options
 
-_MODULES = {
-    "native": "student_ext.backends.native",
-    "triton": "student_ext.triton_kernels.backend",
-}
+_MODULES = {"native": "backends.native", "triton": "triton_kernels.backend"}
 
 
 @functools.cache
 def kernels(backend: str) -> Kernels:
-    return cast(Kernels, importlib.import_module(_MODULES[backend]))
+    return cast(Kernels, importlib.import_module(f"student_ext.{_MODULES[backend]}"))
 
 
 @torch_private.constant

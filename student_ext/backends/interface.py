@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor
 
 from student_ext.loss import bases, tempered
+from student_ext.loss.logits import Best
 from student_ext.loss.sampling import Draw, Drawn
 
 # Spec.term is a position in TERMS: a base loss, or one of three passes that share the kernels.
@@ -84,9 +85,10 @@ def readable(*tensors: Tensor | None) -> Sequence[Any]:
 
 
 outline = operator.attrgetter("shape", "dtype", "device")
+Outlines = tuple[Any, ...]  # the outline of each tensor, or None for one that is absent
 
 
-def outlines(tensors: Iterable[Tensor | None]) -> tuple[Any, ...]:
+def outlines(tensors: Iterable[Tensor | None]) -> Outlines:
     return tuple([None if tensor is None else outline(tensor) for tensor in tensors])
 
 
@@ -153,9 +155,7 @@ class Kernels(Protocol):
     ) -> Gradients:
         """Gradients in their inputs' dtypes. `saved` is what `forward` returned after the loss."""
 
-    def best(
-        self, inputs: Inputs, spec: Spec, temperature: Tensor, k: int
-    ) -> tuple[Tensor, Tensor, Tensor] | None:
+    def best(self, inputs: Inputs, spec: Spec, temperature: Tensor, k: int) -> Best | None:
         """What `logits.best` returns, or None if this k is not served. The target is [B, 0]."""
 
     def draw(self, labels: Tensor, key: Tensor, tally: Tensor, draw: Draw) -> Drawn:

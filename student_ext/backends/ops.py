@@ -15,12 +15,7 @@ from student_ext.backends.interface import INTEGERS, SAVED, Inputs, Spec, for_ke
 _INPUTS = len(Inputs._fields)
 
 
-def run(backend: str, inputs: Inputs, spec: Spec) -> Tensor:
-    arguments = op_arguments(backend, inputs, spec)
-    return (forward if arguments[_INPUTS] is None else scheduled_forward)(*arguments)[0]
-
-
-def op_arguments(backend: str, inputs: Inputs, spec: Spec) -> tuple[Any, ...]:
+def run(backend: str, spec: Spec, inputs: Inputs) -> Tensor:
     from torch.fx.experimental.symbolic_shapes import has_static_value  # slow to import
 
     # A float argument is baked into a compiled graph. Once torch.compile has seen one of these
@@ -30,14 +25,16 @@ def op_arguments(backend: str, inputs: Inputs, spec: Spec) -> tuple[Any, ...]:
         one = torch.ones((), dtype=torch.float64, device="cpu")
         scheduled = torch.stack([one * number for number in changing])
         spec = spec._replace(margin=0.0, center_weight=0.0, robustness=0.0)
-    return (*inputs, scheduled, backend, [*spec[:INTEGERS], _revision()], [*spec[INTEGERS:]])
+    op = forward if scheduled is None else scheduled_forward
+    return op(*inputs, scheduled, backend, [*spec[:INTEGERS], _revision()], [*spec[INTEGERS:]])[0]
 
 
 @torch_private.constant
 def _revision() -> int:
     """Keys Inductor's cache on disk, which knows the sizes that an older `allocate` returned."""
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return zlib.crc32(b"".join(map(Path.read_bytes, sources)))
+    package = Path(__file__).parents[1]
+    code = sorted([*package.rglob("*.py"), *package.glob("_native.*")])
+    return zlib.crc32(b"".join(map(Path.read_bytes, code)))
 
 
 def _spec(scheduled: Tensor | None, integers: list[int], reals: list[float]) -> Spec:

@@ -167,7 +167,7 @@ class ShardedStudentLoss(Head):
         return Batch(self.ranks, parse)
 
     def _predictor(self, rows: Tensor, half: bool = False) -> Passes:
-        return self._passes(rows, self._classes(self.use_prior), half)
+        return self._passes(rows, self._classes(self.use_prior), half).on_logits()
 
     def _passes(self, rows: Tensor, classes: Classes, half: bool) -> Passes:
         if not self.classes:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
-from student_ext.backends.passes import Passes
+from student_ext.backends.passes import Passes, held_classes
 from student_ext.head.state import HeadState
 from student_ext.head.temperature import fit_temperature
 from student_ext.loss import checks, density, logits, precision, rivals
@@ -44,7 +44,8 @@ class Head(HeadState):
     def calibrate(self, features: Tensor, labels: Tensor) -> float:
         """Fit the temperature on held-out data, store it, and return it."""
         rows, columns, held = self._labelled(features, labels)
-        given = rows, self._predictor(rows).held_classes(), self.options
+        passes = self._predictor(rows)
+        given = rows, held_classes(passes.classes, passes.shard), self.options
         own = self._gather(logits.of_labels(*given, columns).masked_fill(~held, 0)).sum(0)
         temperature = fit_temperature(lambda: logits.tiles(*given), own, self._gather)
         self.temperature.fill_(temperature)
@@ -114,7 +115,7 @@ class Head(HeadState):
         return rows[~ignored], columns[~ignored], held[~ignored]
 
     def _predictor(self, rows: Tensor, half: bool = False) -> Passes:
-        return Passes(rows, self._classes(self.use_prior), self.options, half)
+        return Passes(rows, self._classes(self.use_prior), self.options, half).on_logits()
 
     def _join(
         self, features: Tensor, target: Tensor | MixedTarget | None, plain: bool = False

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from student_ext.backends.passes import Passes
+from student_ext.head import call
 from student_ext.loss import bases, checks, eager, precision, tempered
 from student_ext.loss.classes import Classes
 from student_ext.loss.options import Options
@@ -42,18 +42,15 @@ def student_loss(
     given = base, margin, center_weight, form, label_smoothing, ignore_index, reduction, backend
     options = _options(robustness, *given, workspace, regularizer)
     checks.check_means(means)
-    classes = Classes(means, dof, False, weight, means.shape[0])
-    classes.check(classes.total)
-    checks.check_dof(dof)
-    rows = checks.checked_rows(features, means)
+    total, tally = means.shape[0], None
     if weight is not None:
-        classes = classes._replace(weight=weight.detach())
+        checks.check_tensor("weight", weight)
+        weight = weight.detach()
     if counts is not None:
-        checks.check_counts(counts, classes.total, form, means.device)
-        classes = classes._replace(tally=tempered.tally(counts))
-    passes = Passes(rows, classes, options, precision.wants_half(features))
-    loss = passes.loss(Target.parse(target, features, classes.total))
-    return loss.view(features.shape[:-1]) if reduction == "none" else loss
+        checks.check_counts(counts, total, form, means.device)
+        tally = tempered.tally(counts)
+    classes = Classes(means, dof, False, weight, total, None, tally)
+    return call.loss(features, classes, target, options)
 
 
 def _options(*values: Any) -> Options:

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from student_ext import backends
-from student_ext.backends.passes import Passes
-from student_ext.head import linear
+from student_ext.head import call, linear
 from student_ext.head.base import Head
 from student_ext.head.sparse_ddp import under_ddp
 from student_ext.loss import bases, checks, logits, precision
@@ -57,15 +56,12 @@ class StudentLoss(Head):
         options = self.options
         if options.sparse and torch.compiler.is_dynamo_compiling():  # a graph's tensors are dense
             return torch.compiler.disable(StudentLoss.forward)(self, features, target)
-        classes = self._classes(True)
-        rows = checks.checked_rows(features, classes.means)
-        parsed = Target.parse(target, features, classes.total)
-        passes = Passes(rows, classes, options, precision.wants_half(features))
+        classes = self._unchecked_classes(True)
         if options.negatives is None and not options.sparse:
-            loss = passes.loss(parsed)
-        else:
-            sparse = options.sparse and not under_ddp(self)
-            loss = passes.sampled_loss(parsed, self.training, sparse, self._rivals)
+            return call.loss(features, classes, target, options)
+        passes = call.checked(features, classes, target, options)
+        sparse = options.sparse and not under_ddp(self)
+        loss = passes.sampled_loss(Target.of(target), self.training, sparse, self._rivals)
         return loss.view(features.shape[:-1]) if options.reduction == "none" else loss
 
     def backend_for(self, features: Tensor) -> str:

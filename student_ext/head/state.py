@@ -232,6 +232,11 @@ class HeadState(nn.Module):
         self.tally.copy_(tempered.tally(counts))
 
     def _classes(self, with_prior: bool) -> Classes:
+        classes = self._unchecked_classes(with_prior)
+        classes.check(len(self.classes))
+        return classes
+
+    def _unchecked_classes(self, with_prior: bool) -> Classes:
         buffers = self._buffers  # quicker than attributes
         own: Any = self._parameters
         with_prior = with_prior and self._options.form == "tempered"
@@ -239,9 +244,7 @@ class HeadState(nn.Module):
         means, raw_dof = own.get("means"), own.get("raw_dof")
         if not type(means) is type(raw_dof) is nn.Parameter:  # parametrized, or sharded
             means, raw_dof = _whole(self.means), _whole(self.raw_dof)
-        classes = Classes(means, raw_dof, True, weight, self.num_classes, None, tally)
-        classes.check(len(self.classes))
-        return classes
+        return Classes(means, raw_dof, True, weight, self.num_classes, None, tally)
 
     def _generator(self) -> torch.Generator | None:
         return None

@@ -9,7 +9,7 @@ from torch import Tensor
 from student_ext import torch_private
 from student_ext.loss.precision import FLOATS
 
-_INTEGERS = (torch.int32, torch.int16, torch.int8, torch.uint8)
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
@@ -78,6 +78,10 @@ def checked_rows(features: Tensor, means: Tensor) -> Tensor:
             f"features must have shape [B, ..., {means.shape[-1]}] to match the means, "
             f"but has {tuple(features.shape)}"
         )
+    return as_rows(features)
+
+
+def as_rows(features: Tensor) -> Tensor:
     return features if features.ndim == 2 else features.flatten(0, -2)
 
 
@@ -133,23 +137,19 @@ def known_labels(labels: Tensor, classes: int, ignore_index: int) -> tuple[Tenso
     return checked_labels(labels, classes, ignore_index).masked_fill(ignored, 0), ignored
 
 
-def checked_plain(target: Tensor, rows: Tensor) -> Tensor:
-    """Integer labels for `rows` [..., D], as int64 [B]."""
-    labels = as_int64("target", target, rows)
-    if labels.shape != rows.shape[:-1]:
+def check_plain(target: Tensor, rows: Tensor) -> None:
+    """Require one integer label for each of `rows` [..., D]."""
+    check_integers("target", target, rows.device)
+    if target.shape != rows.shape[:-1]:
         raise ValueError(
-            f"an integer target must have shape [{leading(rows)}], but has {tuple(labels.shape)}"
+            f"an integer target must have shape [{leading(rows)}], but has {tuple(target.shape)}"
         )
-    return labels if labels.ndim == 1 else labels.flatten()
 
 
-def as_int64(name: str, labels: Tensor, rows: Tensor) -> Tensor:
-    check_tensor(name, labels, rows.device)
-    if labels.dtype == torch.int64:
-        return labels
+def check_integers(name: str, labels: Tensor, device: torch.device) -> None:
+    check_tensor(name, labels, device)
     if labels.dtype not in _INTEGERS:
         raise TypeError(f"{name} must hold integer labels, not {labels.dtype}")
-    return labels.long()
 
 
 def leading(rows: Tensor) -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from student_ext.loss import density, precision
+from student_ext.loss import checks, density, precision
 from student_ext.loss.classes import Classes
 from student_ext.loss.options import Options
 
@@ -88,9 +88,10 @@ def best(features: Tensor, classes: Classes, options: Options, temperature: Tens
 
 
 def label_rank(features: Tensor, classes: Classes, options: Options, labels: Tensor) -> Tensor:
-    """How many classes have a larger logit than the label, [B]."""
+    """How many classes have a larger logit than the label, [B]. Ignored rows give 0."""
+    labels, ignored = checks.known_labels(labels, classes.total, options.ignore_index)
     own, rank = of_labels(features, classes, options, labels)[:, None], torch.zeros_like(labels)
     for first, tile in tiles(features, classes, options):
         columns = torch.arange(first, first + tile.shape[1], device=tile.device)
         rank += (~(tile <= own) & (columns != labels[:, None])).sum(1)
-    return rank
+    return rank.masked_fill(ignored, 0)

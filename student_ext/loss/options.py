@@ -1,7 +1,7 @@
 """The settings of the loss, as one frozen value that is checked when it is made."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from student_ext.loss import bases, tempered
@@ -30,7 +30,7 @@ class Constants(NamedTuple):
 
 @dataclass(frozen=True)
 class Options:
-    base: bases.BaseLike = "ce"
+    base: bases.BaseLike = field(default="ce", hash=False)  # a user's own may have no hash
     margin: float | None = None  # here and in the next line, None leaves it to the form
     center_weight: float | None = None
     form: str = "tempered"

@@ -15,6 +15,13 @@ def cpu_has_bf16() -> bool:
     return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
 
 
+def has_half(tensor: Tensor) -> bool:
+    """Whether torch's half-precision product is quick on this device, and sums in float32."""
+    if tensor.is_cuda:
+        return not torch.backends.cuda.matmul.allow_fp16_accumulation
+    return cpu_has_bf16()
+
+
 def accumulator(*tensors: Tensor) -> torch.dtype:
     """The dtype of every sum, and of the loss."""
     for tensor in tensors:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from student_ext.loss import precision
-from student_ext.loss.checks import check_floats, check_number, checked_plain, known_labels
+from student_ext.loss.checks import check_floats, check_number, check_plain, known_labels
 
 
 def confidence(
@@ -14,7 +14,8 @@ def confidence(
 ) -> Tensor:
     """-(1 / K) sum_k sg(max(0, T - p_k / p_y)) ln p_k for each row, [B]. Ignored rows give 0."""
     log_p = _log_softmax(logits, threshold)
-    labels, ignored = known_labels(checked_plain(labels, logits), logits.shape[1], ignore_index)
+    check_plain(labels, logits)
+    labels, ignored = known_labels(labels.long(), logits.shape[1], ignore_index)
     log_py = log_p.gather(1, labels[:, None])
     alpha = (threshold - (log_p - log_py).detach().exp()).clamp(min=0)
     return -(alpha * log_p).mean(1).masked_fill(ignored, 0)

@@ -24,19 +24,23 @@ class Target(NamedTuple):
 
     @staticmethod
     def parse(target: Any, rows: Tensor, classes: int, plain: bool = False) -> "Target":
-        """Check `target` against `rows` [..., D], and flatten the leading dimensions to B."""
+        Target.check(target, rows, classes, plain)
+        return Target.of(target)
+
+    @staticmethod
+    def check(target: Any, rows: Tensor, classes: int, plain: bool = False) -> None:
+        """Require a target for `rows` [..., D]. With `plain`, only labels will do."""
         if isinstance(target, MixedTarget) and not plain:
-            labels, weights = checks.as_int64("target.labels", target.labels, rows), target.weights
-            checks.check_floats("target.weights", weights, rows.device)
-            shape = labels.shape
-            if shape[:-1] != rows.shape[:-1] or shape[-1] == 0 or weights.shape != shape:
+            checks.check_integers("target.labels", target.labels, rows.device)
+            checks.check_floats("target.weights", target.weights, rows.device)
+            shape = target.labels.shape
+            if shape[:-1] != rows.shape[:-1] or shape[-1] == 0 or target.weights.shape != shape:
                 raise ValueError(
                     "target.labels and target.weights must both have shape "
                     f"[{checks.leading(rows)}, T] with T >= 1, but have {tuple(shape)} "
-                    f"and {tuple(weights.shape)}"
+                    f"and {tuple(target.weights.shape)}"
                 )
-            return Target(labels.flatten(0, -2), weights.detach().flatten(0, -2))
-        if isinstance(target, Tensor) and target.is_floating_point() and not plain:
+        elif isinstance(target, Tensor) and target.is_floating_point() and not plain:
             checks.check_floats("target", target, rows.device)
             if target.shape != (*rows.shape[:-1], classes):
                 raise ValueError(
@@ -44,8 +48,20 @@ class Target(NamedTuple):
                     f"[{checks.leading(rows)}, {classes}], but has {tuple(target.shape)}; "
                     "labels must be integers"
                 )
-            return Target(None, target.detach().flatten(0, -2))
-        return Target(checks.checked_plain(target, rows), None)
+        else:
+            checks.check_plain(target, rows)
+
+    @staticmethod
+    def of(target: Tensor | MixedTarget) -> "Target":
+        """A target that has passed the check, with its leading dimensions flattened to B."""
+        if isinstance(target, MixedTarget):
+            labels, weights = target.labels.long(), target.weights.detach()
+            return Target(checks.as_rows(labels), checks.as_rows(weights))
+        if target.dtype != torch.int64:
+            if target.is_floating_point():
+                return Target(None, checks.as_rows(target.detach()))
+            target = target.long()
+        return Target(target if target.ndim == 1 else target.flatten(), None)
 
     def dense(self, classes: int, options: Options, dtype: torch.dtype) -> Tensor:
         """t [B, K], smoothed. An ignored slot adds nothing."""

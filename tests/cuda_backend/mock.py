@@ -15,7 +15,7 @@ from student_ext.loss import tempered
 from student_ext.loss.classes import Classes
 from student_ext.loss.options import Options
 from student_ext.loss.targets import Target
-from tests.cases import Result, upstream_for
+from tests.cases import Result, describe, upstream_for
 from tests.ptx import device, native_gpu
 from tests.ptx.worker import on_mock_gpu
 
@@ -73,7 +73,7 @@ def run_ranks(case, bounds, counts=None, **options):
     classes = Classes(case.means, case.dof, False, None, total, prior)
     passes = Passes(case.features, classes, Options(**options), case.features.itemsize == 2)
     torch.manual_seed(7)
-    whole, spec = passes.describe(Target.parse(case.target, case.features, total))
+    whole, spec = describe(passes, Target.parse(case.target, case.features, total))
 
     def run_rank(rank):
         def gather(message):

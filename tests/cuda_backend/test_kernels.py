@@ -24,7 +24,8 @@ from tests.cases import (
     run,
 )
 from tests.cuda_backend.mock import DIMS, kernels, on_cuda, products_by_torch, run_ranks, run_twice
-from tests.ptx import device
+from tests.loss.footprints import check_footprints
+from tests.ptx import device, native_gpu
 
 pytestmark = pytest.mark.long
 every_form = pytest.mark.parametrize("form", FORMS)
@@ -281,6 +282,13 @@ def test_every_launch_is_on_the_current_stream(engine, dtype, target, dim):
         run(engine, case, reduction="none", workspace=4 << 20)
     assert len(set(kernels(engine.calls))) >= 8
     assert {launch.stream for launch in engine.calls} == {stream}
+
+
+@on_cuda
+def test_the_compiler_is_told_the_sizes(engine):
+    with device.using(execute=False):
+        check_footprints(native_gpu.backend())
+    assert engine.calls
 
 
 @pytest.mark.parametrize(("needs", "count"), [("111", 3), ("100", 2), ("010", 2), ("001", 1)])

@@ -25,9 +25,7 @@ def differentiate(case, backend, order, prior, options):
     leaves = features, means, dof = case.leaves()
     classes = Classes(means, dof, False, None, 10**6, prior.to(dof.dtype))
     with mock.patch.object(tempered, "order", lambda *_: order):
-        # The order is no option, so this number stands for it in the cache of specs.
-        options = Options(backend=backend, ignore_index=-round(order), **options)
-        passes = Passes(features, classes, options, backend == "native")
+        passes = Passes(features, classes, Options(backend=backend, **options), backend == "native")
         loss = passes.loss(Target(case.target, None))
     return Result(loss.detach(), *torch.autograd.grad(loss, leaves))
 

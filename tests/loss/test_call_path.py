@@ -13,14 +13,15 @@ from hypothesis import strategies as st
 from torch.autograd import forward_ad
 
 from student_ext import StudentLoss, base_loss, regularizers, student_loss
-from student_ext.backends import interface, ops
+from student_ext.backends import choice, interface, ops
 from student_ext.backends.passes import Passes
-from student_ext.loss import bases
+from student_ext.loss import bases, precision
 from student_ext.loss.classes import Classes
 from student_ext.loss.options import Options
 from student_ext.loss.targets import Target
-from tests.cases import FORMS, TARGETS, Case, check, error, expect, make_case, run
+from tests.cases import FORMS, TARGETS, Case, check, describe, error, expect, make_case, run
 from tests.loops.heads import head_of
+from tests.loss.footprints import check_footprints
 
 native_cpu = pytest.mark.parametrize("engine", ["native-cpu"], indirect=True)
 
@@ -170,7 +171,7 @@ def described(case, **options):
         case.means, case.dof, False, torch.ones(21), 21, torch.ones(21), torch.ones(22)
     )
     passes = Passes(case.features, classes, Options(**options), False)
-    return passes.describe(Target.parse(case.target, case.features, 21))
+    return describe(passes, Target.parse(case.target, case.features, 21))
 
 
 def test_the_default_workspace_is_a_quarter_of_a_gpu(monkeypatch):
@@ -199,6 +200,14 @@ def test_the_extension_checks_each_tensor_itself(engine, field, fault):
     loss, *saved = native.forward(inputs, spec, None)
     with pytest.raises(ValueError):
         native.backward(loss, inputs._replace(**{field: tensor}), saved, spec, (False,) * 3, None)
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+@native_cpu
+def test_the_compiler_is_told_the_extensions_sizes(engine, monkeypatch, bf16):
+    monkeypatch.setattr(precision, "cpu_has_bf16", lambda: bf16)
+    check_footprints(choice.kernels("native"))
+    assert engine.calls
 
 
 @native_cpu

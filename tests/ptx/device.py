@@ -11,8 +11,6 @@ import torch
 
 from tests.ptx import build
 
-on_change = []  # functions that clear what was planned for the settings before
-
 
 class Settings(ctypes.Structure):
     """See interpreter/machine.h."""
@@ -91,8 +89,6 @@ def using(**changes):
 def _change(fields):
     for name, value in fields.items():
         setattr(settings(), name, value)
-    for forget in on_change:
-        forget()
 
 
 @contextlib.contextmanager

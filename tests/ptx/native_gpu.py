@@ -63,7 +63,6 @@ def backend():
     for name in ("allocate", "forward", "backward", "best"):
         setattr(native, name, on_gpu(getattr(native, name)))
     torch._C._cuda_getCurrentRawStream = lambda index: 0
-    device.on_change.append(native._known_plan.cache_clear)
     return native
 
 

@@ -32,6 +32,7 @@ from student_ext.loss.options import Options
 from student_ext.loss.targets import Target
 from student_ext.triton_kernels import backend, plan, problem, tuning
 from student_ext.triton_kernels.tuning import Chip
+from tests.cases import describe
 
 PROCESSORS = 132  # an H100's
 FLASH = {"flash_rows", "flash_classes"}
@@ -76,8 +77,9 @@ class Call:
         )
         passes = Passes(features, classes, options, self.dtype.itemsize == 2 and not self.best)
         if term := interface.BEST if self.best else self.term:
-            return passes._on_logits(target, term)
-        return passes.describe(target)
+            passes = passes.on_logits()
+            return describe(passes, target)[0], passes.softmax_spec(term)
+        return describe(passes, target)
 
     def run(self, inputs, spec):
         if self.best:

@@ -13,7 +13,7 @@ from student_ext.loss.options import Options
 from student_ext.loss.targets import Target
 from student_ext.triton_kernels import backend
 from student_ext.triton_kernels.plan import Plan
-from tests.cases import make_case
+from tests.cases import describe, make_case
 
 pytestmark = pytest.mark.parametrize(
     "engine", ["triton-cuda" if torch.cuda.is_available() else "triton-cpu"], indirect=True
@@ -37,7 +37,7 @@ def described(engine, target="mixed"):
     tally = torch.ones(22, dtype=torch.float64, device=engine.device)
     classes = Classes(case.means, case.dof, False, torch.ones_like(case.dof), 21, None, tally)
     passes = Passes(case.features, classes, Options(base="jnpl", reduction="none"), False)
-    return passes.describe(Target.parse(case.target, case.features, 21))
+    return describe(passes, Target.parse(case.target, case.features, 21))
 
 
 @pytest.mark.parametrize("target", ["plain", "mixed", "dense"])
@@ -65,7 +65,7 @@ def test_a_bad_argument_of_the_backward_pass_is_refused(engine, no_launch, fault
 def test_a_traced_op_refuses_other_sizes(engine, no_launch):
     inputs, spec = described(engine)
     with pytest.raises(ValueError, match="labels"):
-        ops.run("triton", inputs._replace(labels=inputs.labels[:4]), spec)
+        ops.run("triton", spec, inputs._replace(labels=inputs.labels[:4]))
 
 
 def test_a_head_whose_tensors_are_freed(engine):

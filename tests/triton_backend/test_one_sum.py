@@ -42,7 +42,6 @@ def steep(monkeypatch):
     for module in (tempered, oracle):
         monkeypatch.setattr(module, "order", lambda *sizes: 16.0)
     monkeypatch.setattr(tempered, "flattening", lambda dim: 1.0)  # the oracle's order includes it
-    monkeypatch.setattr(passes, "_cached_spec", passes._cached_spec.__wrapped__)
 
 
 def test_each_base_loss_of_the_labels_probability(engine, dim):
@@ -82,13 +81,13 @@ def test_dof_of_all_sizes_in_one_head(engine, steep, dim):
 def test_each_class_keeps_its_digits_however_rare(engine, monkeypatch, dim, robustness):
     prior = torch.logspace(0, -9, 21, dtype=torch.float64) * 0.6
     monkeypatch.setattr(oracle, "prior", lambda counts: prior)
-    describe = passes.Passes.describe
+    inputs_of = passes.inputs_of
 
-    def with_prior(own, target):
-        inputs, spec = describe(own, target)
-        return inputs._replace(prior=prior.to(inputs.dof), tally=None), spec
+    def with_prior(*call):
+        inputs = inputs_of(*call)
+        return inputs._replace(prior=prior.to(inputs.dof), tally=None)
 
-    monkeypatch.setattr(passes.Passes, "describe", with_prior)
+    monkeypatch.setattr(passes, "inputs_of", with_prior)
     case = make_case(rows=12, dim=dim, wrong=0.5)
     case = case.but(dof=case.dof + 0.4).cast(BF16)
     options = {"robustness": robustness} | NO_CENTER

@@ -20,7 +20,7 @@ from student_ext.loss.targets import Target
 from student_ext.triton_kernels import backend, plan, support, tuning
 from student_ext.triton_kernels.backward import chunks
 from student_ext.triton_kernels.forward import close
-from tests.cases import TOLERANCE, check, error, make_case, run
+from tests.cases import TOLERANCE, check, describe, error, make_case, run
 from tests.triton_backend import sparse_cases
 
 pytestmark = pytest.mark.parametrize(
@@ -146,9 +146,8 @@ def through_backend(case, options, classes, shard):
     held = Classes(case.means[classes], case.dof[classes], False, None, total, prior[classes])
     target = Target.parse(case.target, case.features, total)
     torch.manual_seed(7)
-    inputs, spec = Passes(
-        case.features.requires_grad_(), held, options, case.features.itemsize == 2
-    ).describe(target)
+    passes = Passes(case.features.requires_grad_(), held, options, case.features.itemsize == 2)
+    inputs, spec = describe(passes, target)
     loss, *saved = backend.forward(inputs, spec, shard)
     given = (inputs._replace(prior=None), saved, spec, (True, True, True), shard)
     return lambda: (loss, *backend.backward(torch.ones_like(loss), *given))

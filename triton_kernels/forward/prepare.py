@@ -36,7 +36,7 @@ def prepare(plan: Plan, p: Problem, inputs: Inputs, temperature: Tensor | None =
         ceil_div(plan.batch, plan.config.whole_rows)
         + ceil_div(plan.classes, CLASS_BLOCK)
         + ceil_div(plan.classes, plan.config.whole_rows)
-        + ceil_div(SPARE * max(plan.pitch, plan.record), int(BLANKS))
+        + ceil_div(SPARE * max(plan.pitch, plan.config.record), int(BLANKS))
     )
     target = (None, None) if inputs.labels is None else (inputs.labels, inputs.weights)
     vectors = (*target, inputs.class_weight, inputs.prior, inputs.tally, temperature)

@@ -32,7 +32,7 @@ SIZES = ["count", "batch", "classes", "offset"]
 
 def sweep(plan: Plan, p: Problem) -> Tensor:
     """The parts of Sums, [parts, fields, B]."""
-    fields = int(MOMENT) + plan.moments
+    fields = int(MOMENT) + plan.config.moments
     if plan.config.term == "rank":  # it compares logits, and needs no sum
         return p.record.new_empty(0, fields, plan.batch)
     blocking, count, programs = divided(plan, "sweep", plan.classes, fields)

@@ -21,13 +21,9 @@ int ask(cudaDeviceAttr attribute, int device) {
 
 // Whether the driver can make do with the PTX. Asking takes a context on that device.
 cudaError_t probe(int device) {
-  int current = 0;
+  const OnDevice guard(device);
   cudaFuncAttributes attributes;
-  cudaGetDevice(&current);
-  cudaError_t error = cudaSetDevice(device);
-  if (error == cudaSuccess) error = cudaFuncGetAttributes(&attributes, probe_kernel);
-  cudaSetDevice(current);
-  return error;
+  return guard.error() ? guard.error() : cudaFuncGetAttributes(&attributes, probe_kernel);
 }
 
 }  // namespace

@@ -28,6 +28,23 @@ inline void check(cudaError_t error) {
   throw std::runtime_error(std::string("student-ext: CUDA error: ") + cudaGetErrorString(error));
 }
 
+// Makes a device current while it lives. If that one is current already, it changes nothing.
+class OnDevice {
+ public:
+  explicit OnDevice(int device) : device_(device), before_(device) {
+    error_ = cudaGetDevice(&before_);
+    if (error_ == cudaSuccess && before_ != device_) error_ = cudaSetDevice(device_);
+  }
+  ~OnDevice() {
+    if (before_ != device_) cudaSetDevice(before_);
+  }
+  cudaError_t error() const { return error_; }
+
+ private:
+  int device_, before_;
+  cudaError_t error_;
+};
+
 template <class... Parameters>
 void Stream::launch(void (*kernel)(Parameters...), Grid grid,
                     const Parameters&... arguments) const {

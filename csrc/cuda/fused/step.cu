@@ -9,22 +9,21 @@ namespace student::cuda {
 constexpr int kMostWaitingSlots = 3;
 
 int most_flash_dim(int device) {
-  int current = 0;
-  check(cudaGetDevice(&current));
-  check(cudaSetDevice(device));
-  const bool hopper = runs_hopper_code();
-  check(cudaSetDevice(current));
-  return widest_flash(hopper);
+  const OnDevice guard(device);
+  check(guard.error());
+  return widest_flash(runs_hopper_code());
 }
 
-bool FusedStep::serves(const Problem<float>& p, int device) {
+bool FusedStep::suits(const Problem<float>& p, int device) {
   const Term term = p.spec.term;
   const bool one_sum = !p.bounded() && !p.weighs() && term != Term::kAPL && term != Term::kJNPL &&
                        term != Term::kBest;
-  const bool fits =
-      p.batch > 0 && std::max({p.classes, p.dim, p.batch * (p.slots + 1)}) <= kMostExtent;
-  const bool half = p.unit_features.dtype == Dtype::kF16 && p.product == Dtype::kF32;
-  return one_sum && fits && half && has_tensor_cores(device);
+  return one_sum && p.unit_features.dtype == Dtype::kF16 && has_tensor_cores(device);
+}
+
+bool FusedStep::serves(const Problem<float>& p, int device) {
+  const int64_t extent = std::max({p.classes, p.dim, p.batch * (p.slots + 1)});
+  return p.batch > 0 && extent <= kMostExtent && suits(p, device);
 }
 
 FusedStep::FusedStep(const Problem<float>& p, int device, void* stream, Runtime& runtime,

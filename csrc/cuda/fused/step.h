@@ -62,8 +62,8 @@ struct Operands {
 
 class FusedStep : CudaKernels<float> {
  public:
-  // Python's `allocate` makes the same choice, but for the card.
-  static bool serves(const Problem<float>& p, int device);
+  static bool suits(const Problem<float>& p, int device);   // by the loss, the dtype and the card
+  static bool serves(const Problem<float>& p, int device);  // by the sizes too
 
   // As Pipeline. It uses Problem::kept for E, or in the flash design for the rows' E mu.
   FusedStep(const Problem<float>& p, int device, void* stream, Runtime& runtime, int64_t scratch);
