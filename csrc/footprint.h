@@ -24,19 +24,21 @@ inline int64_t scratch_bytes(const Numbers& n, Place place) {
 }
 
 // The buffer's size as a function of the batch and the classes. Under torch.compile those may be
-// symbols, so native.py takes the first eight numbers and evaluates `bytes` itself.
+// symbols, so `allocate` in native.py repeats the two formulas; tests/loss/footprints.py compares.
 struct Footprint {
-  int64_t fixed, row, label, per_class;  // bytes
-  int64_t step = kPitch, cell = 0;       // whole steps of classes are kept, in `cell` bytes each
-  int64_t room = 0, less = 0;            // of which each row takes `less` away for other uses
-  int64_t flash_floats = 0;              // what the flash design keeps of a row; `row` includes it
+  int64_t fixed, per_row, per_label, per_class;  // bytes
+  int64_t step, cell_bytes;  // cells are kept for all rows, and for `step` classes at a time
+  int64_t room = 0, room_per_row = 0;  // bytes for the cells, and what each row takes from those
+  int64_t flash_floats = 0;            // what the flash design keeps of a row; it is in `per_row`
 
-  int64_t kept(int64_t batch, int64_t classes) const {
-    const int64_t left = std::max<int64_t>(room - batch * less, 0);
-    return std::min(batch * round_up(classes, step) * cell, left);
+  int64_t kept_classes(int64_t batch, int64_t classes) const {
+    const int64_t left = std::max<int64_t>(room - batch * room_per_row, 0);
+    const int64_t fits = left / (std::max<int64_t>(batch, 1) * step * cell_bytes);
+    return std::min(ceil_div(classes, step), fits) * step;
   }
   int64_t bytes(int64_t batch, int64_t classes, int64_t labels) const {
-    return fixed + batch * (row + labels * label) + classes * per_class + kept(batch, classes);
+    const int64_t row = per_row + labels * per_label + kept_classes(batch, classes) * cell_bytes;
+    return fixed + batch * row + classes * per_class;
   }
 };
 
@@ -55,23 +57,26 @@ Footprint footprint_of(const Problem<T>& p, const Numbers& n, Place place) {
   Footprint f;
   f.fixed = State::fixed + (place.is_gpu ? kCudaSpareRows * State::part : 0) +
             2 * kMatrixAlignment + (p.padded(1) - 1) * unit_mean;
-  f.row = State::part + State::row + p.draws() * State::slot + unit_row;
-  f.label = State::slot;
+  f.per_row = State::part + State::row + p.draws() * State::slot + unit_row;
+  f.per_label = State::slot;
   f.per_class = State::per_class + unit_mean;
+  f.step = kPitch;
+  f.cell_bytes = size_of(p.product);
   if (!n.keep && (!p.weighs() || p.spec.term == Term::kRank)) return f;
 
-  f.cell = size_of(p.product);
   f.room = n.workspace - scratch_bytes(n, place);
   if (!place.is_gpu) return f;
-  f.less = p.dim * (size_of(operand) + 2 * sizeof(T));  // unit features; their gradient, twice
+  f.room_per_row =
+      p.dim * (size_of(operand) + 2 * sizeof(T));  // unit features; their gradient, twice
 #ifdef STUDENT_WITH_CUDA
   if constexpr (sizeof(T) == 4) {
     if (!cuda::FusedStep::suits(p, place.index)) return f;
-    const bool flashes = p.dim <= cuda::most_flash_dim(place.index);
     f.step = cuda::Kept::kPlane;
-    f.cell = flashes ? 0 : size_of(Dtype::kBF16);
-    f.flash_floats = flashes ? round_up(p.dim, kPitch) : 0;
-    f.row += f.flash_floats * sizeof(float);
+    f.cell_bytes = size_of(Dtype::kBF16);
+    if (p.dim > cuda::most_flash_dim(place.index)) return f;
+    f.room = 0;
+    f.flash_floats = round_up(p.dim, kPitch);
+    f.per_row += f.flash_floats * sizeof(float);
   }
 #endif
   return f;
@@ -89,10 +94,10 @@ void attach_saved(Problem<T>& p, const Footprint& f, void* data, Place place) {
   units.data = saved.take<char>(rows * units.pitch * size_of(units.dtype), kMatrixAlignment);
   p.operand_means = needs_unit_means(p) ? units.from_row(p.batch) : p.means;
 
-  const int64_t column = p.batch * size_of(p.product);
-  const int64_t fits = column ? f.kept(p.batch, p.classes) / column / kPitch * kPitch : 0;
-  p.kept_classes = f.flash_floats + fits;
-  p.kept = saved.take<char>(p.kept_classes * column, kMatrixAlignment);
+  // FusedStep takes Problem::kept_classes for the number of floats that each row has.
+  const int64_t size = size_of(p.product);
+  p.kept_classes = f.flash_floats + f.kept_classes(p.batch, p.classes) * f.cell_bytes / size;
+  p.kept = saved.take<char>(p.batch * p.kept_classes * size, kMatrixAlignment);
 }
 
 }  // namespace student

@@ -70,10 +70,12 @@ void lay_out(Problem<T>& p, Carver& state, int64_t spare_rows) {
   }
 }
 
-// How many bytes at the buffer's start go to the other ranks. Stacked messages stay aligned.
+// How many bytes at the buffer's start go to the other ranks. Stacked messages stay aligned, and
+// even that of no rows is not empty.
 template <class T>
 int64_t message_bytes(const Problem<T>& p) {
-  return reinterpret_cast<const char*>(p.totals) - reinterpret_cast<const char*>(p.own.sums);
+  const auto start = reinterpret_cast<const char*>(p.own.sums);
+  return std::max<int64_t>(reinterpret_cast<const char*>(p.totals) - start, kAlignment);
 }
 
 // Makes the later stages read the gathered messages [ranks, stride bytes] instead of their own.

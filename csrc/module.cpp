@@ -29,8 +29,9 @@ PyObject* footprint(PyObject*, PyObject* arguments) try {
   };
   const Footprint f = Dtype(wide) == Dtype::kF64 ? of(0.0) : of(0.0f);
   using Long = long long;
-  return Py_BuildValue("LLLLLLLL", Long{f.fixed}, Long{f.row}, Long{f.label}, Long{f.per_class},
-                       Long{f.step}, Long{f.cell}, Long{f.room}, Long{f.less});
+  return Py_BuildValue("LLLLLLLL", Long{f.fixed}, Long{f.per_row}, Long{f.per_label},
+                       Long{f.per_class}, Long{f.step}, Long{f.cell_bytes}, Long{f.room},
+                       Long{f.room_per_row});
 } catch (const std::exception& error) {
   return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
 }
@@ -55,8 +56,7 @@ PyMethodDef functions[] = {
 PyMODINIT_FUNC PyInit__native() {
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", nullptr, -1, functions};
   PyObject* module = PyModule_Create(&definition);
-  if (module && add(module, "TERMS", PyUnicode_FromString(kTermNames)) &&
-      add(module, "NUMBERS", PyUnicode_FromString(kSpecNames)) &&
+  if (module && add(module, "NAMES", PyUnicode_FromFormat("%s %s", kTermNames, kNumbersNames)) &&
       add(module, "NUMBERS_FORMAT", PyUnicode_FromString(kNumbersFormat))) {
     return module;
   }

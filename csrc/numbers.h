@@ -14,9 +14,9 @@ struct Numbers {
 };
 
 // native.py checks these names, and packs by this format of Python's struct module.
-constexpr char kSpecNames[] =
+constexpr char kNumbersNames[] =
     "term link dof_rule reduction ignore_index half keep workspace centred "
-    "a b scale margin center_weight smoothing order robustness least_dof shortest";
+    "a b scale margin center_weight smoothing order robustness least_dof shortest offset total";
 constexpr char kNumbersFormat[] = "9q10d2q";
 
 // A problem with its spec and the dtypes of its products, and no tensors yet.

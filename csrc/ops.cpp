@@ -53,6 +53,11 @@ Tensor new_loss(Problem<T>& p, const Tensor& wide) {
   return loss;
 }
 
+// 0 follows the last stage.
+int64_t stage_after(int64_t stage, bool weighs) {
+  return stage == kClose ? 0 : stage == kSweep && weighs ? kWeigh : kClose;
+}
+
 #define STUDENT_PARAMETERS                                                                  \
   Tensor features, Tensor means, Tensor dof, MaybeTensor labels, MaybeTensor weights,       \
       MaybeTensor class_weight, MaybeTensor uniforms, MaybeTensor prior, MaybeTensor tally, \
@@ -70,7 +75,7 @@ std::tuple<Tensor, Tensor, int64_t, int64_t> forward(STUDENT_PARAMETERS) {
   MaybeTensor saved;
   return run(call, saved, [&](auto& p, auto&, auto pipeline) {
     const Tensor loss = new_loss(p, dof);
-    const int64_t next = !call.numbers.total ? 0 : p.weighs() ? kWeigh : kClose;
+    const int64_t next = call.numbers.total ? stage_after(kSweep, p.weighs()) : 0;
     pipeline.forward(next ? kSweep : kSweep | kWeigh | kClose);
     return std::tuple(loss, *saved, next, message_bytes(p));
   });
@@ -78,6 +83,7 @@ std::tuple<Tensor, Tensor, int64_t, int64_t> forward(STUDENT_PARAMETERS) {
 
 // Runs one stage on all ranks' messages, and returns the next one or 0.
 int64_t resume(STUDENT_PARAMETERS, Tensor loss, Tensor buffer, int64_t stage, Tensor peers) {
+  require(stage == kWeigh || stage == kClose, "stage", "is not a later one");
   MaybeTensor saved = buffer;
   return run(STUDENT_CALL, saved, [&](auto& p, auto& check, auto pipeline) {
     p.loss = like_loss("loss", loss, p, check);
@@ -85,7 +91,7 @@ int64_t resume(STUDENT_PARAMETERS, Tensor loss, Tensor buffer, int64_t stage, Te
     require(peers.size(0) > 0, "peers", "is empty");
     attach_peers(p, messages, int(peers.size(0)), peers.size(1));
     pipeline.forward(int(stage));
-    return stage == kWeigh ? kClose : 0;
+    return stage_after(stage, p.weighs());
   });
 }
 

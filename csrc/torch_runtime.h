@@ -6,6 +6,8 @@
 
 #include <array>
 #include <new>
+#include <numeric>
+#include <string>
 #include <vector>
 
 #include "cpu/products.h"
@@ -25,8 +27,15 @@ inline Dtype dtype_of(const Tensor& tensor) {
   return Dtype(found - kScalarTypes);
 }
 
+// The stable ABI forgets why a call failed. native.py turns this into torch's OutOfMemoryError.
+struct NoMemory : std::bad_alloc {
+  explicit NoMemory(int64_t bytes)
+      : text("The head asked for " + std::to_string(bytes) + " bytes") {}
+  const char* what() const noexcept override { return text.c_str(); }
+  std::string text;
+};
+
 // With up to two dimensions. torch::stable::empty would look its op up by name in every call.
-// The stable ABI forgets why a call failed; native.py turns bad_alloc into OutOfMemoryError.
 inline Tensor blank(std::initializer_list<int64_t> sizes, int32_t dtype, const Tensor& like) {
   const int64_t strides[] = {sizes.size() == 2 ? sizes.begin()[1] : 1, 1};
   int32_t device_type;
@@ -34,7 +43,8 @@ inline Tensor blank(std::initializer_list<int64_t> sizes, int32_t dtype, const T
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(like.get(), &device_type));
   if (aoti_torch_empty_strided(sizes.size(), sizes.begin(), strides, dtype, device_type,
                                like.get_device_index(), &handle) != AOTI_TORCH_SUCCESS) {
-    throw std::bad_alloc();
+    const int64_t size = aoti_torch_dtype_element_size(dtype);
+    throw NoMemory(std::accumulate(sizes.begin(), sizes.end(), size, std::multiplies<>()));
   }
   return Tensor(handle);
 }

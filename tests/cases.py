@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 
 from student_ext import MixedTarget, bases, student_loss
-from student_ext.backends.interface import for_kernels
 from student_ext.backends.passes import inputs_of
 from tests import oracle
 
@@ -64,7 +63,7 @@ def move(value, device):
 def describe(passes, target):
     """What a backend is given for this loss."""
     spec = passes.spec()
-    return inputs_of(passes.features, passes.classes, target, spec, passes.shard), for_kernels(spec)
+    return inputs_of(passes.features, passes.classes, target, spec, passes.shard), spec
 
 
 def make_case(rows=9, classes=21, dim=24, target="plain", spread=0.8, wrong=0.3, ignored=0, seed=0):

@@ -44,7 +44,6 @@ class Config(SimpleNamespace):
         self.delta = math.log(dim) / 2  # L / 2
 
         self.slots = given + self.draws
-        self.slot_block = 1 << (self.slots - 1).bit_length()
         fields = int(problem.ROW_FIELDS) + int(problem.SLOT_FIELDS) * self.slots
         self.record = fields + self.moments + 1  # numbers in a row's record
         self.pitch = round_up(dim, 8)  # of the unit rows
@@ -55,6 +54,10 @@ class Config(SimpleNamespace):
         # Triton's cache on disk does not see a constant that a kernel reads as `at.NAME`.
         constants = {name: value for name, value in vars(problem).items() if name.isupper()}
         self.constants = zlib.crc32(repr((constants, problem.Numbers._fields)).encode())
+
+    @property
+    def slot_block(self) -> int:  # not worked out before it is needed, as `given` may be a symbol
+        return 1 << (self.slots - 1).bit_length()
 
     def __hash__(self) -> int:  # type: ignore[override]
         return hash(repr(self))

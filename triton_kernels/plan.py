@@ -34,7 +34,7 @@ class Plan:
         self.operand = torch.float16 if spec.half else self.wide
         target, given = "dense" if labels is None else "plain", 1
         if labels is not None and weights is not None and spec.term != BEST:
-            target, given = "mixed", int(labels[0][1])
+            target, given = "mixed", labels[0][1]
         double = self.wide == torch.float64
         self.config = c = Config(spec, int(self.dim), target, given, double, shard is not None)
         self.route, self.weighs, self.slots, self.pitch = c.route, c.weighs, c.slots, c.pitch

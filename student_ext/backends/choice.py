@@ -10,7 +10,6 @@ from torch import Tensor
 
 from student_ext import torch_private
 from student_ext.backends.interface import Kernels
-from student_ext.loss import bases
 from student_ext.loss.options import Options
 
 _MODULES = {"native": "backends.native", "triton": "triton_kernels.backend"}
@@ -49,7 +48,7 @@ def fastest(device_type: str) -> str:
 def choose(options: Options, features: Tensor) -> str:
     """The backend that runs the loss."""
     unsupported = ""
-    if not (isinstance(options.base, str) or type(options.base) in bases.FUSED):
+    if options.has_custom_base:
         unsupported = "a custom base loss has no kernel"
     elif torch_private.needs_plain_operations():
         unsupported = "torch.func, forward-mode autograd and torch.jit.trace need the eager backend"

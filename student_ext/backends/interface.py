@@ -6,14 +6,14 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from student_ext.loss import bases, tempered
+from student_ext.loss import bases
 from student_ext.loss.logits import Best
 from student_ext.loss.sampling import Draw, Drawn
 
 # Spec.term is a position in TERMS: a base loss, or one of three passes that share the kernels.
 # Those have the softmax link and no margin, center term, smoothing or class weights.
 TERMS = (*bases.NAMES, "confidence", "rank", "best")
-CE, APL, JNPL = (TERMS.index(name) for name in ("ce", "apl", "jnpl"))
+CE, JNPL = TERMS.index("ce"), TERMS.index("jnpl")
 CONFIDENCE = TERMS.index("confidence")  # regularizers.confidence, with the threshold in Spec.a
 RANK = TERMS.index("rank")  # how many classes have a larger logit than the label; no backward pass
 BEST = TERMS.index("best")  # Kernels.best
@@ -47,12 +47,6 @@ class Spec(NamedTuple):
 
 
 INTEGERS = Spec._fields.index("a")
-
-
-def for_kernels(spec: Spec) -> Spec:
-    """`spec` with a tempered robustness above 0. Inside a graph, torch 2.11 would bake it in."""
-    least = tempered.TINY if spec.link == TEMPERED else 0.0
-    return spec._replace(robustness=max(spec.robustness, least))
 
 
 class Inputs(NamedTuple):

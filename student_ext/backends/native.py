@@ -26,7 +26,7 @@ if _SKIPPED["cpu"]:
     raise ImportError(_SKIPPED["cpu"])
 
 _native = importlib.import_module("student_ext._native")
-if (_native.TERMS.split(), _native.NUMBERS.split()) != ([*interface.TERMS], [*Spec._fields]):
+if getattr(_native, "NAMES", "").split() != [*interface.TERMS, *Spec._fields, *Shard._fields[:2]]:
     raise ImportError("the extension's base losses or options are not the package's: build it anew")
 _OPS = torch.ops.student_ext_native
 
@@ -50,12 +50,12 @@ def allocate(inputs: Inputs, spec: Spec) -> list[Tensor]:
     dtypes = map(precision.FLOATS.index, (means.dtype, dof.dtype))
     kind = int(dim), *dtypes, labels is None, features.is_cuda, features.get_device()
     numbers = struct.pack(_native.NUMBERS_FORMAT, *_as_served(spec, features), 0, 0)
-    # This is Footprint::bytes in csrc/footprint.h.
-    fixed, row, label, per_class, step, cell, room, less = _native.footprint(numbers, *kind)
+    # These are the formulas of Footprint in csrc/footprint.h.
+    fixed, row, label, per_class, step, cell, room, row_room = _native.footprint(numbers, *kind)
+    fits = torch.sym_max(room - batch * row_room, 0) // (torch.sym_max(batch, 1) * step * cell)
+    row += torch.sym_min((classes + step - 1) // step, fits) * step * cell
     row += label * (1 if labels is None or labels.ndim == 1 else labels.shape[1])
-    wanted = batch * ((classes + step - 1) // step * step) * cell
-    kept = torch.sym_min(wanted, torch.sym_max(room - batch * less, 0))
-    saved = dof.new_empty(fixed + batch * row + classes * per_class + kept, dtype=torch.uint8)
+    saved = dof.new_empty(fixed + batch * row + classes * per_class, dtype=torch.uint8)
     return [dof.new_empty(() if spec.reduction else (batch,)), saved]
 
 
@@ -96,8 +96,9 @@ def _call(op: Any, inputs: Inputs, spec: Spec, shard: Shard | None, *rest: Any) 
     try:
         return op.default(*inputs, numbers, _stream(features), *rest)
     except MemoryError as error:
-        advice = "is out of memory for the head's buffers; a smaller workspace may fit"
-        raise torch.OutOfMemoryError(f"{features.device} {advice}") from error
+        # Tools that search for a batch size look for torch's first four words.
+        where = f"{features.device.type.upper()} out of memory."
+        raise torch.OutOfMemoryError(f"{where} {error}; a smaller workspace may help") from error
 
 
 def _as_served(spec: Spec, features: Tensor) -> Spec:

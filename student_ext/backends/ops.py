@@ -10,7 +10,7 @@ from torch import Tensor
 
 from student_ext import torch_private
 from student_ext.backends import autograd, choice
-from student_ext.backends.interface import INTEGERS, SAVED, Inputs, Spec, for_kernels, readable
+from student_ext.backends.interface import INTEGERS, SAVED, Inputs, Spec, readable
 
 _INPUTS = len(Inputs._fields)
 
@@ -42,7 +42,7 @@ def _spec(scheduled: Tensor | None, integers: list[int], reals: list[float]) -> 
     if scheduled is not None:
         margin, center_weight, robustness = scheduled.tolist()
         spec = spec._replace(margin=margin, center_weight=center_weight, robustness=robustness)
-    return for_kernels(spec)
+    return spec
 
 
 _NUMBERS = "Tensor? scheduled, str backend, SymInt[] integers, float[] reals) -> Tensor[]"

@@ -1,9 +1,9 @@
 """The loss and the predictions of checked input, as passes of one backend over the classes."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from student_ext import torch_private
 from student_ext.backends import autograd, choice, interface, ops
-from student_ext.backends.interface import INTEGERS, Inputs, Shard, Spec, for_kernels, readable
+from student_ext.backends.interface import INTEGERS, Inputs, Shard, Spec, readable
 from student_ext.loss import bases, eager, logits, precision, sampling, tempered
 from student_ext.loss.classes import Classes
 from student_ext.loss.logits import Best
@@ -26,7 +26,7 @@ _LINKS = {"paper": interface.SOFTMAX, "bounded": interface.BOUNDED, "tempered": 
 _CONSTANTS = [name for name in Spec._fields[INTEGERS:] if name in Constants._fields]
 
 
-@dataclasses.dataclass(slots=True)
+@dataclass(slots=True)
 class Passes:
     """Under a shard, `features` are all ranks', and `classes` this rank's means and dof."""
 
@@ -54,7 +54,11 @@ class Passes:
         """The loss of any tensors that differ from these in their values alone. It holds none."""
         options, backend = self.options, self.backend
         if options.regularizer is not None:
-            return functools.partial(_regularized, options, self.half, self.shard)
+            room = -(-self.workspace // 2)  # two passes keep cosines
+            rows = replace(options, reduction="none", regularizer=None, workspace=room)
+            part = replace(self, options=rows)
+            added = part.predictor().plan_regularizer(backend, options.regularizer)
+            return functools.partial(_regularized, options, part.plan(), added)
         if backend == "eager":
             return functools.partial(eager.student_loss, options=options)
         again = functools.partial(_eager_loss, options, self.classes.raw, self.classes.total)
@@ -69,7 +73,7 @@ class Passes:
         if draw is None:
             every = torch.arange(len(classes.dof), device=classes.dof.device) if sparse else None
             classes = classes if every is None else sampling.gather(classes, every, sparse)
-            return dataclasses.replace(self, classes=classes).loss(target)
+            return replace(self, classes=classes).loss(target)
         backend, key = self.backend, sampling.new_key(classes.dof.device)
         by_torch = backend == "eager" or torch.compiler.is_compiling()
         drawer: Any = sampling if by_torch else choice.kernels(backend)
@@ -80,55 +84,16 @@ class Passes:
         weight = None if classes.weight is None else classes.weight[rows + first]
         classes = sampling.gather(classes, rows, sparse)
         classes = classes._replace(weight=weight, prior=prior, tally=None)
-        options = dataclasses.replace(options, ignore_index=sampling.IGNORED)
-        part = dataclasses.replace(self, classes=classes, options=options)
+        options = replace(options, ignore_index=sampling.IGNORED)
+        part = replace(self, classes=classes, options=options)
         return part.loss(Target(labels[0].view_as(target.labels), target.weights))
 
-    def on_logits(self) -> "Passes":
-        """These passes without what only the loss has. The next three methods are for those."""
-        options = dataclasses.replace(
+    def predictor(self) -> "Predictor":
+        plain = replace(
             self.options, base="ce", margin=0, center_weight=0, label_smoothing=0, reduction="none"
         )
-        return dataclasses.replace(
-            self, options=options, classes=self.classes._replace(weight=None)
-        )
-
-    def label_rank(self, labels: Tensor) -> Tensor:
-        features, classes, backend = self.features, self.classes, self.backend
-        if backend == "eager":
-            return logits.label_rank(features, classes, self.options, labels)
-        rank = self._fused(backend, self.softmax_spec(interface.RANK), None)
-        return rank(features, classes, Target(labels, None)).long()
-
-    def topk(self, k: int, temperature: Tensor) -> tuple[Tensor, Tensor]:
-        """Call it under no_grad. It takes the classes in runs that fit the workspace."""
-        count, dim = self.classes.means.shape
-        # Kernels hold a few numbers for each class, and may copy its mean.
-        step = max(k, self.options.room // (16 * (dim + 8)))
-        runs = (self._best(at, at + step, k, temperature) for at in range(0, count, step))
-        z, top, log_sum = functools.reduce(lambda a, b: a.merged(b, k), runs)
-        if self.shard:
-            ranks = map(self.shard.gather, (z, top + self.shard.offset, log_sum))
-            z, top, log_sum = functools.reduce(lambda a, b: a.merged(b, k), map(Best, *ranks))
-        return (z - log_sum[:, None]).exp(), top
-
-    def regularizer(self, term: Regularizer, labels: Tensor) -> Tensor:
-        """Each row's regulariser."""
-        features, classes, options = self.features, self.classes, self.options
-        if (backend := self.backend) == "eager":
-            labels = labels.masked_fill(labels == options.ignore_index, 0)
-            return term(logits.logits(features, classes, options), labels)
-        if isinstance(term, Confidence):
-            spec = self.softmax_spec(interface.CONFIDENCE)._replace(a=float(term.threshold))
-            factor = features.new_ones(())
-        else:  # cross-entropy towards the runner-up, times a constant
-            with torch.no_grad():
-                p, top = self.topk(2, features.new_ones(()))
-            spec, labels = self.softmax_spec(interface.CE)._replace(ignore_index=-1), top[:, 1]
-            factor = (term.threshold - p[:, 1] / p[:, 0]).clamp(min=0)
-        again = functools.partial(_eager_regularizer, options, classes.raw, spec)
-        losses = self._fused(backend, spec, again)(features, classes, Target(labels, None))
-        return term.weight * (factor * losses)
+        classes = self.classes._replace(weight=None)
+        return Predictor(self.features, classes, plain, self.half, self.shard)
 
     def spec(self) -> Spec:
         """The options, without the regulariser, as the kernels take them."""
@@ -138,6 +103,8 @@ class Passes:
         assert isinstance(base, bases.Fused)
         a, b = base.weights()
         raw_rule = interface.DOF_ABS if options.form == "paper" else interface.DOF_SQUARE
+        if options.form == "tempered":
+            constants = constants._replace(robustness=constants.robustness + tempered.TINY)
         return Spec(
             term=bases.FUSED.index(type(base)),
             link=_LINKS[options.form],
@@ -154,6 +121,60 @@ class Passes:
             **{name: float(getattr(constants, name)) for name in _CONSTANTS},
         )
 
+    def _fused(self, backend: str, spec: Spec, again: Callable[[Inputs], Tensor] | None) -> Loss:
+        shard, falls_back = self.shard, self.options.backend == "auto" and not self.shard
+        if not shard and torch_private.is_traced():
+            run = functools.partial(ops.run, backend, spec)
+        else:
+            call = autograd.Call(backend, spec, shard, again if falls_back else None)
+            run = functools.partial(autograd.run, call)
+        return lambda x, classes, target: run(inputs_of(x, classes, target, spec, shard))
+
+
+class Predictor(Passes):
+    """Passes over the logits of predictions. Its options have nothing that only the loss has."""
+
+    def label_rank(self, labels: Tensor) -> Tensor:
+        if (backend := self.backend) == "eager":
+            return logits.label_rank(self.features, self.classes, self.options, labels)
+        rank = self._fused(backend, self.softmax_spec(interface.RANK), None)
+        return rank(self.features, self.classes, Target(labels, None)).long()
+
+    def topk(self, k: int, temperature: Tensor) -> tuple[Tensor, Tensor]:
+        """Call it under no_grad. It takes the classes in runs that fit the workspace."""
+        count, dim = self.classes.means.shape
+        # Kernels hold a few numbers for each class, and may copy its mean.
+        step = max(k, self.options.room // (16 * (dim + 8)))
+        runs = (self._best(at, at + step, k, temperature) for at in range(0, count, step))
+        z, top, log_sum = functools.reduce(lambda a, b: a.merged(b, k), runs)
+        if self.shard:
+            ranks = map(self.shard.gather, (z, top + self.shard.offset, log_sum))
+            z, top, log_sum = functools.reduce(lambda a, b: a.merged(b, k), map(Best, *ranks))
+        return (z - log_sum[:, None]).exp(), top
+
+    def plan_regularizer(self, backend: str, term: Regularizer) -> Callable[..., Tensor]:
+        """Each row's regulariser, from the features, the classes without a prior, and labels."""
+        options, half, shard = self.options, self.half, self.shard
+        if isinstance(term, Confidence):
+            spec = self.softmax_spec(interface.CONFIDENCE)._replace(a=float(term.threshold))
+        else:  # cross-entropy towards the runner-up, times a constant
+            spec = self.softmax_spec(interface.CE)._replace(ignore_index=-1)
+        again = functools.partial(_eager_regularizer, options, self.classes.raw, spec)
+        fused = self._fused(backend, spec, again)
+
+        def added(x: Tensor, classes: Classes, labels: Tensor) -> Tensor:
+            if backend == "eager":
+                labels = labels.masked_fill(labels == options.ignore_index, 0)
+                return term(logits.logits(x, classes, options), labels)
+            if isinstance(term, Confidence):
+                return term.weight * fused(x, classes, Target(labels, None))
+            with torch.no_grad():
+                p, top = Predictor(x, classes, options, half, shard).topk(2, x.new_ones(()))
+            factor = (term.threshold - p[:, 1] / p[:, 0]).clamp(min=0)
+            return term.weight * factor * fused(x, classes, Target(top[:, 1], None))
+
+        return added
+
     def softmax_spec(self, term: int) -> Spec:
         """A pass over the softmax of the predictions' logits."""
         order = self.classes.constants(self.options).sharpness
@@ -163,9 +184,7 @@ class Passes:
         features, wide = self.features, precision.accumulator(self.features, *self.classes[:2])
         whole, run = held_classes(self.classes, self.shard), slice(first, stop)
         prior = whole.shares(wide, run) if whole.has_prior else None
-        classes = whole._replace(
-            means=whole.means[run], dof=whole.dof[run], prior=prior, tally=None
-        )
+        classes = Classes(whole.means[run], whole.dof[run], whole.raw, None, whole.total, prior)
         found, own = None, min(k, classes.dof.shape[0])
         if (backend := self.backend) != "eager" and not torch_private.is_traced():
             none = features.new_empty(features.shape[0], 0)
@@ -177,26 +196,13 @@ class Passes:
         padding = 0, k - own  # so that all ranks send one shape
         return Best(F.pad(z, padding, value=-math.inf), F.pad(top + first, padding), log_sum)
 
-    def _fused(self, backend: str, spec: Spec, again: Callable[[Inputs], Tensor] | None) -> Loss:
-        shard, falls_back = self.shard, self.options.backend == "auto" and not self.shard
-        if not shard and torch_private.is_traced():
-            run = functools.partial(ops.run, backend, spec)
-        else:
-            call = autograd.Call(backend, for_kernels(spec), shard, again if falls_back else None)
-            run = functools.partial(autograd.run, call)
-        return lambda x, classes, target: run(inputs_of(x, classes, target, spec, shard))
-
 
 def _regularized(
-    options: Options, half: bool, shard: Shard | None, x: Tensor, classes: Classes, target: Target
+    options: Options, loss: Loss, added: Any, x: Tensor, classes: Classes, target: Target
 ) -> Tensor:
-    assert options.regularizer is not None
-    room = -(-Passes(x, classes, options, half).workspace // 2)  # two passes keep cosines
-    rows = dataclasses.replace(options, reduction="none", regularizer=None, workspace=room)
-    losses = Passes(x, classes, rows, half, shard).loss(target)
-    x, labels = target.without_ignored(x, rows.ignore_index), target.strongest(rows.ignore_index)
-    even = Passes(x, classes._replace(prior=None, tally=None), rows, half, shard).on_logits()
-    losses = losses + even.regularizer(options.regularizer, labels)
+    losses, ignored = loss(x, classes, target), options.ignore_index
+    x, labels = target.without_ignored(x, ignored), target.strongest(ignored)
+    losses = losses + added(x, classes._replace(weight=None, prior=None, tally=None), labels)
     return target.reduce(losses, classes.weight, options)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from student_ext import backends, torch_private
 from student_ext.backends.interface import Shard
-from student_ext.backends.passes import Passes
+from student_ext.backends.passes import Passes, Predictor
 from student_ext.distributed.batch import Batch
 from student_ext.distributed.ranks import Ranks
 from student_ext.head import StudentLoss
@@ -166,8 +166,8 @@ class ShardedStudentLoss(Head):
 
         return Batch(self.ranks, parse)
 
-    def _predictor(self, rows: Tensor, half: bool = False) -> Passes:
-        return self._passes(rows, self._classes(self.use_prior), half).on_logits()
+    def _predictor(self, rows: Tensor, half: bool = False) -> Predictor:
+        return self._passes(rows, self._classes(self.use_prior), half).predictor()
 
     def _passes(self, rows: Tensor, classes: Classes, half: bool) -> Passes:
         if not self.classes:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
-from student_ext.backends.passes import Passes, held_classes
+from student_ext.backends.passes import Passes, Predictor, held_classes
 from student_ext.head.state import HeadState
 from student_ext.head.temperature import fit_temperature
 from student_ext.loss import checks, density, logits, precision, rivals
@@ -114,8 +114,8 @@ class Head(HeadState):
             raise ValueError(f"none of the {len(rows)} rows has a label")
         return rows[~ignored], columns[~ignored], held[~ignored]
 
-    def _predictor(self, rows: Tensor, half: bool = False) -> Passes:
-        return Passes(rows, self._classes(self.use_prior), self.options, half).on_logits()
+    def _predictor(self, rows: Tensor, half: bool = False) -> Predictor:
+        return Passes(rows, self._classes(self.use_prior), self.options, half).predictor()
 
     def _join(
         self, features: Tensor, target: Tensor | MixedTarget | None, plain: bool = False

@@ -189,19 +189,20 @@ def default(name: str, num_classes: int, form: str) -> Base:
     check_choice("base", name, NAMES)
     check_choice("form", form, ("tempered", "bounded", "paper", "linear"))
     k = num_classes
-    table: list[Base] = [CE(), Focal(0.5)]
+    table: dict[str, tuple[float, ...]] = {"ce": (), "focal": (0.5,), "jnpl": (0.01,)}
     # Each pulls about as hard as CE. At 1, JNPL's positive term would merge classes.
     if form == "tempered":
         s = _surprise(k)
-        table += GCE(0.7 / s), SCE(0.5, s / A), MAE(2 * s), APL(k / 4, 1.5 * s / A)
-        table += JS(0.1), JNPL(0.01)
+        table.update(gce=(0.7 / s,), sce=(0.5, s / A), mae=(2 * s,))
+        table.update(apl=(k / 4, 1.5 * s / A), js=(0.1,))
     elif form == "bounded":  # p stays near 1 / K, so terms whose gradient follows it grow with K
-        table += GCE(0.01 if k < 100 else 0.001), SCE(0.5, k / (4 * A)), MAE(k / 2)
-        table += APL(k * math.log(k) / 2, k / (4 * A)), JS(min(0.1, 1 / k)), JNPL(0.1)
+        table.update(gce=(0.01 if k < 100 else 0.001,), sce=(0.5, k / (4 * A)), mae=(k / 2,))
+        table.update(apl=(k * math.log(k) / 2, k / (4 * A)), js=(min(0.1, 1 / k),), jnpl=(0.1,))
     else:
-        table += GCE(min(0.7, 1.62 / math.log(k))), SCE(0.1, 1.0) if k < 100 else SCE(6.0, 0.1)
-        table += MAE(max(2.0, k / 10)), APL(max(1.0, k / 10), 1.0), JS(min(0.1, 1 / k)), JNPL(0.01)
-    return {type(base).__name__.lower(): base for base in table}[name]
+        table.update(gce=(min(0.7, 1.62 / math.log(k)),), sce=(0.1, 1.0) if k < 100 else (6.0, 0.1))
+        table.update(mae=(max(2.0, k / 10),), apl=(max(1.0, k / 10), 1.0), js=(min(0.1, 1 / k),))
+    arguments = table[name]
+    return FUSED[NAMES.index(name)](*arguments)
 
 
 def resolve(base: BaseLike, num_classes: int, form: str) -> Base:

@@ -1,7 +1,7 @@
 """The settings of the loss, as one frozen value that is checked when it is made."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from student_ext.loss import bases, tempered
@@ -30,7 +30,7 @@ class Constants(NamedTuple):
 
 @dataclass(frozen=True)
 class Options:
-    base: bases.BaseLike = field(default="ce", hash=False)  # a user's own may have no hash
+    base: bases.BaseLike = "ce"
     margin: float | None = None  # here and in the next line, None leaves it to the form
     center_weight: float | None = None
     form: str = "tempered"
@@ -76,6 +76,10 @@ class Options:
                 "regularizer must be None, Confidence(...) or WarmupConfidence(...), "
                 f"but is {self.regularizer!r}"
             )
+
+    @property
+    def has_custom_base(self) -> bool:
+        return not (isinstance(self.base, str) or type(self.base) in bases.FUSED)
 
     @property
     def scale(self) -> float:

@@ -223,7 +223,7 @@ resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
 loss.backward()
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert "torch.OutOfMemoryError" in done.stderr
+    assert "torch.OutOfMemoryError: CPU out of memory. The head asked for" in done.stderr
 
 
 @native_cpu

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from student_ext import StudentLoss, regularizers, student_loss
+from student_ext import MixedTarget, StudentLoss, regularizers, student_loss
 from tests.cases import error, make_case
 
 
@@ -33,6 +33,16 @@ def test_a_changing_batch_size(engine):
         agree(compiled, head, make_case(rows=rows, ignored=1).to(engine.device))
     assert counter.frame_count == 2  # the first size, then any size
     assert engine.calls
+
+
+def test_a_changing_number_of_labels(fused):
+    counter, case = CompileCounterWithBackend("aot_eager"), make_case().to(fused.device)
+    head = StudentLoss(21, 24, backend=fused.backend, device=fused.device)
+    compiled = torch.compile(head, fullgraph=True, backend=counter)
+    for count in (2, 3, 4):
+        target = MixedTarget(torch.randint(21, (9, count)), torch.rand(9, count))
+        agree(compiled, head, case.but(target=target).to(fused.device))
+    assert counter.frame_count == 2
 
 
 @pytest.mark.parametrize("option", ["margin", "robustness"])

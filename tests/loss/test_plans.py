@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 
-from student_ext import StudentLoss, regularizers, student_loss
+from student_ext import StudentLoss, bases, regularizers, student_loss
 from student_ext.backends import choice
 from student_ext.head import call
 from tests.cases import TARGETS, error, make_case
@@ -91,16 +91,23 @@ def test_a_schedule_does_not_fill_the_memory(monkeypatch):
     assert len(losses) == 10 and len(call._PLANS) <= 4
 
 
-def test_a_base_loss_needs_no_hash():
-    class Scaled:
-        __hash__ = None
-
+def test_a_users_base_loss_is_neither_mistaken_for_an_equal_one_nor_kept():
+    class Scaled(bases.CE):  # it inherits an `==` that sees no factor
         def __init__(self, factor):
-            self.factor = factor
+            vars(self)["factor"] = factor
 
-        def __call__(self, log_p):
+        def loss(self, log_p, t):
             return -self.factor * log_p
 
-    case = make_case()
-    one, two = (student_loss(**vars(case), base=Scaled(f), center_weight=0) for f in (1, 2))
+    case, losses = make_case(), [Scaled(1), Scaled(2)]
+    one, two = (student_loss(**vars(case), base=base, center_weight=0) for base in losses)
     assert error(two, 2 * one) < 1e-6
+    last = weakref.ref(losses.pop())
+    gc.collect()
+    assert last() is None
+
+
+@native_cpu
+def test_the_regularizer_of_a_custom_base_loss_is_eager_too(engine):
+    options = {"base": torch.neg, "regularizer": regularizers.Confidence()}
+    assert student_loss(**vars(make_case()), **options).isfinite() and not engine.calls

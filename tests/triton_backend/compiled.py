@@ -77,7 +77,7 @@ class Call:
         )
         passes = Passes(features, classes, options, self.dtype.itemsize == 2 and not self.best)
         if term := interface.BEST if self.best else self.term:
-            passes = passes.on_logits()
+            passes = passes.predictor()
             return describe(passes, target)[0], passes.softmax_spec(term)
         return describe(passes, target)
 

@@ -125,7 +125,9 @@ def test_the_best_classes_of_parts_with_ties_and_nan(engine, k):
     )
     classes = Classes(case.means, case.dof, False, None, 600)
     found, want = (
-        Passes(case.features, classes, Options(backend=name), False).topk(k, torch.tensor(2.0))
+        Passes(case.features, classes, Options(backend=name), False)
+        .predictor()
+        .topk(k, torch.tensor(2.0))
         for name in ("triton", "eager")
     )
     assert found[0][1].isnan().all() and 0 <= found[1].min() <= found[1].max() < 600
