@@ -91,20 +91,24 @@ def _picture(shard: Path, cell: Callable[[int], Any], row: int) -> bytes:
     return next(filter(Path.is_file, paths), paths[0]).read_bytes()
 
 
-def _as_text(source: Source, schema: Any, read: Callable, cells: dict) -> tuple[Source, Any]:
-    """The columns as text, with the names that this very file gives to its class numbers."""
+def class_labels(schema: Any) -> dict[str, list[str]]:
+    """The names that this very file gives to each column's class numbers, if they are distinct."""
     about = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-    features = about.get("info", {}).get("features", {})
+    features = about.get("info", {}).get("features", {}).items()
+    found = {name: kind["names"] for name, kind in features if "names" in kind and "_type" in kind}
+    return {column: names for column, names in found.items() if 0 < len(set(names)) == len(names)}
+
+
+def _as_text(source: Source, schema: Any, read: Callable, cells: dict) -> tuple[Source, Any]:
+    """The columns as text, with names in place of class numbers."""
     # An embedding would fill the memory as text, and is no label either.
     stand_ins = {field.name: "[]" for field in schema if "list<" in str(field.type)}
     stand_ins |= dict.fromkeys(cells, "picture")
     table = read([name for name in schema.names if name not in stand_ins]).flatten()
-    texts, named = {}, []
+    texts, named = {}, class_labels(schema)
     for name, column in zip(table.column_names, table.columns, strict=True):
-        classes = features[name].get("names") if name in features else None
-        if classes and len(set(classes)) == len(classes):
-            named.append(name)
-            column = pa.array(classes).take(pc.if_else(pc.less(column, 0), None, column))
+        if name in named:
+            column = pa.array(named[name]).take(pc.if_else(pc.less(column, 0), None, column))
         elif not str(column.type).startswith(("int", "string", "large_string")):
             column = pa.array([None if cell is None else str(cell) for cell in column.to_pylist()])
         texts[name] = pc.utf8_trim_whitespace(column.cast("large_string")).fill_null("").to_pandas()

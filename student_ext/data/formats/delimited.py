@@ -38,7 +38,7 @@ def read_delimited(path: Path, text: str, encoding: str, named: set[str]) -> tup
     for pattern in (_WITH_SPLIT, _LISTED):
         if 2 * sum(bool(pattern.fullmatch(line)) for line in head) > len(head):
             source = Source(path, "listed", encoding=encoding, separator=" ", quoted=False)
-            text = _listed(path, text, pattern)
+            text = _listed(path, text, pattern is _WITH_SPLIT)
             return with_header(source, _cells(text, text, _NONE, False), named)
 
     mark = _separator(path, head, named)
@@ -104,13 +104,19 @@ def _separator(path: Path, head: list[str], named: set[str]) -> str:
     return max(fits, key=fits.__getitem__)
 
 
-def _listed(path: Path, text: str, pattern: re.Pattern) -> str:
-    rows = []
-    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
-        if (cells := pattern.fullmatch(line)) and _SEVERAL.fullmatch(cells[2]):
+def _listed(path: Path, text: str, split: bool) -> str:
+    rows = [listed_cells(line.strip(), split) for line in text.split("\n")]
+    for number, cells in enumerate(rows, 1):
+        if len(cells) > 1 and _SEVERAL.fullmatch(cells[1]):
             raise InputError(
-                f"{path}, line {number}: {cells[2]!r} is a list, several columns or one label;"
+                f"{path}, line {number}: {cells[1]!r} is a list, several columns or one label;"
                 " put tabs or commas between the columns"
             )
-        rows.append(cells.groups() if cells else [line] if is_image_name(line) else line.split())
     return "\n".join(map(_NONE.join, rows))
+
+
+def listed_cells(line: str, split: bool) -> list[str]:
+    """The cells of a line of PATH LABEL, or with `split` of PATH LABEL SPLIT."""
+    if match := (_WITH_SPLIT if split else _LISTED).fullmatch(line):
+        return list(match.groups())
+    return [line] if is_image_name(line) else line.split()

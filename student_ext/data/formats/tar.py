@@ -51,16 +51,20 @@ def _index(path: Path) -> Any:
     keys = {stem for stem, suffix in members if suffix in _CELLS}
     rows: dict[str, dict] = {}
     for (stem, suffix), cells in members.items():
-        key = stem
-        while key not in keys and "." in key:  # KEY.input.jpg belongs to KEY.cls
-            key = key.rpartition(".")[0]
-        row = rows.setdefault(key if key in keys else stem, {})
+        row = rows.setdefault(key := sample_key(stem, keys) or stem, {})
         if _SPAN[0] in row and _SPAN[0] in cells:
             raise tarfile.ReadError(f"it has two pictures for the key {key!r}")
         row |= cells | row if suffix == "json" else cells  # KEY.label outranks a label in KEY.json
     frame = pd.DataFrame(list(rows.values()), list(rows), dtype=object)
     spans = frame.reindex(columns=_SPAN).astype(float).fillna(0).astype(np.int64)
     return as_text(frame.drop(columns=_SPAN, errors="ignore")).join(spans)
+
+
+def sample_key(stem: str, keys: set[str]) -> str:
+    """The one of `keys` that a member belongs to, as KEY.input.jpg does to KEY, or else ""."""
+    while stem and stem not in keys:
+        stem = stem.rpartition(".")[0]
+    return stem
 
 
 def _members(path: Path) -> Iterator[tuple[str, str, dict]]:

@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 
 from student_ext.data import InputError, Source
 from student_ext.data.files import nearby
+from student_ext.data.formats.arrow import class_labels
 
 from .edits import Edits, Plan
 
@@ -100,10 +101,8 @@ def _filtered(tables: Iterable[Any], edits: Edits, first: int) -> Iterator[Any]:
 
 
 def _relabelled(table: Any, edits: Edits, names: dict[int, str]) -> Any:
-    about = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}"))
-    feature = about.get("info", {}).get("features", {}).get(edits.column, {})
-    values, classes = list(names.values()), feature.get("names") or []
-    if classes and len(set(classes)) == len(classes):  # each file numbers its classes itself
+    values, classes = list(names.values()), class_labels(table.schema).get(edits.column)
+    if classes:  # each file numbers its classes itself
         numbers = {name.strip(): str(number) for number, name in enumerate(classes)}
         if lacking := set(values) - numbers.keys():
             raise InputError(

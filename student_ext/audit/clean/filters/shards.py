@@ -108,10 +108,10 @@ def _rewrite_tar(edits: Edits, target: Path) -> None:
 
 
 def _key_and_suffix(member: tarfile.TarInfo, keys: set[str]) -> tuple[str, str]:
-    """Return the sample that a member belongs to, as KEY.input.jpg does to KEY, or else ""."""
-    key, _, suffix = member.name.rpartition(".")
+    """Return the sample that a member belongs to, or else "", and the member's suffix."""
+    from student_ext.data.formats.tar import sample_key
+
+    stem, _, suffix = member.name.rpartition(".")
     if member.isdir() or is_hidden(member.name.rpartition("/")[2]):
         return "", ""
-    while key and key not in keys:
-        key = key.rpartition(".")[0]
-    return key, suffix.lower()
+    return sample_key(stem, keys), suffix.lower()

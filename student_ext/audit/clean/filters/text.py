@@ -11,14 +11,12 @@ from functools import partial
 from pathlib import Path
 
 from student_ext.data import Source
-from student_ext.data.files import IMAGE_SUFFIXES
 
 from .edits import Edits
 
 Span = tuple[int, int]  # the start and the end of a piece of text
 Patch = tuple[int, int, str]  # a span, and what takes its place
 _LINE_END = re.compile(r"\r\n?|\n|\Z")
-_PICTURE = f"(?i:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})"
 
 
 def rewrite(edits: Edits, patches: Callable[[str, Edits], Iterable[Patch]], target: Path) -> None:
@@ -74,10 +72,12 @@ def _separated(text: str, source: Source, start: int) -> list[Span]:
 
 def _listed(text: str, source: Source, start: int) -> list[Span]:
     """Return the spans of a line's path, label and split. The first two may hold spaces."""
-    line = _LINE_END.search(text, start)
-    assert line
-    split = r"\s+(\S+)" * (len(source.headings) - 2)
-    cells = re.compile(rf"\s*(.+{_PICTURE}|\S+)\s+(.+?){split}\s*")
-    found = cells.fullmatch(text, start, line.start())
-    assert found
-    return [found.span(n) for n in range(1, cells.groups + 1)]
+    from student_ext.data.formats.delimited import listed_cells
+
+    end = _LINE_END.search(text, start)
+    assert end
+    spans = []
+    for cell in listed_cells(text[start : end.start()].strip(), len(source.headings) > 2):
+        start = text.index(cell, start)
+        spans.append((start, start := start + len(cell)))
+    return spans
