@@ -1,6 +1,7 @@
 #include "cpu/kernels.h"
 #include "cpu/pages.h"
 #include "cpu/plain_strip.h"
+#include "cpu/unit_rows.h"
 #include "math/slots.h"
 
 namespace student::cpu {
@@ -18,12 +19,6 @@ T inverse_length(const T* x, T centre, int64_t dim) {
   T most = 0;
   for (int64_t c = 0; c < dim; ++c) most = at_least(most, magnitude(x[c] - centre));
   return most == 0 ? T(0) : inverse_norm(squares(most)) / most;
-}
-
-// It is taken about the first entry, so that a row of equal entries centres to exact zeros.
-template <class T>
-T average(const T* x, int64_t dim) {
-  return x[0] + sum<T>(dim, [=](int64_t c) { return x[c] - x[0]; }) / T(dim);
 }
 
 // Merges a strip's z, of the classes from `first` on, into row i's best.
@@ -87,74 +82,105 @@ void prepare_classes(const Problem<T>& p, int64_t begin, int64_t end) {
   }
 }
 
+// Starts row i's records, and returns whether it counts. `t` is its dense target, if it has one.
 template <class T>
-void read_targets(const Problem<T>& p, int64_t begin, int64_t end) {
-  RowBuffer<T> dense(p.dense, p.classes);
-  for (int64_t i = begin; i < end; ++i) {
-    const T* t = p.dense.data ? dense.read(i) : nullptr;
-    if (t) {
-      const int64_t y = argmax(t, p.classes);
-      p.slot[i * p.slots] = {y, t[y], 0, 0, 0, 0};
-    } else {
-      read_labels(p, i);
-    }
-    p.row[i] = complete_slots(p, i, [t](int64_t k) { return t ? t[k] : T(0); });
-    p.own.sums[i] = empty_sums<T>();
-    p.own.dense[i] = {};
-    for (int j = 0; j < p.slots; ++j) p.own.found[i * p.slots + j] = {};
-    for (int j = 0; j < p.best.count; ++j) {
-      p.best.z[i * p.best.count + j] = -T(INFINITY);
-      p.best.classes[i * p.best.count + j] = j;  // which stay where every z is NaN
-    }
-    if (!p.row[i].counted) clear(p.unit_features, i, 0, p.dim);
+bool read_target(const Problem<T>& p, int64_t i, const T* t) {
+  if (t) {
+    const int64_t y = argmax(t, p.classes);
+    p.slot[i * p.slots] = {y, t[y], 0, 0, 0, 0};
+  } else {
+    read_labels(p, i);
   }
+  // It is built in place, since a copy would wait for the narrow stores before it.
+  new (p.row + i) Row<T>(complete_slots(p, i, [t](int64_t k) { return t ? t[k] : T(0); }));
+  p.own.sums[i] = empty_sums<T>();
+  p.own.dense[i] = {};
+  for (int j = 0; j < p.best.count; ++j) {
+    p.best.z[i * p.best.count + j] = -T(INFINITY);
+    p.best.classes[i * p.best.count + j] = j;  // which stay where every z is NaN
+  }
+  if (p.row[i].counted) return true;
+  std::fill_n(p.own.found + i * p.slots, p.slots, Found<T>{});
+  clear(p.unit_features, i, 0, p.dim);
+  return false;
 }
 
-// Calls use(the slot's place, its class) for those of row i's slots whose class is held here.
-template <class T, class Use>
-void for_each_held_slot(const Problem<T>& p, int64_t i, Use use) {
-  for (int64_t at = i * p.slots; at < (i + 1) * p.slots; ++at) {
-    if (p.holds(p.slot[at].label)) use(at, p.slot[at].label - p.offset);
+// Sets each row's centre and norm.
+template <class T>
+void measure(const Problem<T>& p, const Turn& turn, RowBuffer<T>& features, TurnLanes<T>& sums) {
+  T centre[kTurn] = {}, inv_norm[kTurn];
+  if (p.spec.centred) {
+    // The average is taken about the first entry, so that equal entries centre to exact zeros.
+    turn.each([&](int64_t i, int r) {
+      const T *x = features.read(i), first = centre[r] = x[0];
+      sum_in_lanes(p.dim, sums[r], [=](int64_t c) { return x[c] - first; });
+    });
+    const auto total = sums.fold();
+    STUDENT_SIMD for (int r = 0; r < kTurn; ++r) centre[r] += total[r] / T(p.dim);
   }
+  turn.each([&](int64_t i, int r) {
+    const T *x = features.read(i), own = p.row[i].centre = centre[r];
+    sum_in_lanes(p.dim, sums[r], [=](int64_t c) { return (x[c] - own) * (x[c] - own); });
+  });
+  const auto square = sums.fold();
+  STUDENT_SIMD for (int r = 0; r < kTurn; ++r) inv_norm[r] = inverse_norm(square[r]);
+  turn.each([&](int64_t i, int r) {
+    p.row[i].inv_norm = is_safe_square(square[r])
+                            ? inv_norm[r]
+                            : inverse_length(features.read(i), centre[r], p.dim);
+  });
 }
 
-// The unit features, and each slot's Found.
+// Sets the Found of each row's slot j. The same pass over a row leaves its unit features.
+template <class T>
+void find_slots(const Problem<T>& p, const Turn& turn, int j, UnitRows<T>& units,
+                RowBuffer<T>& means, TurnLanes<T>& sums) {
+  T row_norm[kTurn] = {}, target[kTurn] = {}, deficit[kTurn] = {};
+  T peak[kTurn] = {}, power[kTurn] = {}, inv_dof[kTurn] = {};
+  turn.each([&](int64_t i, int r) {
+    const Slot<T>& slot = p.slot[i * p.slots + j];
+    const int64_t k = p.holds(slot.label) ? slot.label - p.offset : 0;  // else any class will do
+    row_norm[r] = p.row[i].inv_norm, target[r] = slot.target, deficit[r] = p.deficit[k];
+    peak[r] = p.peak[k], power[r] = p.power[k], inv_dof[r] = p.inv_dof[k];
+    const T *mean = means.read(k), inv_norm = p.inv_norm[k];
+    sum_in_lanes(p.dim, sums[r], [=, unit = units.entries(i)](int64_t c) {
+      const T difference = unit(c) - mean[c] * inv_norm;
+      return difference * difference;
+    });
+    if (j == 0) units.commit(i);
+  });
+  T d[kTurn], z[kTurn];
+  const auto square = sums.fold();
+  STUDENT_SIMD for (int r = 0; r < kTurn; ++r) {
+    d[r] = distance_from_difference(square[r], row_norm[r], deficit[r], p.spec.scale);
+    z[r] = find_slot<T>(p, {p.offset, target[r]}, {peak[r], power[r], inv_dof[r]}, d[r]).z;
+  }
+  turn.each([&](int64_t i, int r) {
+    const int64_t at = i * p.slots + j, k = p.slot[at].label - p.offset;
+    p.own.found[at] = {};
+    if (p.holds(p.slot[at].label)) p.own.found[at] = {d[r], z[r], p.weight_of(k), p.lift[k]};
+  });
+}
+
 template <class T>
 void prepare_rows(const Problem<T>& p, int64_t begin, int64_t end) {
-  RowBuffer<T> features(p.features, p.dim), means(p.means, p.dim), units(p.unit_features, p.dim);
-  const auto centre = [&](int64_t i, int) {
-    if (p.spec.centred) p.row[i].centre = average(features.read(i), p.dim);
+  RowBuffer<T> features(p.features, p.dim), means(p.means, p.dim), dense(p.dense, p.classes);
+  UnitRows<T> units(p);
+  TurnLanes<T> sums;
+  const auto counts = [&](int64_t i) {
+    return read_target(p, i, p.dense.data ? dense.read(i) : nullptr);
   };
-  const auto measure = [&](int64_t i, int) {
-    p.row[i].inv_norm = inverse_length(features.read(i), p.row[i].centre, p.dim);
-  };
-  const auto distances = [&](int64_t i, int) {
-    const T *x = features.read(i), centre = p.row[i].centre, x_norm = p.row[i].inv_norm;
-    T* unit = units.blank(i);
-    STUDENT_SIMD for (int64_t c = 0; c < p.dim; ++c) unit[c] = (x[c] - centre) * x_norm;
-    units.commit(i);
-    for_each_held_slot(p, i, [&](int64_t at, int64_t k) {
-      const T *mean = means.read(k), inv_norm = p.inv_norm[k];
-      const T square = sum<T>(p.dim, [=](int64_t c) {
-        const T difference = unit[c] - mean[c] * inv_norm;
-        return difference * difference;
-      });
-      p.own.found[at].distance =
-          distance_from_difference(square, x_norm, p.deficit[k], p.spec.scale);
-    });
-  };
-  const auto densities = [&](int64_t i, int) {
-    for_each_held_slot(p, i, [&](int64_t at, int64_t k) {
-      p.own.found[at] = find_slot(p, p.slot[at], p.terms(k), p.own.found[at].distance);
-    });
-  };
-  in_turns(p, begin, end, centre, measure, distances, densities);
+  for_each_turn(begin, end, p.dim, counts, [&](const Turn& turn) {
+    measure(p, turn, features, sums);
+    for (int j = 0; j < p.slots; ++j) find_slots(p, turn, j, units, means, sums);
+    if (p.slots == 0) turn.each([&](int64_t i, int) { units.compute(i), units.commit(i); });
+  });
 }
 
 // Calls use(column, begin, end) for every strip and range of rows; a row's come in class order.
 template <class T, class Use>
 void for_each_strip(const Problem<T>& p, const Chunk& chunk, Use use) {
-  parallel<T>(p.batch, 50 + chunk.width, [&](int64_t begin, int64_t end) {
+  parallel<T>(p.batch, 15 + chunk.width / 2, [&](int64_t begin, int64_t end) {
     for (int64_t column = 0; column < chunk.width; column += kStrip) use(column, begin, end);
   });
 }
@@ -165,13 +191,10 @@ template <class T>
 void CpuKernels<T>::prepare(const Problem<T>& p) {
   if (p.labels) check_labels(p.labels, p.batch * p.given, p.total, p.spec.ignore_index);
   ask_for_huge_pages(p.kept, p.batch * p.kept_classes * size_of(p.product));
-  parallel<T>(p.classes, 10 + p.dim / 4,
+  parallel<T>(p.classes, 10 + p.dim / 12,
               [&](int64_t begin, int64_t end) { prepare_classes(p, begin, end); });
-  parallel<T>(p.batch, 50 + p.dim + (p.dense.data ? p.classes / 8 : 0),
-              [&](int64_t begin, int64_t end) {
-                read_targets(p, begin, end);
-                prepare_rows(p, begin, end);
-              });
+  parallel<T>(p.batch, 20 + p.dim / 6 + (p.dense.data ? p.classes / 8 : 0),
+              [&](int64_t begin, int64_t end) { prepare_rows(p, begin, end); });
 }
 
 template <class T>
@@ -188,45 +211,16 @@ void CpuKernels<T>::sweep(const Problem<T>& p, const Chunk& chunk) {
 }
 
 template <class T>
-void CpuKernels<T>::settle(const Problem<T>& p) {
-  parallel<T>(p.batch, 100, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) {
-      if (p.row[i].counted) settle_row(p, i, merged(p, p.peers.sums, i), p.row[i]);
-    }
-  });
-}
-
-template <class T>
 void CpuKernels<T>::weigh(const Problem<T>& p, const Chunk& chunk) {
   for_each_strip(p, chunk, [&](int64_t column, int64_t begin, int64_t end) {
     Strip<T>(p, chunk, column).weigh(begin, end);
   });
 }
 
-template <class T>
-void CpuKernels<T>::close(const Problem<T>& p) {
-  parallel<T>(p.batch, 200, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) {
-      if (!p.row[i].counted) continue;
-      close_row(p, i, merged(p, p.peers.sums, i), merged(p, p.peers.dense, i), p.row[i]);
-    }
-  });
-  double losses = 0, shares = 0;
-  for (int64_t i = 0; i < p.batch; ++i) {
-    if (p.spec.reduction == Reduction::kNone) p.loss[i] = p.row[i].loss;
-    losses += p.row[i].loss;
-    shares += p.row[i].share;
-  }
-  *p.totals = {reduction_factor(p.spec.reduction, T(shares)), 0, 0};
-  if (p.spec.reduction != Reduction::kNone) *p.loss = T(losses * p.totals->factor);
-}
-
 #define STUDENT_INSTANTIATE(T)                                         \
   template void CpuKernels<T>::prepare(const Problem<T>&);             \
   template void CpuKernels<T>::sweep(const Problem<T>&, const Chunk&); \
-  template void CpuKernels<T>::settle(const Problem<T>&);              \
-  template void CpuKernels<T>::weigh(const Problem<T>&, const Chunk&); \
-  template void CpuKernels<T>::close(const Problem<T>&);
+  template void CpuKernels<T>::weigh(const Problem<T>&, const Chunk&);
 STUDENT_INSTANTIATE(float)
 STUDENT_INSTANTIATE(double)
 

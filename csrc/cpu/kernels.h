@@ -40,8 +40,10 @@ class CpuKernels final : public Kernels<T> {
   // forward.cpp
   void prepare(const Problem<T>& p) override;
   void sweep(const Problem<T>& p, const Chunk& chunk) override;
-  void settle(const Problem<T>& p) override;
   void weigh(const Problem<T>& p, const Chunk& chunk) override;
+
+  // close.cpp
+  void settle(const Problem<T>& p) override;
   void close(const Problem<T>& p) override;
 
   // backward.cpp

@@ -6,6 +6,9 @@
 
 namespace student::cpu {
 
+// The columns of one vector.
+#define STUDENT_FROM(first, c) STUDENT_LANES for (int c = first; c < first + kLanes; ++c)
+
 class PlainStrip : public StripColumns {
  public:
   static bool serves(const Problem<float>& p, const Chunk& chunk, int64_t column) {
@@ -32,54 +35,40 @@ class PlainStrip : public StripColumns {
 
   template <class Seen>
   void sweep(int64_t begin, int64_t end, Seen seen) {
-    float top[kTurn];
-    const auto logits = [&](int64_t i, int r) {
-      const float* cos = cosines(i);
-      STUDENT_LANES for (int c = 0; c < padded_; ++c) {
-        z_[r][c] = peak_[c] - power_[c] * log1p_(u(cos, c));
-      }
-      for_each_slot(p_, i, first_, width_, [&](int c) { z_[r][c] = kLowest<float>; });
-    };
-    const auto find_top = [&](int64_t, int r) {
-      top[r] = largest<float>(padded_, [&](int c) { return z_[r][c]; });
-    };
-    const auto add = [&](int64_t i, int r) {
-      add_to(p_.own.sums[i], z_[r], top[r]);
-      seen(i, z_[r], top[r]);
-    };
-    in_turns(p_, begin, end, logits, find_top, add);
+    for_each_turn(p_, begin, end, 2 * padded_, [&](const Turn& turn) {
+      each_logarithm(turn, [&](int r, int c, float log) { z_[r][c] = peak_[c] - power_[c] * log; });
+      fill_slots(turn, kLowest<float>);
+      const auto larger = [](float a, float b) { return at_least(a, b); };
+      const auto top = fold(turn, kLowest<float>, larger, [&](int r, int c) { return z_[r][c]; });
+      turn.each([&](int64_t i, int r) { seen(i, z_[r], top[r]); });
+      add_to_sums(turn, top);
+    });
   }
 
   template <class Pulled>
   void write_tile(const Gradients<float>& g, int64_t begin, int64_t end, Pulled) {
-    const auto logarithms = [&](int64_t i, int r) {
-      const float* cos = cosines(i);
-      STUDENT_LANES for (int c = 0; c < padded_; ++c) log_[r][c] = log1p_(u(cos, c));
-    };
-    const auto slopes = [&](int64_t i, int r) {
-      const Row<float>& row = p_.row[i];
-      const float top = row.top, upstream = g.of_row(p_, i);
-      const auto fill = [&](auto grad_at) {
-        STUDENT_LANES for (int c = 0; c < padded_; ++c) {
-          z_[r][c] = upstream * grad_at(below((peak_[c] - top) - power_[c] * log_[r][c]));
-        }
-      };
-      const float above = row.lead_above, lead = row.lead_grad;
-      const float constant = row.coefficient[0], linear = row.coefficient[1];
-      p_.bounded() ? fill([row](float f) { return rest_grad(row, f, -0.0f); })
-                   : fill([=](float f) { return f > above ? lead : constant + linear * f; });
-      for_each_slot(p_, i, first_, width_, [&](int c) { z_[r][c] = 0; });
-    };
-    const auto write = [&](int64_t i, int r) {
-      const float* cos = static_cast<const float*>(cosines_.at(i, column_));
-      float* out = static_cast<float*>(g.tile.at(i, column_));
-      STUDENT_LANES for (int c = 0; c < padded_; ++c) {
-        const float dz = z_[r][c], at = u(cos, c), inverse = 1 / (1 + at);
-        dof_grad_[c] += dz * (peak_slope_[c] - 0.5f * log_[r][c] + w_slope_[c] * (at * inverse));
-        out[c] = dz * inverse * power_[c] * u_slope_[c];
+    for_each_turn(p_, begin, end, 2 * padded_, [&](const Turn& turn) {
+      each_logarithm(turn, [&](int r, int c, float log) { log_[r][c] = log; });
+      if (p_.bounded()) {
+        differentiate(turn, g,
+                      [](const Row<float>& row, float f) { return rest_grad(row, f, -0.0f); });
+      } else {
+        differentiate(turn, g, [](const Row<float>& row, float f) {
+          const float linear = row.coefficient[0] + row.coefficient[1] * f;
+          return f > row.lead_above ? row.lead_grad : linear;
+        });
       }
-    };
-    in_turns(p_, begin, end, logarithms, slopes, write);
+      fill_slots(turn, 0);
+      turn.each([&](int64_t i, int r) {
+        const float* cos = in_strip(cosines_, i);
+        float* out = in_strip(g.tile, i);
+        STUDENT_LANES for (int c = 0; c < padded_; ++c) {
+          const float dz = z_[r][c], at = u(cos, c), inverse = 1 / (1 + at);
+          dof_grad_[c] += dz * (peak_slope_[c] - 0.5f * log_[r][c] + w_slope_[c] * (at * inverse));
+          out[c] = dz * inverse * power_[c] * u_slope_[c];
+        }
+      });
+    });
   }
 
   void write_dof_gradient(float* chunk_row) const {
@@ -90,9 +79,8 @@ class PlainStrip : public StripColumns {
   // exp(x) for x up to about 0, within 4e-6.
   static float below(float x) { return mask(!(x < -87), rough_exp(x)); }
 
-  const float* cosines(int64_t i) const {
-    if (i + kTurn < p_.batch) prefetch(cosines_, i + kTurn, column_, width_);
-    return static_cast<const float*>(cosines_.at(i, column_));
+  float* in_strip(const Matrix& matrix, int64_t i) const {
+    return static_cast<float*>(matrix.data) + i * matrix.pitch + column_;
   }
 
   // A row's padding may hold anything.
@@ -102,35 +90,105 @@ class PlainStrip : public StripColumns {
     return mask(!(value < 0), value);
   }
 
-  void add_to(Sums<float>& sums, const float* z, float top) {
-    // Most strips lie below the top so far, and then need neither ties nor a merge.
-    if (top < sums.top) {
-      add_below<false>(sums, z);
-    } else if (top != kLowest<float>) {                              // else every column is a slot
-      if (first_ > 0) sums = merge(sums, {0, top, kLowest<float>});  // rescales them to this top
-      sums.top = top;
-      add_below<true>(sums, z);
-    }
-    if (p_.spec.term == Term::kAPL) {
-      const auto in_rest = [=](int c) { return mask(z[c] != kLowest<float>, z[c]); };
-      sums.z_sum += sum_padded<float>(padded_, in_rest);
+  // Calls step(r, first) for each place r and each vector of columns. The places are the inner
+  // loop, which is thus long even where a row is one vector.
+  template <class Step>
+  void each_vector(const Turn& turn, Step step) const {
+    for (int first = 0; first < padded_; first += kLanes) {
+      for (int r = 0; r < turn.count; ++r) step(r, first);
     }
   }
 
-  // Only if kTies may a column equal sums.top.
-  template <bool kTies>
-  void add_below(Sums<float>& sums, const float* z) {
-    const float top = sums.top;
-    const auto is_tie = [=](int c) { return kTies && z[c] == top; };
-    const auto ties = [=](int c) { return mask(is_tie(c), 1.0f); };
-    const auto others = [&](int c) { return f_[c] = mask(!is_tie(c), below(z[c] - top)); };
-    if (kTies) sums.ties += sum_padded<float>(padded_, ties);
-    sums.moment[0] += sum_padded<float>(padded_, others);
-    if (!p_.bounded()) return;
-    STUDENT_LANES for (int c = 0; c < padded_; ++c) term_[c] = f_[c] = without_tiny(f_[c]);
-    for (int j = 1; j < kMoments<float>; ++j) {
-      sums.moment[j] += sum_padded<float>(padded_, [&](int c) { return term_[c] *= f_[c]; });
+  // Calls use(r, c, log1p(u)) for each place and column.
+  template <class Use>
+  void each_logarithm(const Turn& turn, Use use) const {
+    // A strip's rows lie too far apart for the hardware to see the next turn's coming.
+    const bool more = turn.row[turn.count - 1] + turn.count < p_.batch;
+    const int64_t ahead = more ? turn.count * cosines_.pitch : 0;
+    each_vector(turn, [&](int r, int first) {
+      const float* cos = in_strip(cosines_, turn.row[r]);
+      prefetch(cos + ahead + first, 1);
+      STUDENT_FROM(first, c) use(r, c, log1p_(u(cos, c)));
+    });
+  }
+
+  void fill_slots(const Turn& turn, float value) {
+    for (int j = 0; j < p_.slots; ++j) {
+      turn.each([&](int64_t i, int r) {
+        const int c = slot_column(p_, i, j);
+        if (c >= 0) z_[r][c] = value;
+      });
     }
+  }
+
+  // Joins each row's term(r, c) over the columns.
+  template <class Join, class Of>
+  ForTurn<float> fold(const Turn& turn, float start, Join join, Of term) {
+    TurnLanes<float> lanes(start);
+    each_vector(turn, [&](int r, int first) {
+      float* own = lanes[r];
+      STUDENT_FROM(first, c) own[c - first] = join(own[c - first], term(r, c));
+    });
+    return lanes.fold(join);
+  }
+
+  // Calls add(a row's Sums, its sum of term(r, c)).
+  template <class Of, class Add>
+  void add_up(const Turn& turn, Of term, Add add) {
+    const auto total = fold(turn, -0.0f, std::plus<float>(), term);
+    turn.each([&](int64_t i, int r) { add(p_.own.sums[i], total[r]); });
+  }
+
+  void add_to_sums(const Turn& turn, const ForTurn<float>& top) {
+    // Most strips lie below the top so far, and then need neither ties nor a merge.
+    bool ties = false;
+    float level[kTurn];
+    turn.each([&](int64_t i, int r) {
+      Sums<float>& sums = p_.own.sums[i];
+      if (top[r] >= sums.top) {
+        if (first_ > 0)
+          sums = merge(sums, {0, top[r], kLowest<float>});  // rescales them to this top
+        sums.top = top[r];
+        ties = true;
+      }
+      level[r] = at_least(sums.top, kLowest<float> / 2);  // slots must not tie with an empty rest
+    });
+    const auto tie = [&](int r, int c) { return mask(z_[r][c] == level[r], 1.0f); };
+    if (ties) add_up(turn, tie, [](Sums<float>& sums, float sum) { sums.ties += sum; });
+
+    const auto in_rest = [&](int r, int c) { return mask(z_[r][c] != kLowest<float>, z_[r][c]); };
+    if (p_.spec.term == Term::kAPL) {
+      add_up(turn, in_rest, [](Sums<float>& sums, float sum) { sums.z_sum += sum; });
+    }
+
+    const auto add_moment = [&](int j, auto term) {
+      add_up(turn, term, [=](Sums<float>& sums, float sum) { sums.moment[j] += sum; });
+    };
+    add_moment(0, [&](int r, int c) {
+      const float x = z_[r][c] - level[r];
+      return z_[r][c] = mask(x != 0, below(x));
+    });
+    if (!p_.bounded()) return;
+    each_vector(turn, [&](int r, int first) {
+      STUDENT_FROM(first, c) log_[r][c] = z_[r][c] = without_tiny(z_[r][c]);
+    });
+    for (int j = 1; j < kMoments<float>; ++j) {
+      add_moment(j, [&](int r, int c) { return log_[r][c] *= z_[r][c]; });
+    }
+  }
+
+  // `grad_at(row, f)` is d(row's loss)/dz.
+  template <class GradAt>
+  void differentiate(const Turn& turn, const Gradients<float>& g, GradAt grad_at) {
+    float upstream[kTurn];
+    turn.each([&](int64_t i, int r) { upstream[r] = g.of_row(p_, i); });
+    each_vector(turn, [&](int r, int first) {
+      Row<float> row = p_.row[turn.row[r]];
+      STUDENT_FROM(first, c) {
+        const float f = below((peak_[c] - row.top) - power_[c] * log_[r][c]);
+        z_[r][c] = upstream[r] * grad_at(row, f);
+      }
+    });
   }
 
   const Problem<float>& p_;
@@ -139,8 +197,11 @@ class PlainStrip : public StripColumns {
   alignas(64) float u_at_zero_[kStrip], u_slope_[kStrip], peak_[kStrip], power_[kStrip];
   alignas(64) float peak_slope_[kStrip], w_slope_[kStrip], dof_grad_[kStrip];
   alignas(64) uint32_t exists_[kStrip];
-  // Of a turn's rows. In the backward pass z_ holds the gradient of z, and log_ is log1p(u).
-  alignas(64) float z_[kTurn][kStrip], log_[kTurn][kStrip], f_[kStrip], term_[kStrip];
+  // Of a turn's rows, at a pitch that spreads them over the cache. A sweep turns z_ into f and
+  // keeps its powers in log_. In the backward pass z_ holds the gradient of z, and log_ is
+  // log1p(u).
+  static constexpr int kRowPitch = kStrip + kLanes;
+  alignas(64) float log_[kTurn][kRowPitch], z_[kTurn][kRowPitch];
 };
 
 // Calls use(strip) with the cheaper of the two kinds that serves these columns.

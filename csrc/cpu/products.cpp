@@ -59,12 +59,19 @@ class Panel {
   static constexpr int kAcross = kWidth == 16 ? 4 : 2;
   static constexpr int kColumns = kAcross * kWidth;
 
-  // Rows `from` onward of b, and columns `left` onward, as far as they fit or reach.
-  STUDENT_INLINE Panel(const View& b, int64_t from, int64_t depth, int64_t left, int64_t columns)
+  // Rows `from` onward of b, and columns `left` onward, as far as they fit or reach. A copy does
+  // not pay for `few` rows of the result.
+  STUDENT_INLINE Panel(const View& b, int64_t from, int64_t depth, int64_t left, int64_t columns,
+                       bool few)
       : from_(from),
         left_(left),
         depth_(int(std::min<int64_t>(kDepth, depth - from))),
         width_(int(std::min<int64_t>(kColumns, columns - left))) {
+    if (few && b.column_step == 1 && width_ % kWidth == 0) {
+      data_ = b.at(from, left);
+      pitch_ = b.row_step;
+      return;
+    }
     for (int c = 0; c < width_; c += kWidth) {
       const int count = std::min(kWidth, width_ - c);
       int k = 0;
@@ -82,8 +89,10 @@ class Panel {
 
   // Adds the panel's terms to rows [begin, end) of `out`. The first panel of a column sets them.
   STUDENT_INLINE void multiply(const View& out, const View& a, int64_t begin, int64_t end) const {
-    for (; begin + kRows <= end; begin += kRows) rows<kRows>(out, a, begin, end);
-    for (; begin < end; begin += 2) rows<2>(out, a, begin, end);
+    if (width_ > kColumns - kWidth) return blocks<kRows, kAcross>(out, a, begin, end, 0);
+    const int paired = width_ > kWidth ? 2 * kWidth : 0;
+    if (paired) blocks<kRows, 2>(out, a, begin, end, 0);
+    if (width_ > paired) blocks<8, 1>(out, a, begin, end, paired);  // eight sums hide the latency
   }
 
  private:
@@ -100,10 +109,12 @@ class Panel {
     transpose<kWidth>(square, &b_[k][c], kColumns);
   }
 
-  template <int kHigh>
-  STUDENT_INLINE void rows(const View& out, const View& a, int64_t top, int64_t end) const {
-    if (width_ > kColumns - kWidth) return block<kHigh, kAcross>(out, a, top, end, 0);
-    for (int c = 0; c < width_; c += kWidth) block<kHigh, 1>(out, a, top, end, c);
+  // The last rows take the lowest block that holds them.
+  template <int kHigh, int kWide>
+  STUDENT_INLINE void blocks(const View& out, const View& a, int64_t top, int64_t end,
+                             int first) const {
+    for (; end - top > kHigh - 2; top += kHigh) block<kHigh, kWide>(out, a, top, end, first);
+    if constexpr (kHigh > 2) blocks<kHigh - 2, kWide>(out, a, top, end, first);
   }
 
   template <int kHigh, int kWide>
@@ -117,16 +128,17 @@ class Panel {
       prefetch(out.at(i, left_ + first), sizeof sums[r]);
     });
     unrolled<kHigh, kWide>([&](int r, int c) { sums[r][c] = Vector{}; });
-    for (int64_t k = 0, at = 0; k < depth_; ++k, at += a.column_step) {
+    const float* terms = data_ + first;
+    for (int64_t k = 0, at = 0; k < depth_; ++k, at += a.column_step, terms += pitch_) {
       unrolled<kHigh, kWide>([&](int r, int c) {
         Vector b;
-        memcpy(&b, &b_[k][first + c * kWidth], sizeof b);
+        memcpy(&b, terms + c * kWidth, sizeof b);
         sums[r][c] += row[r][at] * b;
       });
     }
     unrolled<kHigh, kWide>([&](int r, int c) {
-      const int column = first + c * kWidth;
-      if (top + r < end) put(out.at(top + r, left_ + column), sums[r][c], width_ - column);
+      const int column = first + c * kWidth, count = c + 1 < kWide ? kWidth : width_ - column;
+      if (r + 1 < kHigh || top + r < end) put(out.at(top + r, left_ + column), sums[r][c], count);
     });
   }
 
@@ -141,7 +153,58 @@ class Panel {
   const int64_t from_, left_;
   const int depth_, width_;
   alignas(64) float b_[kDepth][kColumns];
+  const float* data_ = b_[0];
+  int64_t pitch_ = kColumns;
 };
+
+// Rows [top, end) of a b as dot products, for an `a` whose rows are contiguous, as b's columns are.
+template <int kWidth>
+STUDENT_INLINE void multiply_by_dots(const View& out, const View& a, const View& b, int64_t top,
+                                     int64_t end, int64_t columns, int64_t depth) {
+  typedef float Vector __attribute__((vector_size(4 * kWidth)));
+  constexpr int kHigh = kWidth / 2;
+  // The last vector of terms ends where they do, and only this part of it is new.
+  float is_new[kWidth];
+  for (int l = 0; l < kWidth; ++l) is_new[l] = l >= kWidth - depth % kWidth;
+  Vector fresh;
+  memcpy(&fresh, is_new, sizeof fresh);
+
+  for (; top < end; top += kHigh) {
+    const float* row[kHigh];
+    unrolled<kHigh, 1>([&](int r, int) { row[r] = a.at(std::min(top + r, end - 1), 0); });
+    for (int64_t left = 0; left < columns; left += 2) {
+      const float* column[] = {b.at(0, left), b.at(0, std::min(left + 1, columns - 1))};
+      Vector sums[kHigh][2];
+      unrolled<kHigh, 2>([&](int r, int c) { sums[r][c] = Vector{}; });
+      const auto add = [&](int64_t k, bool whole) {
+        unrolled<kHigh, 2>([&](int r, int c) {
+          Vector x, y;
+          memcpy(&x, row[r] + k, sizeof x);
+          memcpy(&y, column[c] + k, sizeof y);
+          if (!whole) y *= fresh;
+          sums[r][c] += x * y;
+        });
+      };
+      for (int64_t k = 0; k + kWidth <= depth; k += kWidth) add(k, true);
+      if (depth % kWidth) add(depth - kWidth, false);
+
+      alignas(64) float lanes[kWidth * kWidth], dots[kWidth];
+      unrolled<kHigh, 2>(
+          [&](int r, int c) { memcpy(lanes + (2 * r + c) * kWidth, &sums[r][c], sizeof(Vector)); });
+      fold_pairs<kWidth * kWidth, kWidth>(lanes, dots, std::plus<float>());
+      unrolled<kHigh, 2>([&](int r, int c) {
+        if (top + r < end && left + c < columns) *out.at(top + r, left + c) = dots[2 * r + c];
+      });
+    }
+  }
+}
+
+// Dot products fill all lanes where a panel of few columns does not. Adding up their lanes costs
+// about as much as 48 more terms.
+bool dots_pay(int64_t columns, int64_t depth) {
+  const int64_t by_dots = round_up(columns, 2) * (depth + 48);
+  return depth >= kLanes && 8 * by_dots <= 7 * round_up(columns, kLanes) * depth;
+}
 
 // Torch's library takes a few microseconds to start, and on AMD it leaves AVX-512 unused.
 bool beats_torch(int64_t multiply_adds) {
@@ -157,6 +220,14 @@ bool multiply_if_faster(const Operand& out, const Operand& a, const Operand& b) 
   const int64_t depth = a.transposed ? a.rows : a.columns, work = out.rows * out.columns * depth;
   if (a.matrix.dtype != Dtype::kF32 || !beats_torch(work)) return false;
 
+  if (b.transposed && !a.transposed && dots_pay(out.columns, depth)) {
+    parallel_by_width(
+        out.rows, out.columns * (depth + 48) / 64, [&](int64_t begin, int64_t end, auto width) {
+          multiply_by_dots<width>(View(out), View(a), View(b), begin, end, out.columns, depth);
+        });
+    return true;
+  }
+
   // A task is some rows of a band of columns. Each copies its part of b, so few and high are best,
   // as long as their part of a stays in the last cache for the next band.
   constexpr int64_t kBand = Panel<16>::kColumns, kHighest = 86 * kRows, kSlab = 16 * kDepth;
@@ -167,14 +238,14 @@ bool multiply_if_faster(const Operand& out, const Operand& a, const Operand& b) 
   const int64_t tasks = bands * ceil_div(out.rows, height);
   for (int64_t first = 0; first < depth; first += kSlab) {
     const int64_t last = std::min(first + kSlab, depth);
-    const int64_t cost = out.rows * out.columns * (last - first) / tasks / 32;
+    const int64_t cost = (out.rows + 4) * out.columns * (last - first + 4) / tasks / 64;
     parallel_by_width(tasks, cost, [&](int64_t begin, int64_t end, auto width) {
       for (int64_t task = begin; task < end; ++task) {
         const int64_t top = task / bands * height, bottom = std::min(top + height, out.rows);
         const int64_t left = task % bands * kBand, right = std::min(left + kBand, out.columns);
         for (int64_t column = left; column < right; column += Panel<width>::kColumns) {
           for (int64_t from = first; from < last; from += kDepth) {
-            const Panel<width> panel(View(b), from, last, column, right);
+            const Panel<width> panel(View(b), from, last, column, right, bottom - top <= 2 * kRows);
             panel.multiply(View(out), View(a), top, bottom);
           }
         }

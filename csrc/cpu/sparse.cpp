@@ -46,7 +46,7 @@ void draw(const Draw<T>& d) {
   }
   d.own[d.size] = present;
   for (int64_t j = 0; j < d.size; ++j) place_label(d, j);
-  in_threads(d.count, 40, [&](int64_t begin, int64_t end) {
+  in_threads(d.count, 15, [&](int64_t begin, int64_t end) {
     for (int64_t place = begin; place < end; ++place) fill_place(d, place);
   });
 }
@@ -58,7 +58,7 @@ void adam(const RowAdam<T>& a) {
       throw std::invalid_argument("a sparse gradient names a row that its parameter lacks");
     }
   }
-  parallel<T>(a.count, 20 + 2 * a.width,
+  parallel<T>(a.count, 7 + 2 * a.width / 3,
               [&](int64_t begin, int64_t end) { update_rows(a, begin, end); });
 }
 

@@ -3,7 +3,7 @@
 
 #include "cpu/kernels.h"
 #include "cpu/pages.h"
-#include "cpu/vectors.h"
+#include "cpu/turns.h"
 #include "math/rows.h"
 
 namespace student::cpu {
@@ -17,30 +17,6 @@ static_assert(kPitch % kLanes == 0 && kStrip % kLanes == 0);
 // A strip's rows lie too far apart for the hardware to see them coming.
 inline void prefetch(const Matrix& matrix, int64_t row, int64_t column, int width) {
   prefetch(matrix.at(row, column), width * size_of(matrix.dtype));
-}
-
-// Calls step(i, i's place in its turn) for the counted rows in [begin, end). A turn's rows all take
-// one step before the next: a row's steps wait on each other, but those of several rows overlap.
-constexpr int kTurn = 8;
-template <class T, class... Steps>
-void in_turns(const Problem<T>& p, int64_t begin, int64_t end, Steps... steps) {
-  for (int64_t first = begin; first < end; first += kTurn) {
-    const auto take = [&](auto& step) {
-      for (int64_t i = first; i < std::min(first + kTurn, end); ++i) {
-        if (p.row[i].counted) step(i, int(i - first));
-      }
-    };
-    (take(steps), ...);
-  }
-}
-
-// Calls use(c) for row i's slots among the classes [first, first + width).
-template <class T, class Use>
-void for_each_slot(const Problem<T>& p, int64_t i, int64_t first, int width, Use use) {
-  for (int j = 0; j < p.slots; ++j) {
-    const int64_t c = p.slot[i * p.slots + j].label - p.offset - first;
-    if (c >= 0 && c < width) use(int(c));
-  }
 }
 
 // A strip takes columns [column, column + kStrip) of the chunk, or as many as it has.
@@ -60,6 +36,13 @@ class StripColumns {
         first_(chunk.first + column),
         width_(strip_width(chunk, column)),
         padded_(int(round_up(width_, kLanes))) {}
+
+  // The column of row i's slot j, or -1 if it is not in this strip.
+  template <class T>
+  int slot_column(const Problem<T>& p, int64_t i, int j) const {
+    const uint64_t c = p.slot[i * p.slots + j].label - p.offset - first_;
+    return c < uint64_t(width_) ? int(c) : -1;
+  }
 
   const Matrix cosines_;
   const int64_t column_, first_;
@@ -88,8 +71,7 @@ class Strip : public StripColumns {
   // Adds rows [begin, end) to their sums, and calls seen(i, z, the largest z) for each.
   template <class Seen>
   void sweep(int64_t begin, int64_t end, Seen seen) {
-    in_turns(p_, begin, end, [&](int64_t i, int) {
-      load(i);
+    for_each_row(begin, end, [&](int64_t i) {
       Sums<T>& total = p_.own.sums[i];
       const Sums<T> own = sums(total.second);
       total = first_ == 0 ? own : merge(total, own);
@@ -98,18 +80,15 @@ class Strip : public StripColumns {
   }
 
   void weigh(int64_t begin, int64_t end) {
-    in_turns(p_, begin, end, [&](int64_t i, int) {
-      load(i);
-      p_.own.dense[i] = merge(p_.own.dense[i], dense_sums());
-    });
+    for_each_row(begin, end,
+                 [&](int64_t i) { p_.own.dense[i] = merge(p_.own.dense[i], dense_sums()); });
   }
 
   // Writes rows [begin, end) of the tile, and adds to the strip's gradient of n. Calls pulled(Pull)
   // for each refined column, which the tile leaves out.
   template <class Pulled>
   void write_tile(const Gradients<T>& g, int64_t begin, int64_t end, Pulled pulled) {
-    in_turns(p_, begin, end, [&](int64_t i, int) {
-      load(i);
+    for_each_row(begin, end, [&](int64_t i) {
       const Pull<T> pull = write_gradient(g.tile, g.of_row(p_, i));
       if (pull.column >= 0) pulled(pull);
     });
@@ -120,6 +99,16 @@ class Strip : public StripColumns {
   }
 
  private:
+  // Calls use(i) for the counted rows in [begin, end), each while it is the current one.
+  template <class Use>
+  void for_each_row(int64_t begin, int64_t end, Use use) {
+    for (int64_t i = begin; i < end; ++i) {
+      if (!p_.row[i].counted) continue;
+      load(i);
+      use(i);
+    }
+  }
+
   // Makes row i the current one: d and z of every column, and which columns are in the rest.
   void load(int64_t i) {
     if (row_ >= 0) mark_slots(1);
@@ -241,7 +230,10 @@ class Strip : public StripColumns {
   ClassTerms<T> terms(int c) const { return {peak_[c], power_[c], inv_dof_[c], peak_slope_[c]}; }
 
   void mark_slots(T in_rest) {
-    for_each_slot(p_, row_, first_, width_, [&](int c) { in_rest_[c] = in_rest; });
+    for (int j = 0; j < p_.slots; ++j) {
+      const int c = slot_column(p_, row_, j);
+      if (c >= 0) in_rest_[c] = in_rest;
+    }
   }
 
   // Near cos = 1 the density is too steep for bf16's 8 bits. A row is that close to one mean at

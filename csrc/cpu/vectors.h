@@ -4,7 +4,7 @@
 #include <torch/headeronly/util/BFloat16.h>
 #include <torch/headeronly/util/Half.h>
 
-#include <vector>
+#include <memory>
 
 #include "cpu/parallel.h"
 #include "problem.h"
@@ -56,31 +56,50 @@ inline void clear(const Matrix& matrix, int64_t row, int64_t column, int64_t cou
   memset(matrix.at(row, column), 0, count * size_of(matrix.dtype));
 }
 
-// One row at a time of one matrix: in place if it holds T, else through a buffer.
+// Up to `height` adjacent rows at a time of one matrix: in place if it holds T, else in a buffer.
 template <class T>
 class RowBuffer {
  public:
-  RowBuffer(const Matrix& matrix, int64_t width)
-      : matrix_(matrix), buffer_(matrix.data && matrix.dtype != kDtype<T> ? width : 0) {}
+  RowBuffer(const Matrix& matrix, int64_t width, int64_t height = 1)
+      : matrix_(matrix),
+        width_(width),
+        height_(height),
+        buffer_(matrix.data && matrix.dtype != kDtype<T> ? new T[height * width] : nullptr) {}
 
   T* blank(int64_t row) {
-    return buffer_.empty() ? static_cast<T*>(matrix_.data) + row * matrix_.pitch : buffer_.data();
+    if (buffer_) return &buffer_[height_ == 1 ? 0 : row % height_ * width_];
+    return static_cast<T*>(matrix_.data) + row * matrix_.pitch;
   }
 
   T* read(int64_t row) {
-    if (!buffer_.empty()) copy_from(matrix_, row, 0, buffer_.size(), buffer_.data());
+    if (buffer_) copy_from(matrix_, row, 0, width_, blank(row));
     return blank(row);
   }
 
   // Stores what was written to blank(row).
   void commit(int64_t row) {
-    if (!buffer_.empty()) copy_to(matrix_, row, 0, buffer_.size(), buffer_.data());
+    if (buffer_) copy_to(matrix_, row, 0, width_, blank(row));
   }
 
  private:
-  Matrix matrix_;
-  std::vector<T> buffer_;
+  const Matrix matrix_;
+  const int64_t width_, height_;
+  const std::unique_ptr<T[]> buffer_;
 };
+
+// Joins neighbours again and again, until kCount values have become kLeft.
+template <int kCount, int kLeft, class T, class Join>
+STUDENT_INLINE void fold_pairs(const T* values, T* out, Join join) {
+  if constexpr (kCount == kLeft) {
+    STUDENT_SIMD for (int j = 0; j < kLeft; ++j) out[j] = values[j];
+  } else {
+    alignas(64) T half[kCount / 2];
+    STUDENT_SIMD for (int j = 0; j < kCount / 2; ++j) {
+      half[j] = join(values[2 * j], values[2 * j + 1]);
+    }
+    fold_pairs<kCount / 2, kLeft>(half, out, join);
+  }
+}
 
 template <int kCount, class T>
 STUDENT_INLINE T add_lanes(const T* lanes) {
@@ -106,22 +125,37 @@ STUDENT_INLINE T max_lanes(const T* lanes) {
   }
 }
 
-// The sum of term(c) over [0, count).
+// Leaves kLanes numbers that add up to the sum of term(c) over [0, count).
+template <class T, class Of>
+inline void sum_in_lanes(int64_t count, T* lanes, Of term) {
+  int64_t c = 0;
+  if (count < 2 * kLanes) {
+    STUDENT_SIMD for (int l = 0; l < kLanes; ++l) lanes[l] = 0;
+  } else {
+    // Two chains hide the latency. They stay in registers only if no path skips their loop.
+    T even[kLanes], odd[kLanes];
+    STUDENT_SIMD for (int l = 0; l < kLanes; ++l) even[l] = odd[l] = 0;
+    do {
+      STUDENT_SIMD for (int l = 0; l < kLanes; ++l) even[l] += term(c + l);
+      STUDENT_SIMD for (int l = 0; l < kLanes; ++l) odd[l] += term(c + kLanes + l);
+      c += 2 * kLanes;
+    } while (c + 2 * kLanes <= count);
+    STUDENT_SIMD for (int l = 0; l < kLanes; ++l) lanes[l] = even[l] + odd[l];
+  }
+  if (c + kLanes <= count) {
+    STUDENT_SIMD for (int l = 0; l < kLanes; ++l) lanes[l] += term(c + l);
+    c += kLanes;
+  }
+  if (const int left = int(count - c)) {
+    STUDENT_SIMD for (int l = 0; l < kLanes; ++l) lanes[l] += l < left ? term(c + l) : T(0);
+  }
+}
+
 template <class T, class Of>
 inline T sum(int64_t count, Of term) {
-  constexpr int kWide = 2 * kLanes;  // enough to hide the latency of the additions
-  T total = 0;
-  int64_t c = 0;
-  if (count >= kWide) {
-    T lanes[kWide];
-    STUDENT_SIMD for (int l = 0; l < kWide; ++l) lanes[l] = term(l);
-    for (c = kWide; c + kWide <= count; c += kWide) {
-      STUDENT_SIMD for (int l = 0; l < kWide; ++l) lanes[l] += term(c + l);
-    }
-    total = add_lanes<kWide>(lanes);
-  }
-  for (; c < count; ++c) total += term(c);
-  return total;
+  T lanes[kLanes];
+  sum_in_lanes(count, lanes, term);
+  return add_lanes<kLanes>(lanes);
 }
 
 template <class T>

@@ -13,6 +13,13 @@
 #define STUDENT_INLINE inline
 #endif
 
+// A loop over rows vectorises only if the short loops inside it are unrolled first.
+#if defined(__GNUC__) && !defined(__CUDACC__)
+#define STUDENT_UNROLL _Pragma("GCC unroll 16")
+#else
+#define STUDENT_UNROLL
+#endif
+
 namespace student {
 
 template <class To, class From>

@@ -26,11 +26,11 @@ STUDENT_INLINE Record merged(const Problem<T>& p, const Record* first, int64_t i
 template <class T>
 struct Posterior {
   bool bounded;
-  Sums<T> rest;   // without the leading column, ties included, in powers of v (or of p)
-  T rest_count;   // how many columns that is
-  T top;          // max z of the whole row
-  int lead_slot;  // -1 if no slot leads
-  bool rest_leads;
+  Sums<T> rest;    // without the leading column, ties included, in powers of v (or of p)
+  T rest_count;    // how many columns that is
+  T top;           // max z of the whole row
+  int lead_slot;   // -1 if no slot leads
+  int rest_leads;  // a bool would keep GCC from vectorising a loop over rows
   T norm, partition, log_partition;  // partition, the sum of exp(v), is for the bounded form
 
   STUDENT_INLINE T logit(T z) const { return bounded ? exp_(z - top) * norm : z - top; }
@@ -47,7 +47,7 @@ STUDENT_INLINE Posterior<T> settle_row(const Problem<T>& p, int64_t i, const Sum
     if (slot[j].label < 0) continue;
     Found<T> found{};
     for (int rank = 0; rank < p.ranks; ++rank) {
-      const Found<T> part = of_rank(p.peers.found, rank, p.peer_stride)[i * p.slots + j];
+      const Found<T>& part = of_rank(p.peers.found, rank, p.peer_stride)[i * p.slots + j];
       found = {found.distance + part.distance, found.z + part.z,
                found.class_weight + part.class_weight, found.lift + part.lift};
     }
@@ -83,7 +83,7 @@ STUDENT_INLINE Posterior<T> settle_row(const Problem<T>& p, int64_t i, const Sum
 
   const T following_ties = at.rest_leads ? 0 : rest.ties;
   T factor = row.gain, grown = 0;  // grown: the sum of expm1(v), from the integral of Q
-  for (int j = 0; j < kMoments<T>; ++j) {
+  STUDENT_UNROLL for (int j = 0; j < kMoments<T>; ++j) {
     if (j > 0 && !at.bounded) break;
     at.rest.moment[j] = (rest.moment[j] + following_ties) * factor;
     grown += exp_coefficient<T>(j) * (T(1) / (j + 1)) * (rest.moment[j] + rest.ties) * factor;

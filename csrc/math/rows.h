@@ -85,7 +85,7 @@ STUDENT_INLINE void differentiate_row(const Problem<T>& p, int64_t i, const Post
   if (at.bounded) {
     const T pull = r / at.partition;  // R p = pull * Q(v)
     T in_rest = dense.grad_v + e * at.rest.moment[0], factor = row.gain;
-    for (int j = 0; j < kMoments<T>; ++j) {
+    STUDENT_UNROLL for (int j = 0; j < kMoments<T>; ++j) {
       in_rest -= pull * exp_coefficient<T>(j) * at.rest.moment[j];
       row.coefficient[j + 1] = -pull * exp_coefficient<T>(j) * factor;
       factor *= without_tiny(row.gain);
@@ -107,21 +107,19 @@ STUDENT_INLINE void differentiate_row(const Problem<T>& p, int64_t i, const Post
     row.coefficient[1] = -r * row.gain;
     others = dense.grad + at.rest_count * e - r * at.rest.moment[0];
   }
-  for (int j = 0; j < p.slots; ++j) {
-    if (j != at.lead_slot) others += slot[j].grad;
-  }
-  if (at.lead_slot >= 0) slot[at.lead_slot].grad = -others;
+  for (int j = 0; j < p.slots; ++j) others += j == at.lead_slot ? T(-0.0) : slot[j].grad;
+  for (int j = 0; j < p.slots; ++j) slot[j].grad = j == at.lead_slot ? -others : slot[j].grad;
   if (at.rest_leads) row.lead_grad = -others;
 
   row.bound = magnitude(row.lead_grad) + magnitude(row.boost) + dense.largest;
-  for (int j = 0; j <= kMoments<T>; ++j) row.bound += magnitude(row.coefficient[j]);
+  STUDENT_UNROLL for (int j = 0; j <= kMoments<T>; ++j) row.bound += magnitude(row.coefficient[j]);
 }
 
 // The last step of the forward pass for a counted row. `dense` is zero without a second sweep.
 template <class T>
 STUDENT_INLINE void close_row(const Problem<T>& p, int64_t i, const Sums<T>& rest,
                               DenseSums<T> dense, Row<T>& row) {
-  const Posterior<T> at = settle_row(p, i, rest, row);
+  Posterior<T> at = settle_row(p, i, rest, row);  // GCC would keep a const one in memory
   row.loss = dense.loss;
   row.boost_class = -1;
   if (p.spec.term == Term::kBest) row.loss = row.top + row.log_norm;

@@ -68,11 +68,16 @@ STUDENT_INLINE Found<T> find_slot(const Problem<T>& p, const Slot<T>& slot, Clas
 // unit feature gets c s (x - mu), and the mean gets c s ((1 - d / s) mu - x) inv_norm, or without
 // the term in mu if it is short.
 template <class T>
-STUDENT_INLINE Slopes<T> slot_slopes(const Problem<T>& p, const Slot<T>& slot) {
-  const ClassTerms<T> terms = p.terms(slot.label - p.offset);
+STUDENT_INLINE Slopes<T> slot_slopes(const Problem<T>& p, const Slot<T>& slot,
+                                     ClassTerms<T> terms) {
   const T stretch = 1 + p.spec.margin * slot.target;
   const Slopes<T> dz = slopes(terms, density(terms, slot.distance, stretch), p.delta);
   return {slot.grad * dz.distance + p.spec.center_weight * slot.weight, slot.grad * dz.dof};
+}
+
+template <class T>
+STUDENT_INLINE Slopes<T> slot_slopes(const Problem<T>& p, const Slot<T>& slot) {
+  return slot_slopes(p, slot, p.terms(slot.label - p.offset));
 }
 
 }  // namespace student
