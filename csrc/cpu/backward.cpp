@@ -12,8 +12,8 @@ constexpr int64_t kGroup = 64;
 
 // The pull and the gradient of n of each slot in rows [begin, end) whose class is held here.
 template <class T>
-void differentiate_slots(const Problem<T>& p, const Gradients<T>& g, int64_t begin, int64_t end,
-                         Pull<T>* pulls, T* dof) {
+STUDENT_WIDE void differentiate_slots(const Problem<T>& p, const Gradients<T>& g, int64_t begin,
+                                      int64_t end, Pull<T>* pulls, T* dof) {
   TurnFields<T, 7> in;
   const auto inputs = [](Slot<T>& slot, ClassTerms<T>& terms) {
     return std::tie(slot.target, slot.weight, slot.distance, slot.grad, terms.power, terms.inv_dof,
@@ -39,7 +39,7 @@ void differentiate_slots(const Problem<T>& p, const Gradients<T>& g, int64_t beg
         ClassTerms<T> terms = p.terms(k);
         in.set(r, inputs(p.slot[at], terms));
       });
-      STUDENT_SIMD for (int r = 0; r < kTurn; ++r) differentiate(r);
+      STUDENT_VECTOR for (int r = 0; r < kTurn; ++r) differentiate(r);
       each_held([&](int64_t i, int r, int64_t at, int64_t k) {
         const T upstream = g.of_row(p, i);
         pulls[at] = {k, i, upstream * by_distance[r], p.slot[at].distance};
@@ -67,9 +67,9 @@ void for_each_pull(const std::vector<Pull<T>>& pulls, int64_t first, int64_t las
 
 // Gradients of the chunk's means [begin, end): through the normalisation, plus their pulls.
 template <class T>
-void write_means(const Problem<T>& p, const Gradients<T>& g, const Chunk& chunk,
-                 const std::vector<Pull<T>>& slots, const std::vector<Pull<T>>& nearest,
-                 int64_t begin, int64_t end) {
+STUDENT_WIDE void write_means(const Problem<T>& p, const Gradients<T>& g, const Chunk& chunk,
+                              const std::vector<Pull<T>>& slots,
+                              const std::vector<Pull<T>>& nearest, int64_t begin, int64_t end) {
   // So many gradients stay in the L1 cache while the pulls go by.
   const int64_t height = std::min(ceil_div(8192, p.dim), end - begin);
   RowBuffer<T> parts(g.mean_part, p.dim), out(g.means, p.dim, height), means(p.means, p.dim);
@@ -114,8 +114,9 @@ auto pulling(const Problem<T>& p, const Pull<T>& pull, const T* x, RowBuffer<T>&
 }
 
 template <class T>
-void add_feature_part(const Problem<T>& p, const Gradients<T>& g, bool first,
-                      const std::vector<Pull<T>>& nearest, int64_t begin, int64_t end) {
+STUDENT_WIDE void add_feature_part(const Problem<T>& p, const Gradients<T>& g, bool first,
+                                   const std::vector<Pull<T>>& nearest, int64_t begin,
+                                   int64_t end) {
   RowBuffer<T> parts(g.feature_part, p.dim), sums(g.feature_sum, p.dim), means(p.means, p.dim);
   UnitRows<T> units(p);
   const int64_t strips = nearest.size() / p.batch;
@@ -133,8 +134,8 @@ void add_feature_part(const Problem<T>& p, const Gradients<T>& g, bool first,
 }
 
 template <class T>
-void write_features(const Problem<T>& p, const Gradients<T>& g, const Pull<T>* slots, int64_t begin,
-                    int64_t end) {
+STUDENT_WIDE void write_features(const Problem<T>& p, const Gradients<T>& g, const Pull<T>* slots,
+                                 int64_t begin, int64_t end) {
   RowBuffer<T> sums(g.feature_sum, p.dim), out(g.features, p.dim), means(p.means, p.dim);
   UnitRows<T> units(p);
   const auto counts = [&](int64_t i) {
@@ -161,7 +162,7 @@ void write_features(const Problem<T>& p, const Gradients<T>& g, const Pull<T>* s
       });
     }
     auto along = products.fold(), shift = entries.fold();
-    STUDENT_SIMD for (int r = 0; r < kTurn; ++r) shift[r] /= T(p.dim);
+    STUDENT_VECTOR for (int r = 0; r < kTurn; ++r) shift[r] /= T(p.dim);
     turn.each([&](int64_t i, int r) {
       const T *x = units.read(i), *whole = sums.blank(i);
       const T inv_norm = p.row[i].inv_norm, own = along[r], average = shift[r];

@@ -51,11 +51,11 @@ template <bool kBounded, Term kTerm = Term::kCE>
 STUDENT_INLINE void close_places(const Problem<float>& p, const Inputs& in, Outputs& out) {
   if constexpr (kTerm < Term::kJNPL) {
     if (p.spec.term != kTerm) return close_places<kBounded, Term{int(kTerm) + 1}>(p, in, out);
-    STUDENT_SIMD for (int r = 0; r < kTurn; ++r) close_place<kBounded, kTerm>(p, in, out, r);
+    STUDENT_VECTOR for (int r = 0; r < kTurn; ++r) close_place<kBounded, kTerm>(p, in, out, r);
   }
 }
 
-void close_in_turns(const Problem<float> p, int64_t begin, int64_t end) {
+STUDENT_WIDE void close_in_turns(const Problem<float> p, int64_t begin, int64_t end) {
   Inputs in;
   Outputs out;
   for_each_turn(p, begin, end, 1, [&](const Turn& turn) {

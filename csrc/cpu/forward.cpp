@@ -42,7 +42,7 @@ void keep_best(const Best<T>& best, int64_t i, const T* z, int64_t first, int wi
 }
 
 template <class T>
-void prepare_classes(const Problem<T>& p, int64_t begin, int64_t end) {
+STUDENT_WIDE void prepare_classes(const Problem<T>& p, int64_t begin, int64_t end) {
   const Spec<T> spec = p.spec;
   const T cool = p.coolness();
   for (int64_t k = begin; k < end; k += kLanes) {
@@ -107,7 +107,8 @@ bool read_target(const Problem<T>& p, int64_t i, const T* t) {
 
 // Sets each row's centre and norm.
 template <class T>
-void measure(const Problem<T>& p, const Turn& turn, RowBuffer<T>& features, TurnLanes<T>& sums) {
+STUDENT_WIDE void measure(const Problem<T>& p, const Turn& turn, RowBuffer<T>& features,
+                          TurnLanes<T>& sums) {
   T centre[kTurn] = {}, inv_norm[kTurn];
   if (p.spec.centred) {
     // The average is taken about the first entry, so that equal entries centre to exact zeros.
@@ -116,14 +117,14 @@ void measure(const Problem<T>& p, const Turn& turn, RowBuffer<T>& features, Turn
       sum_in_lanes(p.dim, sums[r], [=](int64_t c) { return x[c] - first; });
     });
     const auto total = sums.fold();
-    STUDENT_SIMD for (int r = 0; r < kTurn; ++r) centre[r] += total[r] / T(p.dim);
+    STUDENT_VECTOR for (int r = 0; r < kTurn; ++r) centre[r] += total[r] / T(p.dim);
   }
   turn.each([&](int64_t i, int r) {
     const T *x = features.read(i), own = p.row[i].centre = centre[r];
     sum_in_lanes(p.dim, sums[r], [=](int64_t c) { return (x[c] - own) * (x[c] - own); });
   });
   const auto square = sums.fold();
-  STUDENT_SIMD for (int r = 0; r < kTurn; ++r) inv_norm[r] = inverse_norm(square[r]);
+  STUDENT_VECTOR for (int r = 0; r < kTurn; ++r) inv_norm[r] = inverse_norm(square[r]);
   turn.each([&](int64_t i, int r) {
     p.row[i].inv_norm = is_safe_square(square[r])
                             ? inv_norm[r]
@@ -133,8 +134,8 @@ void measure(const Problem<T>& p, const Turn& turn, RowBuffer<T>& features, Turn
 
 // Sets the Found of each row's slot j. The same pass over a row leaves its unit features.
 template <class T>
-void find_slots(const Problem<T>& p, const Turn& turn, int j, UnitRows<T>& units,
-                RowBuffer<T>& means, TurnLanes<T>& sums) {
+STUDENT_WIDE void find_slots(const Problem<T>& p, const Turn& turn, int j, UnitRows<T>& units,
+                             RowBuffer<T>& means, TurnLanes<T>& sums) {
   T row_norm[kTurn] = {}, target[kTurn] = {}, deficit[kTurn] = {};
   T peak[kTurn] = {}, power[kTurn] = {}, inv_dof[kTurn] = {};
   turn.each([&](int64_t i, int r) {
@@ -151,7 +152,7 @@ void find_slots(const Problem<T>& p, const Turn& turn, int j, UnitRows<T>& units
   });
   T d[kTurn], z[kTurn];
   const auto square = sums.fold();
-  STUDENT_SIMD for (int r = 0; r < kTurn; ++r) {
+  STUDENT_VECTOR for (int r = 0; r < kTurn; ++r) {
     d[r] = distance_from_difference(square[r], row_norm[r], deficit[r], p.spec.scale);
     z[r] = find_slot<T>(p, {p.offset, target[r]}, {peak[r], power[r], inv_dof[r]}, d[r]).z;
   }
@@ -163,7 +164,7 @@ void find_slots(const Problem<T>& p, const Turn& turn, int j, UnitRows<T>& units
 }
 
 template <class T>
-void prepare_rows(const Problem<T>& p, int64_t begin, int64_t end) {
+STUDENT_WIDE void prepare_rows(const Problem<T>& p, int64_t begin, int64_t end) {
   RowBuffer<T> features(p.features, p.dim), means(p.means, p.dim), dense(p.dense, p.classes);
   UnitRows<T> units(p);
   TurnLanes<T> sums;
@@ -180,7 +181,7 @@ void prepare_rows(const Problem<T>& p, int64_t begin, int64_t end) {
 // Calls use(column, begin, end) for every strip and range of rows; a row's come in class order.
 template <class T, class Use>
 void for_each_strip(const Problem<T>& p, const Chunk& chunk, Use use) {
-  parallel<T>(p.batch, 15 + chunk.width / 2, [&](int64_t begin, int64_t end) {
+  parallel<T>(p.batch, 15 + chunk.width / 2, [&](int64_t begin, int64_t end) STUDENT_WIDE {
     for (int64_t column = 0; column < chunk.width; column += kStrip) use(column, begin, end);
   });
 }

@@ -12,6 +12,22 @@
 
 #define STUDENT_SIMD _Pragma("omp simd")
 
+// Clang needs three hints that GCC does not.
+#if defined(__clang__)
+// It flattens one level of calls only, and a large function below that would miss the wider
+// vectors.
+#define STUDENT_WIDE __attribute__((flatten, always_inline))
+// It would unroll a loop over one vector, and then leave it scalar.
+#define STUDENT_VECTOR \
+  _Pragma("clang loop vectorize(assume_safety) vectorize_width(16) unroll(disable)")
+// It would vectorise a loop over records with gathers, which are slower.
+#define STUDENT_SCALAR _Pragma("clang loop vectorize(disable) unroll(disable)")
+#else
+#define STUDENT_WIDE
+#define STUDENT_VECTOR STUDENT_SIMD
+#define STUDENT_SCALAR
+#endif
+
 namespace student::cpu {
 
 template <int kFloats>
@@ -82,7 +98,7 @@ template <class T, class Body>
 void parallel(int64_t count, int64_t nanoseconds, const Body& body) {
   if constexpr (sizeof(T) == 4) {
     parallel_by_width(count, nanoseconds,
-                      [&](int64_t begin, int64_t end, auto) { body(begin, end); });
+                      [&](int64_t begin, int64_t end, auto) STUDENT_WIDE { body(begin, end); });
   } else {
     in_threads(count, nanoseconds, body);  // double goes through libm, one number at a time
   }

@@ -7,7 +7,7 @@
 namespace student::cpu {
 
 // The columns of one vector.
-#define STUDENT_FROM(first, c) STUDENT_LANES for (int c = first; c < first + kLanes; ++c)
+#define STUDENT_FROM(first, c) STUDENT_VECTOR for (int c = first; c < first + kLanes; ++c)
 
 class PlainStrip : public StripColumns {
  public:
@@ -34,7 +34,7 @@ class PlainStrip : public StripColumns {
   }
 
   template <class Seen>
-  void sweep(int64_t begin, int64_t end, Seen seen) {
+  STUDENT_WIDE void sweep(int64_t begin, int64_t end, Seen seen) {
     for_each_turn(p_, begin, end, 2 * padded_, [&](const Turn& turn) {
       each_logarithm(turn, [&](int r, int c, float log) { z_[r][c] = peak_[c] - power_[c] * log; });
       fill_slots(turn, kLowest<float>);
@@ -46,7 +46,7 @@ class PlainStrip : public StripColumns {
   }
 
   template <class Pulled>
-  void write_tile(const Gradients<float>& g, int64_t begin, int64_t end, Pulled) {
+  STUDENT_WIDE void write_tile(const Gradients<float>& g, int64_t begin, int64_t end, Pulled) {
     for_each_turn(p_, begin, end, 2 * padded_, [&](const Turn& turn) {
       each_logarithm(turn, [&](int r, int c, float log) { log_[r][c] = log; });
       if (p_.bounded()) {
@@ -95,7 +95,7 @@ class PlainStrip : public StripColumns {
   template <class Step>
   void each_vector(const Turn& turn, Step step) const {
     for (int first = 0; first < padded_; first += kLanes) {
-      for (int r = 0; r < turn.count; ++r) step(r, first);
+      STUDENT_SCALAR for (int r = 0; r < turn.count; ++r) step(r, first);
     }
   }
 
@@ -139,7 +139,7 @@ class PlainStrip : public StripColumns {
     turn.each([&](int64_t i, int r) { add(p_.own.sums[i], total[r]); });
   }
 
-  void add_to_sums(const Turn& turn, const ForTurn<float>& top) {
+  STUDENT_WIDE void add_to_sums(const Turn& turn, const ForTurn<float>& top) {
     // Most strips lie below the top so far, and then need neither ties nor a merge.
     bool ties = false;
     float level[kTurn];
@@ -206,7 +206,7 @@ class PlainStrip : public StripColumns {
 
 // Calls use(strip) with the cheaper of the two kinds that serves these columns.
 template <class T, class Use>
-void with_strip(const Problem<T>& p, const Chunk& chunk, int64_t column, Use use) {
+STUDENT_WIDE void with_strip(const Problem<T>& p, const Chunk& chunk, int64_t column, Use use) {
   if constexpr (sizeof(T) == 4) {
     if (PlainStrip::serves(p, chunk, column)) return use(PlainStrip(p, chunk, column));
   }

@@ -19,8 +19,8 @@ struct Turn {
 
   // Calls step(i, r) for each row i and its place r.
   template <class Step>
-  void each(Step step) const {
-    for (int r = 0; r < count; ++r) step(row[r], r);
+  STUDENT_WIDE void each(Step step) const {
+    STUDENT_SCALAR for (int r = 0; r < count; ++r) step(row[r], r);
   }
 };
 
@@ -30,7 +30,7 @@ constexpr int kTurnSize = 4096;
 // Calls use(turn) for the rows in [begin, end) that count, each of which has `width` numbers. It
 // asks counts(i) once for each row, before the row's turn.
 template <class Counts, class Use>
-void for_each_turn(int64_t begin, int64_t end, int64_t width, Counts counts, Use use) {
+STUDENT_WIDE void for_each_turn(int64_t begin, int64_t end, int64_t width, Counts counts, Use use) {
   const int most = int(std::clamp<int64_t>(kTurnSize / width, 2, kTurn));
   for (int64_t i = begin; i < end;) {
     Turn turn;
@@ -42,7 +42,8 @@ void for_each_turn(int64_t begin, int64_t end, int64_t width, Counts counts, Use
 }
 
 template <class T, class Use>
-void for_each_turn(const Problem<T>& p, int64_t begin, int64_t end, int64_t width, Use use) {
+STUDENT_WIDE void for_each_turn(const Problem<T>& p, int64_t begin, int64_t end, int64_t width,
+                                Use use) {
   for_each_turn(begin, end, width, [&](int64_t i) { return p.row[i].counted; }, use);
 }
 

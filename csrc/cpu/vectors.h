@@ -127,27 +127,27 @@ STUDENT_INLINE T max_lanes(const T* lanes) {
 
 // Leaves kLanes numbers that add up to the sum of term(c) over [0, count).
 template <class T, class Of>
-inline void sum_in_lanes(int64_t count, T* lanes, Of term) {
+STUDENT_WIDE void sum_in_lanes(int64_t count, T* lanes, Of term) {
   int64_t c = 0;
   if (count < 2 * kLanes) {
-    STUDENT_SIMD for (int l = 0; l < kLanes; ++l) lanes[l] = 0;
+    STUDENT_VECTOR for (int l = 0; l < kLanes; ++l) lanes[l] = 0;
   } else {
     // Two chains hide the latency. They stay in registers only if no path skips their loop.
     T even[kLanes], odd[kLanes];
-    STUDENT_SIMD for (int l = 0; l < kLanes; ++l) even[l] = odd[l] = 0;
+    STUDENT_VECTOR for (int l = 0; l < kLanes; ++l) even[l] = odd[l] = 0;
     do {
-      STUDENT_SIMD for (int l = 0; l < kLanes; ++l) even[l] += term(c + l);
-      STUDENT_SIMD for (int l = 0; l < kLanes; ++l) odd[l] += term(c + kLanes + l);
+      STUDENT_VECTOR for (int l = 0; l < kLanes; ++l) even[l] += term(c + l);
+      STUDENT_VECTOR for (int l = 0; l < kLanes; ++l) odd[l] += term(c + kLanes + l);
       c += 2 * kLanes;
     } while (c + 2 * kLanes <= count);
-    STUDENT_SIMD for (int l = 0; l < kLanes; ++l) lanes[l] = even[l] + odd[l];
+    STUDENT_VECTOR for (int l = 0; l < kLanes; ++l) lanes[l] = even[l] + odd[l];
   }
   if (c + kLanes <= count) {
-    STUDENT_SIMD for (int l = 0; l < kLanes; ++l) lanes[l] += term(c + l);
+    STUDENT_VECTOR for (int l = 0; l < kLanes; ++l) lanes[l] += term(c + l);
     c += kLanes;
   }
   if (const int left = int(count - c)) {
-    STUDENT_SIMD for (int l = 0; l < kLanes; ++l) lanes[l] += l < left ? term(c + l) : T(0);
+    STUDENT_VECTOR for (int l = 0; l < kLanes; ++l) lanes[l] += l < left ? term(c + l) : T(0);
   }
 }
 
