@@ -83,10 +83,11 @@ STUDENT_WIDE void write_means(const Problem<T>& p, const Gradients<T>& g, const 
       grad[c] = factor * (part[c] - along * (mean[c] * inv_norm));
     }
   };
+  const T inv_scale = 1 / p.spec.scale;
   const auto add = [&](const Pull<T>& pull) {
     const int64_t k = pull.column;
     const T *x = units.read(pull.row), *mean = means.read(k), inv_norm = p.inv_norm[k];
-    const T strength = pull.strength * p.spec.scale * inv_norm, gap = pull.distance / p.spec.scale;
+    const T strength = pull.strength * p.spec.scale * inv_norm, gap = pull.distance * inv_scale;
     const T to_unit = p.deficit[k] == 0 ? inv_norm : T(0), radial = gap * to_unit;
     T* grad = out.blank(k);
     STUDENT_SIMD for (int64_t c = 0; c < p.dim; ++c) {

@@ -163,9 +163,10 @@ STUDENT_INLINE void multiply_by_dots(const View& out, const View& a, const View&
                                      int64_t end, int64_t columns, int64_t depth) {
   typedef float Vector __attribute__((vector_size(4 * kWidth)));
   constexpr int kHigh = kWidth / 2;
-  // The last vector of terms ends where they do, and only this part of it is new.
+  // The last vector of terms ends where they do, and its lanes count from `whole` on.
+  const int64_t whole = (depth - 1) / kWidth * kWidth, last = depth - kWidth;
   float is_new[kWidth];
-  for (int l = 0; l < kWidth; ++l) is_new[l] = l >= kWidth - depth % kWidth;
+  for (int l = 0; l < kWidth; ++l) is_new[l] = last + l >= whole;
   Vector fresh;
   memcpy(&fresh, is_new, sizeof fresh);
 
@@ -175,26 +176,27 @@ STUDENT_INLINE void multiply_by_dots(const View& out, const View& a, const View&
     for (int64_t left = 0; left < columns; left += 2) {
       const float* column[] = {b.at(0, left), b.at(0, std::min(left + 1, columns - 1))};
       Vector sums[kHigh][2];
-      unrolled<kHigh, 2>([&](int r, int c) { sums[r][c] = Vector{}; });
-      const auto add = [&](int64_t k, bool whole) {
+      const auto each_pair = [&](int64_t k, auto use) {
         unrolled<kHigh, 2>([&](int r, int c) {
           Vector x, y;
           memcpy(&x, row[r] + k, sizeof x);
           memcpy(&y, column[c] + k, sizeof y);
-          if (!whole) y *= fresh;
-          sums[r][c] += x * y;
+          use(sums[r][c], x, y);
         });
       };
-      for (int64_t k = 0; k + kWidth <= depth; k += kWidth) add(k, true);
-      if (depth % kWidth) add(depth - kWidth, false);
+      each_pair(last, [&](Vector& sum, Vector& x, Vector& y) { sum = x * (y * fresh); });
+      for (int64_t k = 0; k < whole; k += kWidth) {
+        each_pair(k, [](Vector& sum, Vector& x, Vector& y) { sum += x * y; });
+      }
 
       alignas(64) float lanes[kWidth * kWidth], dots[kWidth];
       unrolled<kHigh, 2>(
           [&](int r, int c) { memcpy(lanes + (2 * r + c) * kWidth, &sums[r][c], sizeof(Vector)); });
       fold_pairs<kWidth * kWidth, kWidth>(lanes, dots, std::plus<float>());
-      unrolled<kHigh, 2>([&](int r, int c) {
-        if (top + r < end && left + c < columns) *out.at(top + r, left + c) = dots[2 * r + c];
-      });
+      for (int r = 0; r < std::min<int64_t>(kHigh, end - top); ++r) {
+        float* pair = out.at(top + r, left);
+        left + 1 < columns ? memcpy(pair, dots + 2 * r, 8) : memcpy(pair, dots + 2 * r, 4);
+      }
     }
   }
 }
