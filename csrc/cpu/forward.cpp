@@ -1,3 +1,5 @@
+#include <new>
+
 #include "cpu/kernels.h"
 #include "cpu/pages.h"
 #include "cpu/plain_strip.h"

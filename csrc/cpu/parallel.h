@@ -14,8 +14,7 @@
 
 // Clang needs three hints that GCC does not.
 #if defined(__clang__)
-// It flattens one level of calls only, and a large function below that would miss the wider
-// vectors.
+// It flattens one level of calls only, so a large function below would miss the wider vectors.
 #define STUDENT_WIDE __attribute__((flatten, always_inline))
 // It would unroll a loop over one vector, and then leave it scalar.
 #define STUDENT_VECTOR \

@@ -1,5 +1,6 @@
 // A float product, one panel of the result's columns at a time. The panel's part of b is copied to
-// where it stays in the L1 cache, and a few rows of the result are summed in registers.
+// where it stays in the L1 cache, and a few rows of the result are summed in registers. A
+// result with too few columns to fill a panel's vectors takes dot products instead.
 #include "cpu/products.h"
 
 #include <numeric>

@@ -57,7 +57,7 @@ class TurnLanes {
  public:
   // From a start of +0, GCC makes a slow string instruction.
   explicit TurnLanes(T start = T(-0.0)) {
-    STUDENT_UNROLL for (int r = 0; r < kTurn; ++r) {
+    STUDENT_CPU_UNROLL for (int r = 0; r < kTurn; ++r) {
       STUDENT_SIMD for (int l = 0; l < kLanes; ++l) lanes_[r * kLanes + l] = start;
     }
   }

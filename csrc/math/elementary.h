@@ -15,9 +15,9 @@
 
 // A loop over rows vectorises only if the short loops inside it are unrolled first.
 #if defined(__GNUC__) && !defined(__CUDACC__)
-#define STUDENT_UNROLL _Pragma("GCC unroll 16")
+#define STUDENT_CPU_UNROLL _Pragma("GCC unroll 16")
 #else
-#define STUDENT_UNROLL
+#define STUDENT_CPU_UNROLL
 #endif
 
 namespace student {

@@ -83,7 +83,7 @@ STUDENT_INLINE Posterior<T> settle_row(const Problem<T>& p, int64_t i, const Sum
 
   const T following_ties = at.rest_leads ? 0 : rest.ties;
   T factor = row.gain, grown = 0;  // grown: the sum of expm1(v), from the integral of Q
-  STUDENT_UNROLL for (int j = 0; j < kMoments<T>; ++j) {
+  STUDENT_CPU_UNROLL for (int j = 0; j < kMoments<T>; ++j) {
     if (j > 0 && !at.bounded) break;
     at.rest.moment[j] = (rest.moment[j] + following_ties) * factor;
     grown += exp_coefficient<T>(j) * (T(1) / (j + 1)) * (rest.moment[j] + rest.ties) * factor;

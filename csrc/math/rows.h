@@ -85,7 +85,7 @@ STUDENT_INLINE void differentiate_row(const Problem<T>& p, int64_t i, const Post
   if (at.bounded) {
     const T pull = r / at.partition;  // R p = pull * Q(v)
     T in_rest = dense.grad_v + e * at.rest.moment[0], factor = row.gain;
-    STUDENT_UNROLL for (int j = 0; j < kMoments<T>; ++j) {
+    STUDENT_CPU_UNROLL for (int j = 0; j < kMoments<T>; ++j) {
       in_rest -= pull * exp_coefficient<T>(j) * at.rest.moment[j];
       row.coefficient[j + 1] = -pull * exp_coefficient<T>(j) * factor;
       factor *= without_tiny(row.gain);
@@ -112,7 +112,8 @@ STUDENT_INLINE void differentiate_row(const Problem<T>& p, int64_t i, const Post
   if (at.rest_leads) row.lead_grad = -others;
 
   row.bound = magnitude(row.lead_grad) + magnitude(row.boost) + dense.largest;
-  STUDENT_UNROLL for (int j = 0; j <= kMoments<T>; ++j) row.bound += magnitude(row.coefficient[j]);
+  STUDENT_CPU_UNROLL for (int j = 0; j <= kMoments<T>; ++j) row.bound +=
+      magnitude(row.coefficient[j]);
 }
 
 // The last step of the forward pass for a counted row. `dense` is zero without a second sweep.
