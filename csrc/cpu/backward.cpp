@@ -220,8 +220,8 @@ void CpuKernels<T>::collect(const Problem<T>& p, const Gradients<T>& g, const Ch
     });
   }
   if (g.means.data) {
-    const int64_t rows_each = 1 + p.batch * p.slots / p.total;
-    parallel<T>(chunk.width, rows_each * (5 + p.dim / 12), [&](int64_t begin, int64_t end) {
+    const int64_t cost = (5 + p.dim / 12) * (p.total + p.batch * p.slots) / p.total;
+    parallel<T>(chunk.width, cost, [&](int64_t begin, int64_t end) {
       write_means(p, g, chunk, slots_, nearest_, begin, end);
     });
   }

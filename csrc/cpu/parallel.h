@@ -62,7 +62,7 @@ STUDENT_FLATTEN __attribute__((target("avx2,fma"))) void with_avx2(const Body& b
 template <class Body>
 void in_threads(int64_t count, int64_t nanoseconds, const Body& body) {
   // Less does not pay for moving the data to another core.
-  constexpr int64_t kWorthAThread = 10000;  // nanoseconds
+  constexpr int64_t kWorthAThread = 8000;  // nanoseconds
   const int64_t grain = std::max<int64_t>(1, kWorthAThread / std::max<int64_t>(nanoseconds, 1));
   if (count <= grain) return body(int64_t{0}, count);
   // Cores seldom run equally fast, so each takes the next piece when it is free.

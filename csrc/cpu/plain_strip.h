@@ -99,16 +99,18 @@ class PlainStrip : public StripColumns {
     }
   }
 
-  // Calls use(r, c, log1p(u)) for each place and column.
+  // Calls use(r, c, log1p(u)) for each place and column, row by row, as memory likes to be read.
   template <class Use>
   void each_logarithm(const Turn& turn, Use use) const {
     // A strip's rows lie too far apart for the hardware to see the next turn's coming.
     const bool more = turn.row[turn.count - 1] + turn.count < p_.batch;
     const int64_t ahead = more ? turn.count * cosines_.pitch : 0;
-    each_vector(turn, [&](int r, int first) {
-      const float* cos = in_strip(cosines_, turn.row[r]);
-      prefetch(cos + ahead + first, 1);
-      STUDENT_FROM(first, c) use(r, c, log1p_(u(cos, c)));
+    turn.each([&](int64_t i, int r) {
+      const float* cos = in_strip(cosines_, i);
+      for (int first = 0; first < padded_; first += kLanes) {
+        prefetch(cos + ahead + first, 1);
+        STUDENT_FROM(first, c) use(r, c, log1p_(u(cos, c)));
+      }
     });
   }
 
