@@ -1,3 +1,4 @@
+#include <cstdio>
 #include <new>
 
 #include "cpu/kernels.h"
@@ -21,6 +22,15 @@ T inverse_length(const T* x, T centre, int64_t dim) {
   T most = 0;
   for (int64_t c = 0; c < dim; ++c) most = at_least(most, magnitude(x[c] - centre));
   return most == 0 ? T(0) : inverse_norm(squares(most)) / most;
+}
+
+template <class T>
+void check_dof(const Problem<T>& p) {
+  const T* bad = std::find_if(p.dof, p.dof + p.classes, [](T n) { return n <= 0; });
+  if (bad == p.dof + p.classes) return;
+  char text[64];
+  snprintf(text, sizeof text, "dof must be positive, but holds %g", double(*bad));
+  throw std::invalid_argument(text);
 }
 
 // Merges a strip's z, of the classes from `first` on, into row i's best.
@@ -193,6 +203,7 @@ void for_each_strip(const Problem<T>& p, const Chunk& chunk, Use use) {
 template <class T>
 void CpuKernels<T>::prepare(const Problem<T>& p) {
   if (p.labels) check_labels(p.labels, p.batch * p.given, p.total, p.spec.ignore_index);
+  if (p.spec.dof_rule == DofRule::kItself) check_dof(p);
   ask_for_huge_pages(p.kept, p.batch * p.kept_classes * size_of(p.product));
   parallel<T>(p.classes, 10 + p.dim / 12,
               [&](int64_t begin, int64_t end) { prepare_classes(p, begin, end); });

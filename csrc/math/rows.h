@@ -112,11 +112,13 @@ STUDENT_INLINE void differentiate_row(const Problem<T>& p, int64_t i, const Post
   if (at.rest_leads) row.lead_grad = -others;
 
   row.bound = magnitude(row.lead_grad) + magnitude(row.boost) + dense.largest;
-  STUDENT_CPU_UNROLL for (int j = 0; j <= kMoments<T>; ++j) row.bound +=
-      magnitude(row.coefficient[j]);
+  STUDENT_CPU_UNROLL for (int j = 0; j <= kMoments<T>; ++j) {
+    row.bound += magnitude(row.coefficient[j]);
+  }
 }
 
 // The last step of the forward pass for a counted row. `dense` is zero without a second sweep.
+// cpu/close.cpp lists the fields that it reads and writes.
 template <class T>
 STUDENT_INLINE void close_row(const Problem<T>& p, int64_t i, const Sums<T>& rest,
                               DenseSums<T> dense, Row<T>& row) {

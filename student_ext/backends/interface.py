@@ -54,7 +54,7 @@ class Inputs(NamedTuple):
 
     features: Tensor  # [B, D], any float
     means: Tensor  # [K, D], any float
-    dof: Tensor  # [K], wide
+    dof: Tensor  # [K], wide; an n that is not positive is an error, or on a GPU a NaN
     labels: Tensor | None  # int64 [B] if plain, [B, T] if mixed; the backend checks their range
     weights: Tensor | None  # wide [B, T] if mixed; any float [B, K] if dense
     class_weight: Tensor | None  # [K], wide

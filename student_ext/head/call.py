@@ -26,8 +26,6 @@ _kind = operator.attrgetter("shape", "dtype", "device", "requires_grad")
 
 def loss(features: Tensor, classes: Classes, target: Any, options: Options) -> Tensor:
     planned = _plan(features, classes, target, options)
-    if not classes.raw:
-        checks.check_dof(classes.dof)
     result = planned(checks.as_rows(features), classes, Target.of(target))
     return result.view(features.shape[:-1]) if options.reduction == "none" else result
 

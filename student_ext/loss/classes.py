@@ -40,6 +40,7 @@ class Classes(NamedTuple):
     def n(self, options: Options) -> Tensor:
         """The degrees of freedom."""
         if not self.raw:
+            checks.check_dof(self.dof)
             return self.dof
         r = self.dof.to(precision.accumulator(self.dof))
         least = self.constants(options).least_dof

@@ -91,6 +91,17 @@ def test_a_label_out_of_range(engine, target, label):
         student_loss(**vars(case), backend=engine.backend)
 
 
+@pytest.mark.parametrize("n", [0.0, -2.5])
+def test_an_n_that_is_not_positive(engine, n):
+    case = make_case().to(engine.device)
+    case.dof[5] = n
+    if engine.device == "cuda" or engine.backend == "triton":  # the GPU kernels cannot raise
+        assert student_loss(**vars(case), backend=engine.backend).isnan()
+    else:
+        with pytest.raises(ValueError, match=f"dof must be positive, but holds {n:g}"):
+            student_loss(**vars(case), backend=engine.backend)
+
+
 def test_only_auto_falls_back(monkeypatch):
     case = make_case()
     monkeypatch.setattr(choice, "why_missing", lambda backend, device: "it was left out")
