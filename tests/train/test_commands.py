@@ -105,7 +105,7 @@ def test_a_grid_checks_every_run_before_the_first(cli, blobs, tmp_path):
 
 
 def test_the_demo_names_its_backend_and_the_student_head_wins(cli):
-    printed = cli("demo --epochs 30")
+    printed = cli("demo --epochs 50")  # enough for the linear head to learn the wrong labels
     linear, student = map(float, re.findall(r"(\d+\.\d)%", printed))
     assert student > max(90, linear + 5)
     device = "cuda" if torch.cuda.is_available() else "cpu"
