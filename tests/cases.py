@@ -62,7 +62,7 @@ def move(value, device):
 
 def describe(passes, target):
     """What a backend is given for this loss."""
-    spec = passes.spec()
+    spec = passes.spec().for_kernels()
     return inputs_of(passes.features, passes.classes, target, spec, passes.shard), spec
 
 

@@ -9,7 +9,6 @@ The first two are for a loss with one sum a row, and math/pushes.py has their al
 """
 
 from collections.abc import Hashable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -77,8 +76,8 @@ def backward(
     plan = _plan(inputs, spec, shard, tuple(needs), arguments.alignments((grad, *saved)))
     wanted = [(shape, (dtype,)) for shape, dtype in plan.buffers.values()]
     arguments.require(plan.buffers, outlines((grad, *saved)), wanted, plan.device)
-    like: Any = torch.empty_like if plan.batch else torch.zeros_like
-    features, means, dof = (like(inputs[i]) if needs[i] else None for i in range(3))
+    like = torch.empty_like if plan.batch else torch.zeros_like
+    features, means, dof = (like(inputs[:3][i]) if needs[i] else None for i in range(3))
     if not plan.batch:
         return features, means, dof
 

@@ -43,7 +43,7 @@ class Config(SimpleNamespace):
         self.moments = len(self.q) or 1  # how many sums of powers of f a row has
         self.delta = math.log(dim) / 2  # L / 2
 
-        self.slots = given + self.draws
+        self.slots = given + int(self.draws)
         fields = int(problem.ROW_FIELDS) + int(problem.SLOT_FIELDS) * self.slots
         self.record = fields + self.moments + 1  # numbers in a row's record
         self.pitch = round_up(dim, 8)  # of the unit rows

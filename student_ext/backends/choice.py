@@ -3,7 +3,6 @@
 import functools
 import importlib
 import warnings
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -17,7 +16,7 @@ _MODULES = {"native": "backends.native", "triton": "triton_kernels.backend"}
 
 @functools.cache
 def kernels(backend: str) -> Kernels:
-    return cast(Kernels, importlib.import_module(f"student_ext.{_MODULES[backend]}"))
+    return importlib.import_module(f"student_ext.{_MODULES[backend]}")
 
 
 @torch_private.constant

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from student_ext.loss import bases
+from student_ext.loss import bases, tempered
 from student_ext.loss.logits import Best
 from student_ext.loss.sampling import Draw, Drawn
 
@@ -44,6 +44,10 @@ class Spec(NamedTuple):
     robustness: float  # q. It is above 0 under the tempered link, and 0 under the others
     least_dof: float  # what DOF_SQUARE and DOF_ABS add
     shortest: float  # a mean is divided by its length, or by this if it is more. It may be 0
+
+    def for_kernels(self) -> "Spec":
+        """With a tempered robustness above 0. Inside a graph, torch 2.11 would bake it in."""
+        return self._replace(robustness=self.robustness + tempered.TINY * (self.link == TEMPERED))
 
 
 INTEGERS = Spec._fields.index("a")

@@ -42,7 +42,7 @@ def _spec(scheduled: Tensor | None, integers: list[int], reals: list[float]) -> 
     if scheduled is not None:
         margin, center_weight, robustness = scheduled.tolist()
         spec = spec._replace(margin=margin, center_weight=center_weight, robustness=robustness)
-    return spec
+    return spec.for_kernels()
 
 
 _NUMBERS = "Tensor? scheduled, str backend, SymInt[] integers, float[] reals) -> Tensor[]"

@@ -103,8 +103,6 @@ class Passes:
         assert isinstance(base, bases.Fused)
         a, b = base.weights()
         raw_rule = interface.DOF_ABS if options.form == "paper" else interface.DOF_SQUARE
-        if options.form == "tempered":
-            constants = constants._replace(robustness=constants.robustness + tempered.TINY)
         return Spec(
             term=bases.FUSED.index(type(base)),
             link=_LINKS[options.form],
@@ -126,7 +124,7 @@ class Passes:
         if not shard and torch_private.is_traced():
             run = functools.partial(ops.run, backend, spec)
         else:
-            call = autograd.Call(backend, spec, shard, again if falls_back else None)
+            call = autograd.Call(backend, spec.for_kernels(), shard, again if falls_back else None)
             run = functools.partial(autograd.run, call)
         return lambda x, classes, target: run(inputs_of(x, classes, target, spec, shard))
 
