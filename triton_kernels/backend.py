@@ -83,14 +83,17 @@ def backward(
 
     p, g = _problem(plan, inputs, saved), Gradients(grad, features, means, dof)
     with on_device(plan.device):
-        if plan.route != "flash":
-            g = _in_chunks(plan, p, g)
-        elif p.kept is None:
-            raise ValueError("the forward pass was told that no backward pass would follow")
-        elif means is not None or dof is not None:
-            flash_classes(plan, p, g)
-        finish(plan, p, g._replace(feature_sums=p.kept) if plan.route == "flash" else g)
+        g = _flash(plan, p, g) if plan.route == "flash" else _in_chunks(plan, p, g)
+        finish(plan, p, g)
     return features, means, dof
+
+
+def _flash(plan: Plan, p: Problem, g: Gradients) -> Gradients:
+    if p.kept is None:
+        raise ValueError("the forward pass was told that no backward pass would follow")
+    if g.means is not None or g.dof is not None:
+        flash_classes(plan, p, g)
+    return g._replace(feature_sums=p.kept)
 
 
 def _in_chunks(plan: Plan, p: Problem, g: Gradients) -> Gradients:
