@@ -13,7 +13,7 @@ from torch import Tensor
 from student_ext import torch_private
 from student_ext.backends import autograd, choice, interface, ops
 from student_ext.backends.interface import INTEGERS, Inputs, Shard, Spec, readable
-from student_ext.loss import bases, eager, logits, precision, sampling, tempered
+from student_ext.loss import bases, eager, logits, precision, sampling
 from student_ext.loss.classes import Classes
 from student_ext.loss.logits import Best
 from student_ext.loss.options import REDUCTIONS, Constants, Options
@@ -39,6 +39,10 @@ class Passes:
     @property
     def backend(self) -> str:
         return choice.choose(self.options, self.features)
+
+    @property
+    def first(self) -> int:
+        return self.shard.offset if self.shard else 0
 
     @property
     def workspace(self) -> int:
@@ -68,7 +72,7 @@ class Passes:
         self, target: Target, training: bool, sparse: bool, rivals: Tensor | None
     ) -> Tensor:
         """The loss over the classes that a training step draws, with sparse gradients if asked."""
-        classes, options, first = self.classes, self.options, self.shard.offset if self.shard else 0
+        classes, options, first = self.classes, self.options, self.first
         draw = sampling.plan(self.features, classes, first, target, options) if training else None
         if draw is None:
             every = torch.arange(len(classes.dof), device=classes.dof.device) if sparse else None
@@ -146,7 +150,7 @@ class Predictor(Passes):
         runs = (self._best(at, at + step, k, temperature) for at in range(0, count, step))
         z, top, log_sum = functools.reduce(lambda a, b: a.merged(b, k), runs)
         if self.shard:
-            ranks = map(self.shard.gather, (z, top + self.shard.offset, log_sum))
+            ranks = map(self.shard.gather, (z, top + self.first, log_sum))
             z, top, log_sum = functools.reduce(lambda a, b: a.merged(b, k), map(Best, *ranks))
         return (z - log_sum[:, None]).exp(), top
 
@@ -180,7 +184,7 @@ class Predictor(Passes):
 
     def _best(self, first: int, stop: int, k: int, temperature: Tensor) -> Best:
         features, wide = self.features, precision.accumulator(self.features, *self.classes[:2])
-        whole, run = held_classes(self.classes, self.shard), slice(first, stop)
+        whole, run = self.classes.held(self.first), slice(first, stop)
         prior = whole.shares(wide, run) if whole.has_prior else None
         classes = Classes(whole.means[run], whole.dof[run], whole.raw, None, whole.total, prior)
         found, own = None, min(k, classes.dof.shape[0])
@@ -208,7 +212,7 @@ def inputs_of(
     features: Tensor, classes: Classes, target: Target, spec: Spec, shard: Shard | None
 ) -> Inputs:
     """A call's tensors as the kernels take them."""
-    means, dof, _, weight, _, prior, tally = held_classes(classes, shard)
+    means, dof, _, weight, _, prior, tally = classes.held(shard.offset if shard else 0)
     (labels, weights), wide = target, precision.accumulator(features, means, dof)
     uniforms = bases.JNPL.uniforms(features) if spec.term == interface.JNPL else None
     if shard and uniforms is not None:
@@ -217,16 +221,6 @@ def inputs_of(
         weights = _as(weights, wide)
     per_class = _as(weight, wide), uniforms, _as(prior, wide), _as(tally, torch.float64)
     return Inputs(features, means, _as(dof, wide), labels, weights, *per_class)
-
-
-def held_classes(classes: Classes, shard: Shard | None) -> Classes:
-    """`classes`, with the class weights and the prior of those alone that this rank holds."""
-    if not shard or classes.prior is not None:  # a draw has picked them
-        return classes
-    own = slice(shard.offset, shard.offset + classes.dof.shape[0])
-    weight = None if classes.weight is None else classes.weight[own]
-    prior = None if classes.tally is None else tempered.prior(classes.tally, own)
-    return classes._replace(weight=weight, prior=prior, tally=None)
 
 
 @torch_private.constant

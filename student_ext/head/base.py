@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
-from student_ext.backends.passes import Passes, Predictor, held_classes
+from student_ext.backends.passes import Passes, Predictor
 from student_ext.head.state import HeadState
 from student_ext.head.temperature import fit_temperature
 from student_ext.loss import checks, density, logits, precision, rivals
@@ -45,7 +45,7 @@ class Head(HeadState):
         """Fit the temperature on held-out data, store it, and return it."""
         rows, columns, held = self._labelled(features, labels)
         passes = self._predictor(rows)
-        given = rows, held_classes(passes.classes, passes.shard), self.options
+        given = rows, passes.classes.held(passes.first), self.options
         own = self._gather(logits.of_labels(*given, columns).masked_fill(~held, 0)).sum(0)
         temperature = fit_temperature(lambda: logits.tiles(*given), own, self._gather)
         self.temperature.fill_(temperature)

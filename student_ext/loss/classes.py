@@ -34,6 +34,16 @@ class Classes(NamedTuple):
         if tally is not None and tally.shape != (total + 1,):
             raise ValueError(f"tally must have shape [{total + 1}]; assign to head.counts instead")
 
+    def held(self, first: int) -> "Classes":
+        """In a shard that starts at `first`, leave out the other ranks' class weights and prior."""
+        count = self.dof.shape[0]
+        if count == self.total or self.prior is not None:  # a draw has picked its own
+            return self
+        own = slice(first, first + count)
+        weight = None if self.weight is None else self.weight[own]
+        prior = None if self.tally is None else tempered.prior(self.tally, own)
+        return self._replace(weight=weight, prior=prior, tally=None)
+
     def constants(self, options: Options) -> Constants:
         return options.constants(self.total, self.means.shape[1])
 
