@@ -2,6 +2,8 @@
 // and as many of the cosines as the workspace has room for.
 #pragma once
 
+#include <optional>
+
 #include "layout.h"
 #include "numbers.h"
 #ifdef STUDENT_WITH_CUDA
@@ -12,7 +14,15 @@ namespace student {
 
 struct Place {
   bool is_gpu;
-  int index;
+#ifdef STUDENT_WITH_CUDA
+  std::optional<cuda::Card> card;
+
+  Place(bool is_gpu, int index) : is_gpu(is_gpu) {
+    if (is_gpu) card.emplace(index);
+  }
+#else
+  Place(bool is_gpu, int) : is_gpu(is_gpu) {}
+#endif
 };
 
 constexpr int64_t kMatrixAlignment = 256;  // bytes, as cuBLAS likes them
@@ -70,10 +80,10 @@ Footprint footprint_of(const Problem<T>& p, const Numbers& n, Place place) {
       p.dim * (size_of(operand) + 2 * sizeof(T));  // unit features; their gradient, twice
 #ifdef STUDENT_WITH_CUDA
   if constexpr (sizeof(T) == 4) {
-    if (!cuda::FusedStep::suits(p, place.index)) return f;
+    if (!cuda::FusedStep::suits(p, *place.card)) return f;
     f.step = cuda::Kept::kPlane;
     f.cell_bytes = size_of(Dtype::kBF16);
-    if (p.dim > cuda::most_flash_dim(place.index)) return f;
+    if (p.dim > place.card->most_flash_dim()) return f;
     f.room = 0;
     f.flash_floats = round_up(p.dim, kPitch);
     f.per_row += f.flash_floats * sizeof(float);

@@ -14,11 +14,12 @@ template <class Use>
 auto run(const Call& call, MaybeTensor& saved, Use use) {
   return with_accumulator(call.dof, [&](auto zero) {
     using T = decltype(zero);
-    const Place place{call.features.is_cuda(), call.features.get_device_index()};
+    const int index = call.features.get_device_index();
 #ifdef STUDENT_WITH_CUDA
     std::optional<torch::stable::accelerator::DeviceGuard> guard;
-    if (place.is_gpu) guard.emplace(place.index);
+    if (call.features.is_cuda()) guard.emplace(index);
 #endif
+    const Place place(call.features.is_cuda(), index);
     const Checker check(call.features);
     Problem<T> p = problem_of<T>(call, check, place);
     const Footprint footprint = footprint_of(p, call.numbers, place);
@@ -35,11 +36,11 @@ auto run(const Call& call, MaybeTensor& saved, Use use) {
     if (place.is_gpu) {
       void* stream = reinterpret_cast<void*>(call.stream);
       if constexpr (sizeof(T) == 4) {
-        if (cuda::FusedStep::serves(p, place.index)) {
-          return use(p, check, cuda::FusedStep(p, place.index, stream, runtime, scratch));
+        if (cuda::FusedStep::serves(p, *place.card)) {
+          return use(p, check, cuda::FusedStep(p, *place.card, stream, runtime, scratch));
         }
       }
-      return with(cuda::CudaKernels<T>(place.index, stream, runtime));
+      return with(cuda::CudaKernels<T>(*place.card, stream, runtime));
     }
 #endif
     return with(cpu::CpuKernels<T>());

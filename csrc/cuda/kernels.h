@@ -16,22 +16,16 @@ constexpr int64_t kMostExtent = 1 << 28;
 
 constexpr int kThreads = 256;  // of a block
 
-// Whether the fused kernels run on this card.
-bool has_tensor_cores(int device);
-
 // Why the kernels cannot run on this machine's driver and cards; empty if they can.
 std::string why_unusable();
 
-// Whether the driver has taken the code for sm_90a on the current device. In common/ring.cu.
-bool runs_hopper_code();
-
-// The widest features that the flash design serves on this card. In fused/step.cu.
-int most_flash_dim(int device);
-
-// The current device.
 struct Card {
   explicit Card(int device);
 
+  // The widest features that the flash design serves. In fused/step.cu.
+  int most_flash_dim() const;
+
+  int device;
   int processors;
   int shared_bytes;   // of a processor
   bool tensor_cores;  // whether the kernels of common/ring.cuh run on it
@@ -102,8 +96,8 @@ struct Backward {
 template <class T>
 class CudaKernels : public Kernels<T> {
  public:
-  CudaKernels(int device, void* stream, Runtime& runtime)
-      : stream_(device, stream), card_(device), runtime_(runtime) {}
+  CudaKernels(const Card& card, void* stream, Runtime& runtime)
+      : stream_(card.device, stream), card_(card), runtime_(runtime) {}
 
   // Every chunk costs launches, so the workspace is the limit.
   int64_t widest_chunk(const Problem<T>&) const override { return kMostExtent; }

@@ -19,7 +19,7 @@ WRITERS = {"prepare", "tile", "segments", "collect", "split", "adam", "factors"}
 READERS = {"prepare", "tile", "segments", "collect", "sweep", "weigh", "whole_rows", "best"}
 READERS |= {"factors", "fold", "adam"}
 OTHERS = {"settle", "close", "levels", "fold_best", "peak", "merge", "own_classes", "draw"}
-OTHERS |= {"probe", "hopper"}
+OTHERS |= {"probe"}
 
 
 class Kernel(NamedTuple):

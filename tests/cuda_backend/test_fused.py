@@ -52,6 +52,7 @@ def skewed(classes):
         (70, 600, 580, 2),  # with phases of two and three steps, and blocks that start inside a run
         (270, 140, 257, 132),  # narrow tiles
         (520, 5, 260, 132),  # groups of rows
+        (9, 130, 1030, 132),  # a block to a row
     ],
     ids=str,
 )

@@ -38,7 +38,8 @@ def _extension():
         command = [*build.CXX, *flags, level, "-c", source]
         objects.append(build.built("host.o", command, [torch.__version__, *_headers(source)]))
     for source in sorted(CSRC.rglob("*.cu")):
-        same_everywhere = CSRC / "cuda/common/tensor_cores.cuh" not in _headers(source)
+        multiplies = CSRC / "cuda/common/tensor_cores.cuh" in _headers(source)
+        same_everywhere = not multiplies and "STUDENT_HOPPER" not in source.read_text()
         shares = same_everywhere and device.settings().arch >= 80  # one build for all of those
         arch = "compute_80" if shares else None
         objects.append(nvcc.part(source, *FLAGS, depends=_headers(source), arch=arch))

@@ -35,12 +35,15 @@ struct Barrier {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
   }
 
+  STUDENT_DEVICE void arrive() const {
+    asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(address)
+                 : "memory");
+  }
+
   // One arrival, for all that the warp's lanes have done.
   STUDENT_DEVICE void arrive_as_warp() const {
     __syncwarp();
-    if (!elected()) return;
-    asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(address)
-                 : "memory");
+    if (elected()) arrive();
   }
 
   STUDENT_DEVICE bool has_ended(unsigned parity) const {

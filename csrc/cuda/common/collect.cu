@@ -19,13 +19,15 @@ collect_kernel(Problem<T> p, Gradients<T> g, Chunk chunk, Backward<T> backward, 
   if (c < 0 || c >= chunk.width) return;
 
   const int64_t k = chunk.first + c;
+  const int groups = backward.fused ? backward.groups : 1;
   const auto part = [&](int64_t column, int left) {
     Pack<T> sum = read<T>(
         g.mean_part.data ? wide_at<T>(g.mean_part, at, column) : wide_at<T>(g.means, k, column),
         left);
-#pragma unroll 1
-    for (int group = 1; backward.fused && group < backward.groups; ++group) {
-      const Pack<T> more = read<T>(wide_at<T>(g.mean_part, group * chunk.width + c, column), left);
+#pragma unroll 4
+    for (int group = 1; group < groups; ++group) {
+      const Pack<T> more =
+          read_aligned(wide_at<T>(g.mean_part, group * chunk.width + c, column), left);
       STUDENT_EACH(T, e) sum[e] += more[e];
     }
     return sum;
@@ -38,7 +40,7 @@ collect_kernel(Problem<T> p, Gradients<T> g, Chunk chunk, Backward<T> backward, 
     factor = TileScale<T>(p, g, backward).from_tile;
     if (p.copies_means()) factor *= p.inv_norm[k];  // else it is in the tile
   }
-  const Range range = range_of(pulls, k);
+  const Range range = backward.direct ? range_from(pulls, unsigned(at), k) : range_of(pulls, k);
   team.for_packs<T>(p.dim, [&](int64_t column, int left) {
     write_mean(p, g, pulls, range, k, column, left, part(column, left), along, factor);
   });

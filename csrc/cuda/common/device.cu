@@ -4,7 +4,8 @@
 namespace student::cuda {
 namespace {
 
-__global__ void probe_kernel() {}
+// Its bound tells the host which code the driver has taken.
+__global__ void __launch_bounds__(STUDENT_HOPPER ? kWarp : kThreads) probe_kernel() {}
 
 bool has_machine_code(int capability) {
   for (const int built : {__CUDA_ARCH_LIST__}) {
@@ -19,19 +20,16 @@ int ask(cudaDeviceAttr attribute, int device) {
   return value;
 }
 
-// Whether the driver can make do with the PTX. Asking takes a context on that device.
-cudaError_t probe(int device) {
+// It fails if the driver cannot make do with the PTX. Asking takes a context on that device.
+cudaError_t probe(int device, cudaFuncAttributes& attributes) {
   const OnDevice guard(device);
-  cudaFuncAttributes attributes;
   return guard.error() ? guard.error() : cudaFuncGetAttributes(&attributes, probe_kernel);
 }
 
-}  // namespace
-
-Stream::Stream(int device, void* handle) : handle_(handle) {
-  int current = 0;
-  check(cudaGetDevice(&current));
-  if (current != device) check(cudaSetDevice(device));
+bool runs_hopper_code(int device) {
+  cudaFuncAttributes attributes;
+  check(probe(device, attributes));
+  return attributes.maxThreadsPerBlock == kWarp;
 }
 
 // The driver takes the newest code that is not too new for the card.
@@ -44,11 +42,20 @@ bool has_tensor_cores(int device) {
   return false;
 }
 
+}  // namespace
+
 Card::Card(int device)
-    : processors(ask(cudaDevAttrMultiProcessorCount, device)),
+    : device(device),
+      processors(ask(cudaDevAttrMultiProcessorCount, device)),
       shared_bytes(ask(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device)),
       tensor_cores(has_tensor_cores(device)),
-      hopper(runs_hopper_code()) {}
+      hopper(runs_hopper_code(device)) {}
+
+Stream::Stream(int device, void* handle) : handle_(handle) {
+  int current = 0;
+  check(cudaGetDevice(&current));
+  if (current != device) check(cudaSetDevice(device));
+}
 
 std::string why_unusable() {
   int count = 0;
@@ -67,7 +74,8 @@ std::string why_unusable() {
       return "the CUDA kernels need compute capability 7.5, and " + gpu + " has " + version +
              "; hide it with CUDA_VISIBLE_DEVICES to use the others";
     }
-    if (const cudaError_t error = probe(device)) {
+    cudaFuncAttributes attributes;
+    if (const cudaError_t error = probe(device, attributes)) {
       return gpu + ": " + cudaGetErrorString(error) +
              "; install again with TORCH_CUDA_ARCH_LIST=" + version;
     }

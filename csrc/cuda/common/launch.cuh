@@ -6,6 +6,12 @@
 
 #include "cuda/kernels.h"
 
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#define STUDENT_HOPPER 1
+#else
+#define STUDENT_HOPPER 0
+#endif
+
 #define STUDENT_DEVICE __device__ __forceinline__
 #define STUDENT_UNROLL _Pragma("unroll")
 // `blocks` of them must fit a multiprocessor together, which caps the registers.

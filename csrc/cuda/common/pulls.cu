@@ -12,14 +12,14 @@ constexpr int64_t kMostSegments = 4096;
 // Merges neighbouring runs. Each slot counts those of the other run that go before it.
 template <class T>
 STUDENT_KERNEL(1)
-merge_kernel(Pulls<T> from, Pull<T>* to, int64_t run) {
-  const int64_t at = thread_index(blockIdx.x);
-  if (at >= from.count) return;
+merge_kernel(Pulls<T> from, Pull<T>* to, unsigned run) {
+  const unsigned at = unsigned(thread_index(blockIdx.x)), count = unsigned(from.count);
+  if (at >= count) return;
   const Pull<T> pull = from.sorted[at];
   const bool second = at & run;
-  const int64_t other = at_most((at ^ run) & ~(run - 1), from.count);
-  const Range others{other, at_most(other + run, from.count)};
-  const int64_t before = lower_bound(from.sorted, others, pull.k + second) - other;
+  const unsigned other = min((at ^ run) & ~(run - 1), count);
+  const Range others{other, min(other + run, count)};
+  const unsigned before = lower_bound(from.sorted, others, pull.k + second) - other;
   to[(at & ~run) + before] = pull;
 }
 
@@ -27,13 +27,13 @@ template <class T>
 STUDENT_KERNEL(resident<T>(2))
 segments_kernel(Problem<T> p, Pulls<T> pulls, Teams team) {
   const int64_t segment = team.row(blockIdx.x);
-  const Range range{segment << pulls.segment_bits, (segment + 1) << pulls.segment_bits};
-  if (range.end > pulls.count) return;
-  const int64_t k = pulls.sorted[range.begin].k;
-  if (k == p.classes || k != pulls.sorted[range.end - 1].k) return;
+  const int64_t begin = segment << pulls.segment_bits, end = (segment + 1) << pulls.segment_bits;
+  if (end > pulls.count) return;
+  const int64_t k = pulls.sorted[begin].k;
+  if (k == p.classes || k != pulls.sorted[end - 1].k) return;
 
   T dof = 0;
-  for (int64_t at = range.begin + team.rank(); at < range.end; at += team.size()) {
+  for (int64_t at = begin + team.rank(); at < end; at += team.size()) {
     dof += pulls.sorted[at].dof;
   }
   dof = team.across(dof);
@@ -44,7 +44,7 @@ segments_kernel(Problem<T> p, Pulls<T> pulls, Teams team) {
     const Pack<T> radial = load_radial(p, k, column, left);
     Pack<T> sum = filled(T(0));
 #pragma unroll 1
-    for (int64_t at = range.begin; at < range.end; ++at) {
+    for (int64_t at = begin; at < end; ++at) {
       add_pull(p, pulls.sorted[at], radial, column, left, sum);
     }
     write(wide_at<T>(pulls.mean_sums, segment, column), left, sum);
@@ -67,7 +67,7 @@ void CudaKernels<T>::merge_pulls(const Problem<T>& p, const Gradients<T>& g) {
   Pulls<T>& pulls = backward_.pulls;
   if (pulls.count <= std::min<int64_t>(kRun, kCrowd * p.total)) return;
   Pull<T>* spare = pulls.count > kRun ? scratch<Pull<T>>(pulls.count) : nullptr;
-  for (int64_t run = kRun; run < pulls.count; run *= 2) {
+  for (unsigned run = kRun; run < pulls.count; run *= 2) {
     stream_.launch(merge_kernel<T>, ceil_div(pulls.count, kThreads), pulls, spare, run);
     std::swap(pulls.sorted, spare);
   }

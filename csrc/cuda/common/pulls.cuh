@@ -57,21 +57,40 @@ STUDENT_DEVICE void sort_slots(const Problem<T>& p, const Gradients<T>& g,
 }
 
 struct Range {
-  int64_t begin, end;
+  unsigned begin, end;
 };
 
-// The first place in `range` whose class is k or higher.
+// The first place in `range` whose class is k or higher. Each round of the search waits for memory,
+// so it looks at the ends of eight pieces at once.
 template <class T>
-STUDENT_DEVICE int64_t lower_bound(const Pull<T>* sorted, Range range, int64_t k) {
-  const auto is_before = [&](int64_t j) { return sorted[range.begin + j].k < k; };
-  return range.begin + leading(range.end - range.begin, is_before);
+STUDENT_DEVICE unsigned lower_bound(const Pull<T>* sorted, Range range, int64_t k) {
+  constexpr unsigned kPieces = 8;
+  auto [begin, end] = range;
+#pragma unroll 1
+  while (begin < end) {
+    const unsigned length = (end - begin + kPieces - 1) / kPieces;
+    unsigned passed = 0;
+    STUDENT_UNROLL for (unsigned j = 1; j <= kPieces; ++j) {
+      const unsigned last = begin + j * length - 1;
+      passed += (last < end) & (sorted[min(last, end - 1)].k < k);
+    }
+    begin += passed * length, end = min(end, begin + length - 1);
+  }
+  return begin;
+}
+
+// Class k's slots, given where they begin. Most classes have one or none, and need no search.
+template <class T>
+STUDENT_DEVICE Range range_from(const Pulls<T>& pulls, unsigned begin, int64_t k) {
+  const unsigned count = unsigned(pulls.count);
+  const auto is_own = [&](unsigned at) { return at < count && pulls.sorted[at].k == k; };
+  if (!is_own(begin + 1)) return {begin, begin + is_own(begin)};
+  return {begin, lower_bound(pulls.sorted, {begin + 2, count}, k + 1)};
 }
 
 template <class T>
 STUDENT_DEVICE Range range_of(const Pulls<T>& pulls, int64_t k) {
-  const int64_t begin = lower_bound(pulls.sorted, {0, pulls.count}, k);
-  if (begin == pulls.count || pulls.sorted[begin].k != k) return {begin, begin};
-  return {begin, lower_bound(pulls.sorted, {begin, pulls.count}, k + 1)};
+  return range_from(pulls, lower_bound(pulls.sorted, {0, unsigned(pulls.count)}, k), k);
 }
 
 // Calls whole(segment) for the segments that lie inside `range`, and one(pull) for the remainder.

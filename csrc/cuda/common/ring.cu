@@ -6,9 +6,6 @@
 namespace student::cuda {
 namespace {
 
-// Its bound tells the host which code the driver has taken.
-__global__ void __launch_bounds__(STUDENT_HOPPER ? kWarp : kThreads) hopper_kernel() {}
-
 // Through the runtime, as the module must load where there is no driver to link to.
 auto tensor_map_encoder() {
   void* found = nullptr;
@@ -22,12 +19,6 @@ auto tensor_map_encoder() {
 }
 
 }  // namespace
-
-bool runs_hopper_code() {
-  cudaFuncAttributes attributes;
-  check(cudaFuncGetAttributes(&attributes, hopper_kernel));
-  return attributes.maxThreadsPerBlock == kWarp;
-}
 
 Panels Panels::of(const Card& card, const Matrix& matrix, int64_t rows, int64_t planes) {
   Panels panels{

@@ -53,13 +53,17 @@ struct Rings {
 STUDENT_DEVICE int writer() { return threadIdx.x % kHelpers; }
 
 // One thread's way round a ring. Every worker takes and gives back every slot, in order.
+//
+// At a ring of notes each lane arrives for itself, as compute-sanitizer would report a race if one
+// arrived for its warp.
+template <bool kOfNotes>
 class Ring {
  public:
   STUDENT_DEVICE Ring(uint32_t barriers, uint32_t start, Rings::Shape shape)
       : barriers_(barriers), start_(start), shape_(shape) {}
 
   STUDENT_DEVICE void open(int slot, int fillers) const {
-    full(slot).expect(fillers), empty(slot).expect(kWarps);
+    full(slot).expect(fillers), empty(slot).expect(kOfNotes ? kThreads : kWarps);
   }
 
   // Whether the next slot, or a `later` one, is full. The answer takes long while the tensor cores
@@ -79,7 +83,9 @@ class Ring {
 
   // Releases the last slot taken, or if `later` is 1, the one before. The results of the warp's
   // loads from a panel must have been used by then, or else `fence_for_copies` must come first.
-  STUDENT_DEVICE void give_back(int later = 0) const { empty(taken_[later]).arrive_as_warp(); }
+  STUDENT_DEVICE void give_back(int later = 0) const {
+    kOfNotes ? empty(taken_[later]).arrive() : empty(taken_[later]).arrive_as_warp();
+  }
 
   // `copies` calls panel(panels, row, column, plane, reuse) for each panel of the next slot.
   template <class Copies>
@@ -103,7 +109,7 @@ class Ring {
   STUDENT_DEVICE void write(const Own& own) {
     empty(slot_).wait(parity_ ^ 1);
     shared_at<Note>(address()).store(writer(), own);
-    full(slot_).arrive_as_warp();
+    full(slot_).arrive();
     advance();
   }
 
@@ -144,7 +150,8 @@ class Ring {
 };
 
 struct Feed {
-  Ring held, stages, held_notes, notes;
+  Ring<false> held, stages;
+  Ring<true> held_notes, notes;
 };
 
 // All threads of the block call it, and it calls their role with a Feed. No role may synchronise
@@ -167,10 +174,10 @@ STUDENT_DEVICE void run_roles(const Rings& rings, Copy copy, Write write, Work w
             {first + kBytes, stages, rings.stages},
             {first + 2 * kBytes, held_notes, rings.held_notes},
             {first + 3 * kBytes, notes, rings.notes}};
-  constexpr int kCopiers = STUDENT_HOPPER ? 1 : kHelpers, kWriters = kHelpers / kWarp;
+  constexpr int kCopiers = STUDENT_HOPPER ? 1 : kHelpers;
   if (const int slot = threadIdx.x; slot < kMostSlots) {
     feed.held.open(slot, kCopiers), feed.stages.open(slot, kCopiers);
-    feed.held_notes.open(slot, kWriters), feed.notes.open(slot, kWriters);
+    feed.held_notes.open(slot, kHelpers), feed.notes.open(slot, kHelpers);
     fence_for_copies();
   }
   __syncthreads();

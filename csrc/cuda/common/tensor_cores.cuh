@@ -10,12 +10,6 @@
 
 #include "cuda/common/launch.cuh"
 
-#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
-#define STUDENT_HOPPER 1
-#else
-#define STUDENT_HOPPER 0
-#endif
-
 namespace student::cuda {
 
 constexpr int kPanel = 64, kBand = 2 * kPanel;

@@ -29,8 +29,6 @@ inline Rings flash_rings(const Card& card, int64_t dim, int held_note_bytes, int
   return Rings::of(card, {2 * flash_slabs(dim), flash_slabs(dim), held_note_bytes, note_bytes});
 }
 
-inline int widest_flash(bool hopper) { return slabs_of_tile(true, hopper) * kPanel; }
-
 struct FlashOperands {
   Panels own, others;
   Rings rings;

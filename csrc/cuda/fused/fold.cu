@@ -1,4 +1,4 @@
-// A warp merges a row's parts, takes its nearest class out of E, and gives the row's Sums.
+// A team merges a row's parts, takes its nearest class out of E, and gives the row's Sums.
 #include "cuda/common/close.cuh"
 #include "cuda/common/distance.cuh"
 #include "cuda/fused/cells.cuh"
@@ -8,6 +8,7 @@ namespace student::cuda {
 namespace {
 
 struct Fold {
+  Teams team;  // a warp or a block
   Parts parts;
   Matrix pushes;
   Kept kept;
@@ -43,7 +44,7 @@ STUDENT_DEVICE Part merge_parts(const Problem<float>& p, const Parts& parts, int
 STUDENT_DEVICE void merge_pushes(const Problem<float>& p, const Fold& fold, int64_t i,
                                  const Part& whole, float nearest_e) {
   const Parts& parts = fold.parts;
-  Teams::of_warps().for_packs<float>(p.dim, [&](int64_t column, int) {
+  fold.team.for_packs<float>(p.dim, [&](int64_t column, int) {
     Pack<float> sum = filled(0.0f);
 #pragma unroll 4
     for (int j = 0; j < parts.count; ++j) {
@@ -72,26 +73,28 @@ STUDENT_DEVICE Sums<float> fold_row(const Problem<float>& p, const Fold& fold, i
     nearest_e = exp2f(cell.lg2 - whole.shift);
     whole.sum = at_least(whole.sum - nearest_e * cell.weight, 0.0f);
     nearest.label = p.offset + k;
-    nearest.distance = exact_distance(p, Teams::of_warps(), i, row.centre, row.inv_norm, k,
+    nearest.distance = exact_distance(p, fold.team, i, row.centre, row.inv_norm, k,
                                       MeanNorm<float>{p.inv_norm[k], p.deficit[k]});
     nearest.z = density(p.terms(k), nearest.distance, 1.0f).z;
-    if (lane() == 0 && k < fold.kept.classes) {
+    if (fold.team.rank() == 0 && k < fold.kept.classes) {
       *fold.kept.at(int(i), k / Kept::kPlane, Kept::order(k % Kept::kPlane)) = Kept::kNothingBits;
     }
   }
   if (fold.pushes.data) merge_pushes(p, fold, i, whole, nearest_e);
-  if (lane() == 0) row.shift = whole.shift, row.nearest = nearest;
+  if (fold.team.rank() == 0) row.shift = whole.shift, row.nearest = nearest;
 
   const float log_sum = whole.shift * kLn2 + log_(whole.sum);
   const Sums<float> sums = whole.sum == 0 ? empty_sums<float>() : one_column(log_sum);
   return nearest.label < 0 ? sums : merge(sums, one_column(nearest.z));
 }
 
-STUDENT_KERNEL(1) fold_kernel(Problem<float> p, Fold fold) {
-  const int64_t i = int64_t{blockIdx.x} * kWarps + warp();
+constexpr int kResident = 2;
+
+STUDENT_KERNEL(kResident) fold_kernel(Problem<float> p, Fold fold) {
+  const int64_t i = fold.team.row(blockIdx.x);
   const Sums<float> sums = i < p.batch ? fold_row(p, fold, i) : empty_sums<float>();
   __syncwarp();
-  const bool writes = i < p.batch && lane() == 0;
+  const bool writes = i < p.batch && fold.team.rank() == 0;
   if (fold.of_block) {
     reduce_rows(p, writes ? close_and_tally(p, i, sums, {}) : Tally<float>{}, fold.of_block);
   } else if (writes) {
@@ -102,9 +105,13 @@ STUDENT_KERNEL(1) fold_kernel(Problem<float> p, Fold fold) {
 }  // namespace
 
 void FusedStep::fold(const Parts& parts, bool closes) {
-  const int64_t blocks = ceil_div(p_.batch, kWarps);
+  // A wide row gets a whole block, but only if those all fit the card at once.
+  const bool wide = Teams::for_rows_of<float>(p_.dim).bits == Teams::kOfBlock;
+  const bool few = p_.batch <= kResident * card_.processors;
+  const Teams team{wide && few ? Teams::kOfBlock : Teams::kOfWarp};
+  const int64_t blocks = team.blocks(p_.batch);
   Tally<float>* of_block = closes ? scratch<Tally<float>>(blocks) : nullptr;
-  stream_.launch(fold_kernel, blocks, p_, Fold{parts, pushes_, kept_, of_block});
+  stream_.launch(fold_kernel, blocks, p_, Fold{team, parts, pushes_, kept_, of_block});
 }
 
 }  // namespace student::cuda

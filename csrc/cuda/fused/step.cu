@@ -8,31 +8,27 @@ namespace student::cuda {
 // Each of a row's slots may take a [B, D] matrix beside the workspace.
 constexpr int kMostWaitingSlots = 3;
 
-int most_flash_dim(int device) {
-  const OnDevice guard(device);
-  check(guard.error());
-  return widest_flash(runs_hopper_code());
-}
+int Card::most_flash_dim() const { return slabs_of_tile(true, hopper) * kPanel; }
 
-bool FusedStep::suits(const Problem<float>& p, int device) {
+bool FusedStep::suits(const Problem<float>& p, const Card& card) {
   const Term term = p.spec.term;
   const bool one_sum = !p.bounded() && !p.weighs() && term != Term::kAPL && term != Term::kJNPL &&
                        term != Term::kBest;
-  return one_sum && p.unit_features.dtype == Dtype::kF16 && has_tensor_cores(device);
+  return one_sum && p.unit_features.dtype == Dtype::kF16 && card.tensor_cores;
 }
 
-bool FusedStep::serves(const Problem<float>& p, int device) {
+bool FusedStep::serves(const Problem<float>& p, const Card& card) {
   const int64_t extent = std::max({p.classes, p.dim, p.batch * (p.slots + 1)});
-  return p.batch > 0 && extent <= kMostExtent && suits(p, device);
+  return p.batch > 0 && extent <= kMostExtent && suits(p, card);
 }
 
-FusedStep::FusedStep(const Problem<float>& p, int device, void* stream, Runtime& runtime,
+FusedStep::FusedStep(const Problem<float>& p, const Card& card, void* stream, Runtime& runtime,
                      int64_t scratch)
-    : CudaKernels(device, stream, runtime), p_(p), scratch_bytes_(scratch) {
+    : CudaKernels(card, stream, runtime), p_(p), scratch_bytes_(scratch) {
   backward_.fused = true;
   // Problem::kept has room for this many floats in each row.
   const int64_t floats = p.kept_classes, dim = p.unit_features.pitch;
-  if (floats >= dim && p.dim <= widest_flash(card_.hopper)) {
+  if (floats >= dim && p.dim <= card.most_flash_dim()) {
     pushes_ = {p.kept, Dtype::kF32, dim};
   } else {
     const int64_t room = 2 * floats / Kept::kPlane * Kept::kPlane;

@@ -62,11 +62,13 @@ struct Operands {
 
 class FusedStep : CudaKernels<float> {
  public:
-  static bool suits(const Problem<float>& p, int device);   // by the loss, the dtype and the card
-  static bool serves(const Problem<float>& p, int device);  // by the sizes too
+  static bool suits(const Problem<float>& p,
+                    const Card& card);  // by the loss, the dtype and the card
+  static bool serves(const Problem<float>& p, const Card& card);  // by the sizes too
 
   // As Pipeline. It uses Problem::kept for E, or in the flash design for the rows' E mu.
-  FusedStep(const Problem<float>& p, int device, void* stream, Runtime& runtime, int64_t scratch);
+  FusedStep(const Problem<float>& p, const Card& card, void* stream, Runtime& runtime,
+            int64_t scratch);
   void forward(int stages);
   void backward(Gradients<float> g);
 
