@@ -188,6 +188,15 @@ def test_splits_without_labels(tmp_path):
     assert "2 test rows without a label" in data.summary()
 
 
+@pytest.mark.parametrize("column", ["split", "Split", "set"])
+def test_a_split_column_divides_shards_that_are_all_called_train(tmp_path, column):
+    rows = pd.DataFrame({"text": list("abc"), "label": list("xyx")})
+    rows[column] = ["train", "train", "test"]
+    rows.to_parquet(tmp_path / "train-00000-of-00001.parquet")
+    data = load(tmp_path)
+    assert (data.train.texts.tolist(), data.tests["test"].texts.tolist()) == (["a", "b"], ["c"])
+
+
 def test_parquet_with_the_paths_of_pictures(tmp_path):
     (tmp_path / "a.png").write_bytes(png(0))
     cells = [{"bytes": None, "path": name} for name in ("a.png", str(tmp_path / "a.png"))]

@@ -118,6 +118,8 @@ def _name_splits(folder: Path, parts: list[tuple[Source, Any]]) -> None:
     """Give each part a column `split`, if the names of the files or sheets tell it."""
     names = [source.sheet or str(source.path.relative_to(folder)) for source, _ in parts]
     splits = [part_name(name) for name in names]
+    if set(splits) == {"train"}:  # the Hub's name for a whole set, which a column may divide
+        return
     for name, split, (_, frame) in zip(names, splits, parts, strict=True):
         if split:
             frame["split"] = split
