@@ -232,7 +232,8 @@ def test_webvision(tmp_path, dataset, sizes, flat):
     data = load(layouts.webvision(tmp_path / "web"), dataset=dataset, test=imagenet)
     assert list(data.tests) == ["test", "imagenet"]
     assert [len(part) for part in (data.classes, data.train, *data.tests.values())] == sizes
-    assert sum(data.left_out.values()) == (10 if dataset else 0)
+    others = {"rows of other classes": 10, "ImageNet rows of other classes": 2} if dataset else {}
+    assert {reason: count for reason, count in data.left_out.items() if count} == others
     assert data.classes[1] == "n01440765 kind 1"
     assert_paired(data)
 

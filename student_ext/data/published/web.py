@@ -65,7 +65,9 @@ def _imagenet(source: Path, synsets: list[str], classes: list[str]) -> Split:
     if unknown := set(split.labels) - known.keys():
         raise InputError(f"{source}: info/synsets.txt has no class {min(unknown)!r}")
     names, wanted = [known[name] for name in split.labels], {"", *classes}
-    return replace(split, labels=np.array(names, object)).subset([n in wanted for n in names])
+    kept = replace(split, labels=np.array(names, object)).subset([n in wanted for n in names])
+    split.sources[0].left_out["ImageNet rows of other classes"] = len(split) - len(kept)
+    return kept
 
 
 def _devkit_labels(folder: Path) -> Split:
