@@ -118,6 +118,8 @@ def _instance_labels(
     split: Split, flip: np.ndarray, count: int, rng: np.random.Generator
 ) -> np.ndarray:
     """For each flipped sample, a draw from softmax(x W_y) over the other classes."""
+    if split.texts is not None:
+        raise InputError("instance noise needs pictures or vectors, not texts: use another kind")
     wrong = split.labels.copy()
     for label in np.unique(split.labels[flip]):
         rows = np.flatnonzero(flip & (split.labels == label))

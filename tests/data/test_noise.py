@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from student_ext.data import Data, Split, load, noise
+from student_ext.data import Data, InputError, Split, load, noise
 from tests import layouts
 
 # Each CIFAR-100 class's superclass, as the data set's coarse labels give it.
@@ -80,6 +80,12 @@ def test_instance_noise_on_files_with_a_broken_one(tmp_path):
     (layouts.class_folders(tmp_path) / "train/cat/0.png").write_text("")
     train = noise.apply("instance:1", load(tmp_path), 0).train
     assert (train.labels != train.clean_labels).mean() > 0.7
+
+
+def test_instance_noise_on_texts_is_refused(tmp_path):
+    (tmp_path / "t.csv").write_text("text,label\na,x\nb,y\n")
+    with pytest.raises(InputError, match="not texts"):
+        noise.apply("instance:0.4", load(tmp_path / "t.csv"), 0)
 
 
 @settings(max_examples=40)
