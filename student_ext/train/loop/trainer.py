@@ -196,6 +196,8 @@ class Trainer:
         return np.random.default_rng(0).permutation(np.flatnonzero(~self.held))[:count]
 
     def test(self) -> Figures:
+        if len(self.history) + 1 >= self.settings.epochs:
+            self.network.half_type = None  # the last figures are the saved model's, in float32
         tests = {name: feed.split for name, feed in self.feeds.items() if name != "train"}
         self.verdicts = {name: self.judge(name, np.arange(len(s))) for name, s in tests.items()}
         if self.held.any():
