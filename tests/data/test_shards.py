@@ -276,3 +276,12 @@ def test_no_picture_is_lost_to_another_suffix(tmp_path):
     tar(tmp_path / "0.tar", samples([0, 1] * 3) | {"z.jpg": png(1), "z.cls": b"1"})
     assert_paired(train := load(tmp_path).train)
     assert len(train) == 7
+
+
+def test_a_table_that_is_partitioned_by_its_labels(tmp_path):
+    labels = {"a": "cats/dogs", "b": "big fish", "c": "big fish", "d": None}
+    table = pd.DataFrame({"text": [*labels], "label": [*labels.values()], "year": [1, 2, 1, 2]})
+    table.to_parquet(tmp_path / "set", partition_cols=["label"])
+    data = load(tmp_path / "set")
+    found = {t: data.classes[k] for t, k in zip(data.train.texts, data.train.labels, strict=True)}
+    assert found | dict.fromkeys(data.unlabelled.texts) == labels

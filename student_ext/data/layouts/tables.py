@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from ..split import Source, source_of, strings
 from .columns import ROLES, choose_columns
 
 _LONGEST_CELL = 1 << 24
+_PARTITION = re.compile("([^/=]+)=([^/]*)/")
 _TOTAL = re.compile("((grand )?total|sum):?", re.IGNORECASE)
 
 
@@ -94,6 +96,9 @@ def read_table(
     parts = [part for file in files for part in read_file(file, named, options.get("encoding"))]
     if not (parts := [(source, frame) for source, frame in parts if len(frame)]):
         raise InputError(f"{path} holds no rows of data")
+    for source, part in parts:  # pandas and Spark move a partition's column into folders' names
+        for name, value in _PARTITION.findall(source.path.relative_to(path).as_posix()):
+            part[unquote(name)] = unquote(value).removeprefix("__HIVE_DEFAULT_PARTITION__")
     if (path.is_dir() or len(parts) > 1) and not options.get("split_column"):
         _name_splits(path, parts)
     frames = [frame for _, frame in parts]
