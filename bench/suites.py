@@ -64,5 +64,7 @@ SUITES = {
     "training": Suite(
         training.networks, "8x1000x2048 8x360232x2048", "256x1000x2048 256x360232x2048"
     ),
-    "tiles": Suite(_tiles, "20x70x16", "256x1000x2048 1024x100000x512"),
+    "tiles": Suite(
+        _tiles, "20x70x16", "256x1000x2048 1024x100000x512 512x400000x128 1024x100000x256"
+    ),
 }

@@ -106,12 +106,20 @@ def unpaired(pair, dtype: tl.constexpr):
 
 
 @device
-def before_branch(product):
-    """A copy that ptxas removes. Triton 3.6 fails to pipeline a product that only branches use."""
+def pinned(x):
+    """A copy that ptxas removes, and that Triton can neither move nor compute a second time."""
     if INTERPRETED:
-        return product
+        return x
     else:
-        return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [product], tl.float32, True, 1)
+        return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [x], tl.float32, False, 1)
+
+
+@device
+def prefetch(pointers):
+    """Starts to bring these lines of memory into the caches."""
+    if not INTERPRETED:
+        code: tl.constexpr = "prefetch.global.L1 [$1]; mov.b32 $0, 0;"
+        tl.inline_asm_elementwise(code, "=r,l", [pointers], tl.int32, False, 1)
 
 
 @triton.constexpr_function

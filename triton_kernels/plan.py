@@ -88,15 +88,15 @@ class Plan:
     def _kept(self) -> Any:
         """How many entries Problem.kept has. A B x K matrix is kept whole or not at all.
 
-        Pushes may take three quarters of the workspace. Gaps take one, since G comes on top.
+        Pushes may take five sixths of the workspace. Gaps take a quarter, since G comes on top.
         """
         if self.spec.term == RANK or not (self.spec.keep or self.weighs):
             return 0
         if self.route == "flash":
             return self.flash_parts * self.batch * self.pitch
-        grain, quarters = (SPARE, 3) if self.route == "stored" else (GRAIN, 1)
+        grain, twelfths = (SPARE, 10) if self.route == "stored" else (GRAIN, 3)
         entries = self.batch * round_up(self.classes, grain)
-        room = self.spec.workspace * quarters // (4 * self.operand.itemsize)
+        room = self.spec.workspace * twelfths // (12 * self.operand.itemsize)
         return entries * torch.sym_min(room // torch.sym_max(entries, 1), 1)
 
     @functools.cached_property

@@ -52,8 +52,8 @@ def chip_of(device: torch.device) -> Chip:
 _SWEEPS, _TILES = ("sweep", "weigh"), ("tile", "weighted tile")
 # By kernel and bucket. "weighted tile" is `tile` for a loss that has a second sweep. A bucket has
 # fp16 operands unless it names a dtype; "small" serves while large blocks would leave processors
-# idle. Two "large" programs of a sweep or of `tile` fit on an H100's processor, so that one's
-# epilogue can run beside the other's product. Those that a consumer card takes fit its 99 KB.
+# idle. Two "large" programs fit on an H100's processor, so that one's epilogue can run beside the
+# other's product. Those that a consumer card takes fit its 99 KB.
 #
 # The compiler's choice of layouts is fragile, and the large blocks use all 255 registers. After a
 # change, look for spills: python -m tests.triton_backend.compiled
@@ -75,7 +75,7 @@ BLOCKINGS: dict[tuple[str, str], Blocking] = {
     ("weigh", "large"): Blocking(64, 128, 64, 4, 3, strip=16),
     ("tile", "large"): Blocking(128, 128, 64, 4, 3, strip=8),
     ("weighted tile", "large"): Blocking(128, 64, 64, 4, 3, strip=16),
-    ("products", "large"): Blocking(128, 256, 64, 8, 4, resident=1),
+    ("products", "large"): Blocking(128, 128, 64, 4, 3),
     ("sweep", "large, other GPUs"): Blocking(128, 128, 64, 8, 3, strip=16),
     ("weigh", "large, other GPUs"): Blocking(128, 64, 64, 8, 3, strip=16),
     ("tile", "large, other GPUs"): Blocking(128, 128, 64, 8, 3, strip=8),

@@ -92,7 +92,7 @@ def test_every_kernel_in_half_precision(compiler, group, arch):
         if arch == 90 and code.tensor_cores:  # where ptxas gives up, it waits after each product
             products = sum(n for op, n in code.instructions.items() if op.startswith("HGMMA"))
             assert code.instructions["WARPGROUP.DEPBAR.LE"] < products, name
-        if arch == 90 and name not in {"products", *compiled.FLASH}:  # two share a processor
+        if arch == 90 and name not in compiled.FLASH:  # two share a processor
             assert code.shared <= HOPPER // 2, name
             assert code.registers * code.warps * 32 <= 1 << 15, name
 
@@ -233,7 +233,7 @@ def test_no_programs_for_unneeded_gradients(launches):
 
     features, means = programs(True, False, False), programs(False, True, False)
     assert features + means == programs(True, True, True)
-    assert 3 * programs(False, False, True) == means  # D is three blocks wide
+    assert 6 * programs(False, False, True) == means  # D is six blocks wide
 
 
 def test_the_rank_takes_one_product(launches):

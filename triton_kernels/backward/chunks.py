@@ -13,6 +13,7 @@ from student_ext.triton_kernels.problem import COLUMN_FIELDS, Chunk, Gradients, 
 from student_ext.triton_kernels.tuning import Blocking
 
 _MOST_SPLITS = 64  # the last launch adds them up one after another
+_MOST_BYTES = 1 << 30  # of a chunk: a wider one gains nothing
 
 
 def chunked(plan: Plan, p: Problem, g: Gradients) -> tuple[Gradients, list[Chunk]]:
@@ -38,7 +39,7 @@ def _cut(plan: Plan, for_features: bool) -> tuple[int, int, int, list[Chunk]]:
     taken = max(splits - 1, 0) * plan.batch * plan.pitch * plan.wide.itemsize
     room = plan.spec.workspace - taken - plan.kept * plan.operand.itemsize
     sums = int(COLUMN_FIELDS) * row_blocks * plan.wide.itemsize
-    fits = room // (plan.batch * plan.operand.itemsize + sums)
+    fits = min(room, _MOST_BYTES) // (plan.batch * plan.operand.itemsize + sums)
     width = _even_width(plan.classes, fits, grain, max(blocking.columns, grain))
     if stored and plan.kept:
         width = round_up(plan.classes, grain)

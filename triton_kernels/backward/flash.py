@@ -13,10 +13,10 @@ from student_ext.triton_kernels.backward.tile import shared_upstream
 from student_ext.triton_kernels.language import (
     add_up,
     any_bits,
-    before_branch,
     constant,
     device,
     paired,
+    pinned,
     rough_log2,
     span,
     store_rounded,
@@ -110,7 +110,8 @@ def walk_rows(p, g, walk, C: tl.constexpr, T: tl.constexpr):
         start, own = tl.cast(step, tl.int64) * T.rows, at.block(step, T.rows)
         features = flash.whole_units(p.unit_features, start, T.rows, C)
         level = read_levels(p, g, own, batch, classes, C)[None, :]
-        cos = before_branch(tl.dot(means, tl.trans(features)))
+        # Triton 3.6 fails to pipeline a product that only branches use.
+        cos = pinned(tl.dot(means, tl.trans(features)))
         if lean:
             y = line.origin - line.tilt * cos
             log2_y = rough_log2(y)

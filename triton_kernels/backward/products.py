@@ -18,6 +18,7 @@ from student_ext.triton_kernels.language import (
     constant,
     device,
     greatest,
+    pinned,
     saturated,
     span,
     store_rounded,
@@ -83,29 +84,32 @@ def products_kernel(
 def write_means(
     p, g, down, across, first, width, row_blocks, batch, classes, C: tl.constexpr, T: tl.constexpr
 ):
-    """One block of the means' gradient, which has these numbers in the two directions."""
+    """One block of the means' gradient, which has these numbers in the two directions.
+
+    All that the product's loop does not read is loaded before it, so the waits overlap.
+    """
+    inside, columns = at.block(down, T.rows), at.block(across, T.columns)[None, :]
+    k = first + inside
+    held = (inside < width) & (k < classes)
+    in_means = held[:, None] & (columns < C.pitch)
+    mu = tl.load(p.unit_means + k[:, None] * C.pitch + columns, in_means, 0.0)
+    short = tl.load(at.class_field(p, k, at.SHORT, classes), held, 0.0)
+    inv_norm = tl.load(at.class_field(p, k, at.MEAN_INV_NORM, classes), held, 0.0)
+    unit = tile_unit(p, g, C) * shared_upstream(p, g, C)
     if C.route == "stored":
         features, near = g.scaled_features, any_near(g, down, width, row_blocks, T)
     else:
         features, near = p.unit_features, 0
-    inside = at.block(down, T.rows)
-    part = mean_part(g.tile, features, near, inside, across, width, batch, C, T)
 
-    # Through the normalisation: unit mean . part is the column sum of G * cos.
-    k = first + inside
-    held = (inside < width) & (k < classes)
+    # The normalisation takes out the product's share along the mean: the column sum of G * cos.
     along = column_totals(g.column_sums + at.ALONG * width, inside, width, row_blocks, C)
-    along *= 1 - tl.load(at.class_field(p, k, at.SHORT, classes), held, 0.0)
-    inv_norm = tl.load(at.class_field(p, k, at.MEAN_INV_NORM, classes), held, 0.0)
-    factor = inv_norm * (tile_unit(p, g, C) * shared_upstream(p, g, C))
-    parts = cut(part, constant(T.strip))
+    grad = (along * (short - 1))[:, None] * mu.to(C.wide)
+    grad = add_mean_part(grad, g.tile, features, near, inside, columns, width, batch, C, T)
+    parts = cut(grad * (inv_norm * unit)[:, None], constant(T.strip))
     for j in tl.static_range(len(parts)):
-        columns = at.block(across.to(tl.int64) * len(parts) + j, T.strip)[None, :]
-        inside_pitch = held[:, None] & (columns < C.pitch)
-        mu = tl.load(p.unit_means + k[:, None] * C.pitch + columns, inside_pitch, 0.0)
-        grad = parts[j] - along[:, None] * mu.to(C.wide)
-        exists = held[:, None] & (columns < C.dim)
-        store_rounded(g.means + k[:, None] * C.dim + columns, grad * factor[:, None], exists)
+        strip = at.block(across.to(tl.int64) * len(parts) + j, T.strip)[None, :]
+        exists = held[:, None] & (strip < C.dim)
+        store_rounded(g.means + k[:, None] * C.dim + strip, parts[j], exists)
 
 
 @device
@@ -136,6 +140,8 @@ def add_feature_part(
         if C.route == "stored":
             grad = saturated(widened(grad) * scale[:, None])
         part = add_product(part, grad, mu, C)
+        if C.route == "stored":
+            part = pinned(part)  # else ptxas would wait after each of the step's instructions
         tiles += T.depth
         means += T.depth * C.pitch
     sums = g.feature_sums + (split * batch + rows)[:, None] * C.pitch
@@ -147,14 +153,14 @@ def add_feature_part(
 
 
 @device
-def mean_part(tile, features, near, inside, number, width, batch, C: tl.constexpr, T: tl.constexpr):
+def add_mean_part(
+    part, tile, features, near, inside, columns, width, batch, C: tl.constexpr, T: tl.constexpr
+):
     """If `near` is 1, a second piece of the features follows the first, and is added too."""
-    columns = at.block(number, T.columns)[None, :]
     lanes = tl.arange(0, T.depth)
     rows = lanes.to(tl.int64)
     tile += rows[None, :] * width + inside[:, None]
     features += rows[:, None] * C.pitch + columns
-    part = tl.full((T.rows, T.columns), 0, C.wide)
     steps = (at.round_up(batch, T.depth) // T.depth).to(tl.int32)
     left = batch.to(tl.int32)
     for _ in span(0, steps + tl.where(near > 0, steps, 0)):

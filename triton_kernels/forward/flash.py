@@ -13,8 +13,8 @@ from student_ext.triton_kernels.forward.sweep import SIZES, own_part
 from student_ext.triton_kernels.language import (
     add_up,
     any_bits,
-    before_branch,
     device,
+    pinned,
     rough_log2,
     span,
     unpaired,
@@ -54,7 +54,8 @@ def flash_rows_kernel(p, parts, count, batch, classes, offset, C: tl.constexpr, 
         means = flash.whole_units(p.unit_means, column, T.columns, C)
         origin, tilt = read_pairs(p, number, at.LINE, classes, T)
         height, decay = read_pairs(p, number, at.POWER_LAW, classes, T)
-        cos = before_branch(tl.dot(features, tl.trans(means)))
+        # Triton 3.6 fails to pipeline a product that only branches use.
+        cos = pinned(tl.dot(features, tl.trans(means)))
         if lean:
             ratio = origin - tilt * cos  # f / E
             log2_e = height + decay * rough_log2(ratio)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from student_ext.triton_kernels import problem as at
-from student_ext.triton_kernels.language import device, rough_inverse, rough_log2
+from student_ext.triton_kernels.language import device, prefetch, rough_inverse, rough_log2
 from student_ext.triton_kernels.math import strip as strips
 from student_ext.triton_kernels.math.density import dof_slope
 from student_ext.triton_kernels.math.elementary import LN2, LOWEST, at_least, log1p
@@ -65,6 +65,16 @@ def read_curves(p, first, done, classes, offset, SIZE: tl.constexpr, AXIS: tl.co
         peak_slope=strips.class_term(p, place, at.PEAK_SLOPE, AXIS),
         excess=strips.class_term(p, place, at.MEAN_EXCESS, AXIS),
     )
+
+
+@device
+def prefetch_curves(p, first, classes, SIZE: tl.constexpr):
+    """What LEAN code reads of them, so that it arrives while the product runs."""
+    k = first + tl.arange(0, SIZE)
+    prefetch(at.class_field(p, k, at.HEIGHT, classes))
+    prefetch(at.class_field(p, k, at.DECAY, classes))
+    prefetch(at.class_field(p, k, at.INV_SLOPE, classes))
+    prefetch(at.class_field(p, k, at.RATE, classes))
 
 
 @device
