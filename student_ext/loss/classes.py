@@ -13,7 +13,9 @@ class Classes(NamedTuple):
     means: Tensor  # [K, D]
     dof: Tensor  # [K]
     raw: bool  # dof is the head's r; the kernels derive n, which saves launches both ways
-    weight: Tensor | None  # [K]
+    weight: (
+        Tensor | None
+    )  # [K]. Until `held` cuts them, a shard's weight and tally have all classes
     total: int  # how many classes the head has: more than K in a shard or a sample
     # The prior comes from one of these two. With neither, it is even.
     prior: Tensor | None = None  # pi [K]
@@ -37,7 +39,7 @@ class Classes(NamedTuple):
     def held(self, first: int) -> "Classes":
         """In a shard that starts at `first`, leave out the other ranks' class weights and prior."""
         count = self.dof.shape[0]
-        if count == self.total or self.prior is not None:  # a draw has picked its own
+        if count == self.total or self.prior is not None:  # whole, or cut already by a draw
             return self
         own = slice(first, first + count)
         weight = None if self.weight is None else self.weight[own]

@@ -53,6 +53,7 @@ def skewed(classes):
         (270, 140, 257, 132),  # narrow tiles
         (520, 5, 260, 132),  # groups of rows
         (9, 130, 1030, 132),  # a block to a row
+        (9, 130, 1030, 2),  # and a warp, as there are more rows than the card has room for
     ],
     ids=str,
 )

@@ -124,7 +124,8 @@ def rivals(job):
             unit = torch.nn.functional.normalize(case.means)
             cos = (unit[case.target] @ unit.T).scatter(1, case.target[:, None], -2)
             nearest, scored = cos[:, held(sharded)].topk(3).indices, dense(sharded.means).any(1)
-            job.holds("the rivals in a sample", scored[nearest].all() and scored.sum() < 80)
+            few = scored.sum() < 160 / job.size
+            job.holds("the rivals in a sample", scored[nearest].all() and few)
 
 
 def odd_batches(job):
@@ -210,7 +211,7 @@ def average(job):
 
 
 def traffic(job):
-    """No message grows with the number of classes."""
+    """No message grows with the classes, once a GPU cuts each row's sum into the most parts."""
 
     def bytes_sent(classes):
         case, rows = job.case(classes), job.rows(12)
@@ -223,7 +224,7 @@ def traffic(job):
         calls = [call.args[1] for call in gathers.mock_calls]
         return [message.nbytes for message in calls + [c.args[0] for c in scatters.mock_calls]]
 
-    few, many = bytes_sent(30), bytes_sent(3000)
+    few, many = bytes_sent(132_000), bytes_sent(200_000)
     job.holds(f"{few} bytes against {many}", few and few == many)
 
 

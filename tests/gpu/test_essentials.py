@@ -59,10 +59,12 @@ def test_steps_replayed_from_a_graph(fused, large, negatives):
         return loss.detach(), *torch.autograd.grad(loss, leaves)
 
     static = batches[0].features, batches[0].target
-    for head in (graphed, plain):
-        step(head, *static)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    # Under compute-sanitizer autograd remembers the warm-up's stream, so the capture takes it too.
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step(graphed, *static)
+    with torch.cuda.graph(graph, stream=stream):
         got = step(graphed, *static)
     for seed, batch in enumerate(batches[1:]):
         static[0].copy_(batch.features)
