@@ -30,7 +30,7 @@ CANDIDATES: dict[tuple[str, str], list[Blocking]] = {
         Blocking(256, 64, 0, 4, 1, strip=16),
     ],
     ("products", "large"): [
-        Blocking(128, 128, 64, 4, 3, strip=64),
+        Blocking(128, 128, 32, 4, 6),
         Blocking(128, 256, 64, 8, 4, strip=64, resident=1),
         Blocking(256, 128, 64, 8, 4, resident=1),
     ],

@@ -106,17 +106,17 @@ def unpaired(pair, dtype: tl.constexpr):
 
 
 @device
-def pinned(x):
-    """A copy that ptxas removes, and that Triton can neither move nor compute a second time."""
+def copied(x, PURE: tl.constexpr = True):
+    """A copy of fp32 that ptxas removes. Unless it is PURE, Triton does not compute it twice."""
     if INTERPRETED:
         return x
     else:
-        return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [x], tl.float32, False, 1)
+        return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [x], tl.float32, PURE, 1)
 
 
 @device
 def prefetch(pointers):
-    """Starts to bring these lines of memory into the caches."""
+    """Starts to bring these lines of memory into the caches. Assembly must have a result."""
     if not INTERPRETED:
         code: tl.constexpr = "prefetch.global.L1 [$1]; mov.b32 $0, 0;"
         tl.inline_asm_elementwise(code, "=r,l", [pointers], tl.int32, False, 1)

@@ -88,7 +88,8 @@ class Plan:
     def _kept(self) -> Any:
         """How many entries Problem.kept has. A B x K matrix is kept whole or not at all.
 
-        Pushes may take five sixths of the workspace. Gaps take a quarter, since G comes on top.
+        Pushes get the five sixths of the workspace that the sums leave. Gaps get a quarter, as G
+        comes on top.
         """
         if self.spec.term == RANK or not (self.spec.keep or self.weighs):
             return 0

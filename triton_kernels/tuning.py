@@ -80,7 +80,7 @@ BLOCKINGS: dict[tuple[str, str], Blocking] = {
     ("weigh", "large, other GPUs"): Blocking(128, 64, 64, 8, 3, strip=16),
     ("tile", "large, other GPUs"): Blocking(128, 128, 64, 8, 3, strip=8),
     ("weighted tile", "large, other GPUs"): Blocking(128, 64, 64, 4, 3, strip=16),
-    ("products", "large, other GPUs"): Blocking(128, 256, 32, 8, 4, resident=1),
+    ("products", "large, other GPUs"): Blocking(128, 128, 32, 4, 4),
     **{(kernel, "small"): Blocking(64, 32, 128, 4, 4) for kernel in ("store", *_SWEEPS)},
     **{(kernel, "small"): Blocking(32, 64, 64, 4, 3) for kernel in _TILES},
     ("products", "small"): Blocking(64, 128, 64, 4, 3, strip=64),

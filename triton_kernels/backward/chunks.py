@@ -1,6 +1,6 @@
 """How the backward pass cuts the classes into chunks that fit the workspace, and their buffers.
 
-The partial sums of the features' gradient take up to an eighth of it, and a chunk takes the rest.
+The partial sums of the features' gradient take up to an eighth of it. A chunk may take the rest.
 """
 
 from dataclasses import replace
@@ -13,7 +13,7 @@ from student_ext.triton_kernels.problem import COLUMN_FIELDS, Chunk, Gradients, 
 from student_ext.triton_kernels.tuning import Blocking
 
 _MOST_SPLITS = 64  # the last launch adds them up one after another
-_MOST_BYTES = 1 << 30  # of a chunk: a wider one gains nothing
+_MOST_BYTES = 1 << 30  # of a chunk that is not kept: a wider one gains nothing
 
 
 def chunked(plan: Plan, p: Problem, g: Gradients) -> tuple[Gradients, list[Chunk]]:

@@ -14,9 +14,9 @@ from student_ext.triton_kernels.language import (
     add_up,
     any_bits,
     constant,
+    copied,
     device,
     paired,
-    pinned,
     rough_log2,
     span,
     store_rounded,
@@ -111,7 +111,7 @@ def walk_rows(p, g, walk, C: tl.constexpr, T: tl.constexpr):
         features = flash.whole_units(p.unit_features, start, T.rows, C)
         level = read_levels(p, g, own, batch, classes, C)[None, :]
         # Triton 3.6 fails to pipeline a product that only branches use.
-        cos = pinned(tl.dot(means, tl.trans(features)))
+        cos = copied(tl.dot(means, tl.trans(features)))
         if lean:
             y = line.origin - line.tilt * cos
             log2_y = rough_log2(y)

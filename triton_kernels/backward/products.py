@@ -16,9 +16,9 @@ from student_ext.triton_kernels.language import (
     add_product,
     add_up,
     constant,
+    copied,
     device,
     greatest,
-    pinned,
     saturated,
     span,
     store_rounded,
@@ -70,9 +70,7 @@ def products_kernel(
             )
         if g.dof is not None:  # noqa: SIM102 - one is known when compiling, the other is not
             if own % across == 0:
-                inside = at.block(own // across, T.rows)
-                k = first + inside
-                held = (inside < width) & (k < classes)
+                inside, k, held = classes_of(own // across, first, width, classes, T)
                 total = column_totals(
                     g.column_sums + at.DOF_SUM * width, inside, width, row_blocks, C
                 )
@@ -81,30 +79,37 @@ def products_kernel(
 
 
 @device
+def classes_of(number, first, width, classes, T: tl.constexpr):
+    """A block's places in the chunk, its classes, and which of those exist."""
+    inside = at.block(number, T.rows)
+    return inside, first + inside, (inside < width) & (first + inside < classes)
+
+
+@device
 def write_means(
     p, g, down, across, first, width, row_blocks, batch, classes, C: tl.constexpr, T: tl.constexpr
 ):
-    """One block of the means' gradient, which has these numbers in the two directions.
-
-    All that the product's loop does not read is loaded before it, so the waits overlap.
-    """
-    inside, columns = at.block(down, T.rows), at.block(across, T.columns)[None, :]
-    k = first + inside
-    held = (inside < width) & (k < classes)
+    """One block of the means' gradient, which has these numbers in the two directions."""
+    inside, k, held = classes_of(down, first, width, classes, T)
+    columns = at.block(across, T.columns)[None, :]
     in_means = held[:, None] & (columns < C.pitch)
     mu = tl.load(p.unit_means + k[:, None] * C.pitch + columns, in_means, 0.0)
-    short = tl.load(at.class_field(p, k, at.SHORT, classes), held, 0.0)
-    inv_norm = tl.load(at.class_field(p, k, at.MEAN_INV_NORM, classes), held, 0.0)
-    unit = tile_unit(p, g, C) * shared_upstream(p, g, C)
+    projected = 1 - tl.load(at.class_field(p, k, at.SHORT, classes), held, 0.0)
     if C.route == "stored":
         features, near = g.scaled_features, any_near(g, down, width, row_blocks, T)
     else:
         features, near = p.unit_features, 0
 
     # The normalisation takes out the product's share along the mean: the column sum of G * cos.
+    # The sum starts from that term, since after the product each strip would wait for its means.
     along = column_totals(g.column_sums + at.ALONG * width, inside, width, row_blocks, C)
-    grad = (along * (short - 1))[:, None] * mu.to(C.wide)
+    grad = -(along * projected)[:, None] * mu.to(C.wide)
     grad = add_mean_part(grad, g.tile, features, near, inside, columns, width, batch, C, T)
+
+    # With a zero as in `lanes`: else these would hold registers in the product's loop.
+    _, k, held = classes_of(down + (first >> 62), first, width, classes, T)
+    unit = tile_unit(p, g, C) * shared_upstream(p, g, C)
+    inv_norm = tl.load(at.class_field(p, k, at.MEAN_INV_NORM, classes), held, 0.0)
     parts = cut(grad * (inv_norm * unit)[:, None], constant(T.strip))
     for j in tl.static_range(len(parts)):
         strip = at.block(across.to(tl.int64) * len(parts) + j, T.strip)[None, :]
@@ -141,7 +146,7 @@ def add_feature_part(
             grad = saturated(widened(grad) * scale[:, None])
         part = add_product(part, grad, mu, C)
         if C.route == "stored":
-            part = pinned(part)  # else ptxas would wait after each of the step's instructions
+            part = copied(part)  # else ptxas would wait after each wgmma instruction
         tiles += T.depth
         means += T.depth * C.pitch
     sums = g.feature_sums + (split * batch + rows)[:, None] * C.pitch

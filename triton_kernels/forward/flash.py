@@ -13,8 +13,8 @@ from student_ext.triton_kernels.forward.sweep import SIZES, own_part
 from student_ext.triton_kernels.language import (
     add_up,
     any_bits,
+    copied,
     device,
-    pinned,
     rough_log2,
     span,
     unpaired,
@@ -55,7 +55,7 @@ def flash_rows_kernel(p, parts, count, batch, classes, offset, C: tl.constexpr, 
         origin, tilt = read_pairs(p, number, at.LINE, classes, T)
         height, decay = read_pairs(p, number, at.POWER_LAW, classes, T)
         # Triton 3.6 fails to pipeline a product that only branches use.
-        cos = pinned(tl.dot(features, tl.trans(means)))
+        cos = copied(tl.dot(features, tl.trans(means)))
         if lean:
             ratio = origin - tilt * cos  # f / E
             log2_e = height + decay * rough_log2(ratio)

@@ -16,9 +16,9 @@ from student_ext.triton_kernels.forward.sweep import cosines, divided, own_part
 from student_ext.triton_kernels.language import (
     add_up,
     constant,
+    copied,
     device,
     greatest,
-    pinned,
     span,
     to_bf16,
 )
@@ -113,16 +113,15 @@ def store_pushes_kernel(
     batch = batch.to(tl.int64)
     part, start, rows = own_part(p, batch, C, T)
     total = tl.full((T.rows, 8), 0, tl.float32)
-    tiles, labels = width // T.columns, strips.labels_of(rows, C)
+    tiles = width // T.columns
     tl.assume(part < tiles)  # a path around the loop would cost registers inside it
     for number in span(part, tiles, count):
         done = tl.cast(number, tl.int64) * T.columns
         lean = strips.is_lean(p, first + done, classes, T)
         pushes.prefetch_curves(p, first + done, classes, constant(T.columns))
         cos = cosines(p, start, first + done, C, T)
-        source = (first + done, classes, offset, lean)
         place = (start * width + done, width, (batch - start).to(tl.int32))
-        total = add_tile(total, p, out, cos, rows, labels, source, place, C, T)
+        total = add_tile(total, p, out, cos, rows, place, first + done, classes, offset, lean, C, T)
     if parts is not None:
         own, reference = start + tl.arange(0, T.rows), tl.load(rows.record + at.REFERENCE)
         sums = parts + part * (MOMENT + 1) * batch + own
@@ -130,9 +129,10 @@ def store_pushes_kernel(
 
 
 @device
-def add_tile(total, p, out, cos, rows, labels, source, place, C: tl.constexpr, T: tl.constexpr):
+def add_tile(
+    total, p, out, cos, rows, place, column, classes, offset, lean, C: tl.constexpr, T: tl.constexpr
+):
     """Stores the tile's pushes, and adds its f to `total`, which has two columns for a thread."""
-    column, classes, offset, lean = source
     corner, width, height = place
     down = strips.lanes(column, T.rows)[:, None]
     shared = tl.load(p.terms + at.SHARED_REFERENCE)
@@ -146,7 +146,7 @@ def add_tile(total, p, out, cos, rows, labels, source, place, C: tl.constexpr, T
             gaps = pushes.gaps_of(pieces[j], rows, curves, False)
             log2_e = pushes.log2_push(gaps, curves) - strips.field(rows, at.REFERENCE)
         # Triton 3.6 would compute the pushes again in the layout of the store, and spill.
-        push = pinned(tl.where(strips.is_among(labels, curves), 0.0, tl.exp2(log2_e)))
+        push = copied(tl.where(strips.is_slot(rows, curves, C), 0.0, tl.exp2(log2_e)), False)
         if out is not None:
             entries = out + corner + (down * width + tl.arange(0, T.strip)[None, :])
             tl.store(entries + j * T.strip, to_bf16(push), down < height)

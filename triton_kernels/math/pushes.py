@@ -69,7 +69,7 @@ def read_curves(p, first, done, classes, offset, SIZE: tl.constexpr, AXIS: tl.co
 
 @device
 def prefetch_curves(p, first, classes, SIZE: tl.constexpr):
-    """What LEAN code reads of them, so that it arrives while the product runs."""
+    """Asks for what LEAN code reads of SIZE classes' Curves, so it arrives during the product."""
     k = first + tl.arange(0, SIZE)
     prefetch(at.class_field(p, k, at.HEIGHT, classes))
     prefetch(at.class_field(p, k, at.DECAY, classes))

@@ -154,24 +154,12 @@ def extreme(p, k, classes):
 
 
 @device
-def labels_of(rows, C: tl.constexpr):
-    labels = ()
-    for j in tl.static_range(constant(C.slots)):
-        labels += (class_in(rows, at.ROW_FIELDS + at.LABEL * C.slots + j),)
-    return labels
-
-
-@device
-def is_among(labels, columns):
-    found = labels[0] == columns.label
-    for j in tl.static_range(1, len(labels)):
-        found |= labels[j] == columns.label
-    return found
-
-
-@device
 def is_slot(rows, columns, C: tl.constexpr):
-    return is_among(labels_of(rows, C), columns)
+    FIRST: tl.constexpr = at.ROW_FIELDS + at.LABEL * C.slots
+    slotted = class_in(rows, FIRST) == columns.label
+    for j in tl.static_range(1, constant(C.slots)):
+        slotted |= class_in(rows, FIRST + j) == columns.label
+    return slotted
 
 
 @device
