@@ -6,7 +6,7 @@
 
 namespace student::cuda {
 
-// Beyond this, one lane closing a row while its warp waits costs more than a launch saves.
+// Beyond this, one lane closing a row while the others wait costs more than a launch saves.
 constexpr int64_t kMostRowsClosedByWarps = 2048;
 
 template <class T>
