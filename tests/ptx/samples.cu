@@ -142,6 +142,28 @@ KERNEL collatz(const int64_t* starts, int* steps) {
   steps[threadIdx.x] = counts[31 - threadIdx.x];
 }
 
+// Of two warps, the second hands x to the first. Its first `arrivals` lanes say that it is there.
+KERNEL hand_over(const int* x, int* y, unsigned arrivals) {
+  __shared__ int note[32];
+  __shared__ uint64_t full;
+  const unsigned lane = threadIdx.x % 32, barrier = shared_address(&full);
+  if (threadIdx.x == 0) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+  }
+  __syncthreads();
+  if (threadIdx.x >= 32) {
+    note[lane] = x[lane];
+    if (lane < arrivals)
+      asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
+  } else {
+    asm volatile(
+        "{ .reg .pred ended;\nagain: mbarrier.try_wait.parity.shared.b64 ended, [%0], 0;\n"
+        "@!ended bra again; }" ::"r"(barrier)
+        : "memory");
+    y[lane] = note[lane];
+  }
+}
+
 KERNEL convert(const float* x, __half* halves, __nv_bfloat16* bfloats, float* back) {
   const int at = blockIdx.x * blockDim.x + threadIdx.x;
   halves[at] = __float2half(x[at]), bfloats[at] = __float2bfloat16(x[at]);

@@ -121,6 +121,17 @@ def test_blocks_that_write_to_one_place_race():
         kernel("with_wmma")(2, 32, a, b, c, 16)
 
 
+@pytest.mark.parametrize("reverse", [False, True])
+@on_mock_gpu
+def test_an_arrival_speaks_for_its_own_lane_alone(reverse):
+    x, y = torch.arange(32, dtype=torch.int32), torch.empty(32, dtype=torch.int32)
+    with device.using(reverse=reverse):
+        kernel("hand_over")(1, 64, x, y, 32)
+        assert torch.equal(y, x)
+        with pytest.raises(RuntimeError, match="^race"):
+            kernel("hand_over")(1, 64, x, y, 31)
+
+
 @on_mock_gpu
 def test_traffic_counts_each_byte_once():
     launches = device.Launches()

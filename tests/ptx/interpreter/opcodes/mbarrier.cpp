@@ -35,7 +35,6 @@ void end_phase_if_due(SharedBarrier& barrier) {
 
 void arrive(Warp& w, SharedBarrier& barrier) {
   if (++barrier.arrived > barrier.expected) fail("race: an arrival too many at an mbarrier");
-  if (std::has_single_bit(w.live)) w.synchronise_lanes();
   hear(barrier.arriving, w.known);
   end_phase_if_due(barrier);
 }
@@ -95,6 +94,8 @@ OPCODE(mbarrier) {
     w.each_active([&](int lane) {
       SharedBarrier& barrier = barrier_at(w, lane, address(w, lane));
       barrier.bytes_due += u32(w[bytes][lane]);
+      // A lane releases its own accesses, so all the lanes together release the warp's.
+      if (w.active == w.live) barrier.arriving[w.id] = ++w.block->now;
       arrive(w, barrier);
     });
   };
