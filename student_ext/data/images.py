@@ -2,7 +2,9 @@
 
 import io
 import re
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,8 @@ _THINNEST = 32  # a sliver would take gigabytes once its short side is scaled up
 _LIGHT = 192  # what is lighter would vanish on white
 _HEADROOM = 1 << 30  # bytes
 _WHITES = (1, 255, 4095, 65535)
+_LOCK = threading.Lock()
+_earlier_limits: list[int | None] = []  # a stack, so the last reader to leave restores the user's
 
 
 def read_image(path: str | Path, read: Callable[[], bytes] | None = None) -> Image.Image:
@@ -61,9 +65,22 @@ def upright_rgb(image: Image.Image) -> Image.Image:
     return _rgb(image).resize(size if image.width > image.height else size[::-1])
 
 
+@contextmanager
+def _own_pixel_limit() -> Iterator[None]:
+    """Pillow's limit is global and lies below phones' cameras, so ours stands in during a read."""
+    with _LOCK:
+        _earlier_limits.append(Image.MAX_IMAGE_PIXELS)
+        Image.MAX_IMAGE_PIXELS = _MOST_PIXELS
+    try:
+        yield
+    finally:
+        with _LOCK:
+            Image.MAX_IMAGE_PIXELS = _earlier_limits.pop()
+
+
+@_own_pixel_limit()
 def undecoded(blob: bytes) -> Image.Image:
     """Return a picture whose format and size are known, and whose pixels are not yet read."""
-    # Image.open would apply Pillow's limit, which is global and lies below phones' cameras.
     Image.init()
     plugins = (Image.OPEN[name] for name in _FORMATS if name in Image.OPEN)
     opener = next((opener for opener, accepts in plugins if accepts and accepts(blob[:16])), None)
@@ -79,13 +96,11 @@ def _opened(blob: bytes) -> Image.Image:
     tags = getattr(image, "tag_v2", {})
     if tags.get(PLANAR_CONFIGURATION) == 2 and tags.get(BITSPERSAMPLE, ())[1:2] == (16,):
         raise OSError("Pillow garbles 16-bit colours in separate planes; save them interleaved")
-    if image.format == "TIFF":  # or loading would apply Pillow's limit as it allocates
-        stored = tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength]
-        image.im = Image.new(image.mode, stored, None).im
     image.draft(None, (_ENOUGH, _ENOUGH))
     return image
 
 
+@_own_pixel_limit()
 def _decoded(blob: bytes) -> Image.Image:
     image = _opened(blob)
     deep = re.search(r"RGB[AX]?;16[BLN]", str(getattr(image, "tile", "")[:1]))

@@ -1,5 +1,6 @@
 import struct
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -83,6 +84,7 @@ def test_a_drawing_on_nothing_stays_visible(tmp_path, ink):
     assert np.ptp(read_image(tmp_path / "a.png")) == 255
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_sizes(tmp_path):
     Image.new("L", (1, 3000)).save(tmp_path / "sliver.png")
     assert read_image(tmp_path / "sliver.png").size == (64, 2048)
@@ -95,12 +97,25 @@ def test_sizes(tmp_path):
         read_image(path)
 
 
-@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.bmp", "raw.tif", "tiff_lzw.tif"])
+@pytest.mark.parametrize(
+    "name", ["a.jpg", "a.png", "a.bmp", "a.webp", "a.avif", "raw.tif", "tiff_lzw.tif"]
+)
 def test_pillows_own_limit_does_not_apply(tmp_path, monkeypatch, name):
     path = tmp_path / name
     RED.save(path, compression=path.stem)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
     assert np.abs(np.asarray(read_image(path)) - np.array((200, 30, 30))).max() <= 3
+    assert Image.MAX_IMAGE_PIXELS == 10
+
+
+def test_pillows_own_limit_outlasts_threads_and_broken_headers(tmp_path, monkeypatch):
+    RED.save(path := tmp_path / "a.jpg")
+    blobs = [path.read_bytes(), path.read_bytes()[:30]] * 500
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+    with ThreadPoolExecutor(8) as pool:
+        reads = [pool.submit(read_image, path, blob.__bytes__) for blob in blobs]
+    assert [read.exception() is None for read in reads] == [True, False] * 500
+    assert Image.MAX_IMAGE_PIXELS == 10
 
 
 @pytest.mark.parametrize("name", ["photo.jpg", "photo.tif"])
