@@ -81,6 +81,7 @@ def _own_pixel_limit() -> Iterator[None]:
 @_own_pixel_limit()
 def undecoded(blob: bytes) -> Image.Image:
     """Return a picture whose format and size are known, and whose pixels are not yet read."""
+    # Image.open would hide why a broken header cannot be read.
     Image.init()
     plugins = (Image.OPEN[name] for name in _FORMATS if name in Image.OPEN)
     opener = next((opener for opener, accepts in plugins if accepts and accepts(blob[:16])), None)
